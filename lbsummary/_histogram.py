@@ -1,0 +1,88 @@
+"""A histogram that is the same however its data is split and in whatever order the parts are merged.
+
+A value's key is its float64 bit pattern, as an integer that sorts like the value. A bin is the set of values whose keys
+agree after a right shift. The shift is the least at which at most MOST_BINS bins are occupied. More data can only
+raise it, so a merge shifts all parts to the coarsest, adds, and shifts on if needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_BINS = 2048
+MAGNITUDE_BITS = 2**63 - 1
+
+Integers = NDArray[np.int64]
+
+
+def keys_of(values: NDArray[Any]) -> Integers:
+    """Integers that sort like the values. Both zeros get the key 0."""
+    bits: Integers = np.add(values, 0.0, dtype=np.float64).view(np.int64)
+    bits ^= (bits >> 63) & MAGNITUDE_BITS
+    return bits
+
+
+def values_of(keys: Integers) -> NDArray[np.float64]:
+    return (keys ^ ((keys >> 63) & MAGNITUDE_BITS)).view(np.float64)
+
+
+class Histogram(NamedTuple):
+    """The occupied bins, in ascending order, and their counts."""
+
+    shift: int
+    bins: Integers
+    counts: Integers
+
+    @classmethod
+    def of_sorted(cls, bins: Integers, counts: Integers | None = None, shift: int = 0) -> Histogram:
+        """From ascending bins at `shift`, which may repeat. Without `counts`, each stands for one value."""
+        bins, counts = _add_repeats(bins, counts)
+        if len(bins) > MOST_BINS:
+            # Neighbours stay apart until their highest differing bit is shifted out.
+            differences = (bins[1:] ^ bins[:-1]).view(np.uint64)
+            more = int(np.partition(differences, -MOST_BINS)[-MOST_BINS]).bit_length()
+            bins, counts = _add_repeats(bins >> more, counts)
+            shift += more
+        return cls(shift, bins, counts)
+
+    @classmethod
+    def of_unsorted(cls, bins: Integers, counts: Integers, shift: int = 0) -> Histogram:
+        if len(counts) and int(counts.max()) >> shift == 0:
+            # The counts fit into the bits that the shift has freed, and a plain sort is far quicker than argsort.
+            packed = bins << shift | counts
+            packed.sort()
+            return cls.of_sorted(packed >> shift, packed & ((1 << shift) - 1), shift)
+        order = bins.argsort(kind="stable")  # Merges runs that are sorted already.
+        return cls.of_sorted(bins[order], counts[order], shift)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Histogram]) -> Histogram:
+        if len(parts) == 1:
+            return parts[0]
+        shift = max(part.shift for part in parts)
+        bins = np.concatenate([part.bins >> (shift - part.shift) for part in parts])
+        return cls.of_unsorted(bins, np.concatenate([part.counts for part in parts]), shift)
+
+    def lower_edges(self, bins: Integers) -> NDArray[np.float64]:
+        """The least value of each of these bins."""
+        return values_of(bins << self.shift)
+
+
+def _add_repeats(bins: Integers, counts: Integers | None) -> tuple[Integers, Integers]:
+    is_edge = np.empty(len(bins) + 1, bool)
+    is_edge[0] = is_edge[-1] = True
+    np.not_equal(bins[1:], bins[:-1], out=is_edge[1:-1])
+    edges = is_edge.nonzero()[0]
+    starts = edges[:-1]
+    if counts is None:
+        return bins[starts], edges[1:] - starts
+    if len(starts) == len(bins):
+        return bins, counts
+    return bins[starts], np.add.reduceat(counts, starts)
+
+
+EMPTY_HISTOGRAM = Histogram(0, np.empty(0, np.int64), np.empty(0, np.int64))
