@@ -1,0 +1,10 @@
+"""Exact statistics of distributed tensors, written to TensorBoard by rank 0."""
+
+from ._errors import RankError, SummaryError, SummaryWarning
+from ._summary import DummySummary, Summary
+
+__all__ = ["DummySummary", "RankError", "Summary", "SummaryError", "SummaryWarning"]
+__version__ = "0.1.0"
+
+for _public in (DummySummary, RankError, Summary, SummaryError, SummaryWarning):
+    _public.__module__ = __name__  # Tracebacks and pickles name the place that stays.

@@ -1,0 +1,5 @@
+"""Rank 0's log: merged records become TensorBoard events in one file. Importing this imports tensorboardX."""
+
+from .writer import Writer
+
+__all__ = ["Writer"]

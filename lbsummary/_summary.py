@@ -1,0 +1,226 @@
+"""The public calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, TypeVar
+
+from . import _arguments, _launcher, _process
+from ._recorder import Recorder
+from ._session import Session
+from ._transport import default_comm, open_transport, place_in
+
+_Self = TypeVar("_Self", bound="Summary")
+
+
+class Summary:
+    """Writes statistics of tensors that are spread over the ranks of a job to TensorBoard, from rank 0.
+
+    Every rank calls the constructor, `flush()` and `close()`; nothing else communicates. A recording call measures its
+    input at once, keeps no reference to it and never changes it. Records meet by call, tag and step, so ranks may
+    differ in the order of their calls and leave tags out; several calls before a flush count as more shards. Bad input
+    raises TypeError or ValueError naming the tag, and costs no other record. NaN and Inf never raise.
+
+    With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ draw a warning.
+
+    Args:
+        logdir: The run's folder, created if missing. Only rank 0's is used.
+        comm: An mpi4py communicator or a torch.distributed process group. By default, the initialised default group,
+            else MPI.COMM_WORLD if an MPI launcher started the process or MPI is loaded, else this process alone.
+        trainer: Ranks that give the same number N reduce together, under tags that start with `modelN/`.
+        resume_step: TensorBoard shows the folder's earlier runs up to the step before this one, and then this run.
+        timeout: Seconds to wait for other ranks before raising RankError.
+
+    If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank.
+    """
+
+    _recorder: Recorder
+    _session: Session | None = None
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        comm: Any = None,
+        *,
+        trainer: int | None = None,
+        resume_step: int | None = None,
+        timeout: float = 1800.0,
+    ) -> None:
+        prefix = "" if trainer is None else f"model{_arguments.whole_number(trainer, 'trainer', 0)}/"
+        resume_step = None if resume_step is None else _arguments.whole_number(resume_step, "resume_step")
+        timeout = _arguments.seconds_of(timeout)
+        transport = open_transport(default_comm() if comm is None else comm)
+        session = Session(transport, timeout)
+        has_writer = session.open(logdir, resume_step)
+        self._rank, self._world_size = transport.rank, transport.size
+        self._logdir: str | None = session.logdir
+        if has_writer:
+            self._session, self._recorder = session, Recorder(session.pending, transport.rank, prefix)
+            _process.watch_over(session, self._silence)
+        else:
+            self._silence()
+
+    @property
+    def rank(self) -> int:
+        """This process's rank."""
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that constructed this Summary."""
+        return self._world_size
+
+    @property
+    def logdir(self) -> str | None:
+        """Rank 0's folder, on every rank. None only for a DummySummary that was given none."""
+        return self._logdir
+
+    @property
+    def enabled(self) -> bool:
+        """False for the dummy, whose calls do nothing."""
+        return self._session is not None
+
+    def reduce_mean(self, tag: str, value: Any, step: Any, *, weight: Any = None, replicated: bool = False) -> None:
+        """The mean of all ranks' elements. Each of these counts `weight` times: give a batch's mean its size."""
+        _record(self._recorder.tensor, tag, "mean", value, step, replicated, weight)
+
+    def reduce_min(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """The least of all ranks' elements; NaN if any is."""
+        _record(self._recorder.tensor, tag, "min", value, step, replicated)
+
+    def reduce_max(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """The greatest of all ranks' elements; NaN if any is."""
+        _record(self._recorder.tensor, tag, "max", value, step, replicated)
+
+    def reduce_stdev(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """The sample standard deviation (n - 1) of all ranks' elements; 0 for one element."""
+        _record(self._recorder.tensor, tag, "stdev", value, step, replicated)
+
+    def reduce_2norm(self, tag: str, value: Any, step: Any, *, squared: bool = False, replicated: bool = False) -> None:
+        """The Euclidean norm of all ranks' elements, or its square, which is what LBANN writes."""
+        _record(self._recorder.tensor, tag, "2norm_squared" if squared else "2norm", value, step, replicated)
+
+    def reduce_histogram(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """A histogram of all ranks' finite elements, with exact counts. Edges and counts do not depend on sharding."""
+        _record(self._recorder.tensor, tag, "histogram", value, step, replicated)
+
+    def reduce_stats(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """From one pass: tag/mean, /stdev, /min, /max, /2norm, /nan_count, /inf_count, /zero_fraction, /histogram."""
+        _record(self._recorder.tensor, tag, "stats", value, step, replicated)
+
+    def reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
+        """The value of the lowest rank that gave one; its last, if it gave several."""
+        _record(self._recorder.scalar, tag, value, step)
+
+    def sum_reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
+        """The sum of all values that the ranks gave, rounded once."""
+        _record(self._recorder.term, tag, value, step)
+
+    def reduce_scalar_all(self, tag: str, value: Any, step: Any) -> None:
+        """Each rank's value, as `rankR/tag`."""
+        _record(self._recorder.scalar_of_rank, tag, value, step)
+
+    def report_image(self, tag: str, img_format: str, image: Any, dims: Sequence[int], step: Any) -> None:
+        """The lowest rank's image, flat or shaped as `dims` (channels, height, width), stretched to 0..255.
+
+        `img_format` is png, jpg or jpeg, in any case, with or without a dot.
+        """
+        _record(self._recorder.image, tag, img_format, image, dims, step)
+
+    def reduce_image(
+        self,
+        tag: str,
+        image: Any,
+        step: Any,
+        *,
+        layout: str | None = None,
+        value_range: tuple[float, float] | None = None,
+        max_images: int = 16,
+    ) -> None:
+        """The first `max_images` of all ranks' images or batches, in rank order, tiled into one PNG.
+
+        `layout` is HW, HWC, CHW, NHW, NHWC or NCHW, and is inferred if only one end of an image can be its 1, 3 or 4
+        channels. Integers within 0..255 stay, floats within 0..1 and bools are scaled, and anything else is stretched
+        over its finite values. `value_range=(lo, hi)` clips and scales instead. Nothing wraps around.
+        """
+        _record(self._recorder.gallery, tag, image, step, layout, value_range, max_images)
+
+    def report_text(self, tag: str, text: str, step: Any, *, markdown: bool = False) -> None:
+        """The lowest rank's text, shown as typed unless `markdown` is set."""
+        _record(self._recorder.text, tag, text, step, markdown)
+
+    def flush(self) -> None:
+        """Merge all ranks' records and write them. Once this returns, they survive a `kill -9`.
+
+        Raises RankError if another rank has failed, or does not arrive within the timeout.
+        """
+        if self._session is not None:
+            self._session.flush()
+
+    def close(self) -> None:
+        """Flush and leave the job; the other ranks may go on. Calling it again does nothing.
+
+        Rank 0 stays here, writing, until all the others have closed.
+        """
+        self._leave(None)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(
+        self, _type: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
+    ) -> None:
+        orderly = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        self._leave(None if orderly else error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        if self._session is None:
+            return
+        try:
+            if error is None:
+                self._session.close()
+            else:
+                self._session.abandon(error)
+        finally:
+            _process.release(self._session)
+
+    def _silence(self) -> None:
+        """Become the dummy. Its recording calls are whichever this class has, so the two cannot drift apart."""
+        self._session = None
+        for name, member in vars(Summary).items():
+            if callable(member) and not name.startswith("_") and "step" in member.__annotations__:
+                setattr(self, name, _do_nothing)
+        if type(self) is Summary:
+            self.__class__ = DummySummary
+
+
+class DummySummary(Summary):
+    """A Summary whose calls do nothing. It never communicates, writes no file and needs no tensorboardX."""
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str] | None = None,
+        comm: Any = None,
+        *,
+        trainer: int | None = None,
+        resume_step: int | None = None,
+        timeout: float = 1800.0,
+    ) -> None:
+        self._rank, self._world_size = _launcher.place_in_job() if comm is None else place_in(comm)
+        self._logdir = None if logdir is None else _arguments.folder_of(logdir)
+        self._silence()
+
+
+def _do_nothing(*_arguments: Any, **_options: Any) -> None:
+    pass
+
+
+def _record(call: Callable[..., None], tag: Any, *arguments: Any) -> None:
+    try:
+        call(tag, *arguments)
+    except (TypeError, ValueError) as error:
+        name = tag.encode(errors="backslashreplace").decode() if isinstance(tag, str) else repr(tag)
+        shown = name if len(name) <= 200 else name[:200] + "..."
+        raise _arguments.renamed(error, f"tag '{shown}': {error}") from None

@@ -1,0 +1,79 @@
+"""Non-blocking point-to-point messages on a duplicate of the user's communicator."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from .base import Transport
+
+_PIECE = 2**28  # Open MPI refuses messages of 2 GiB.
+_MORE, _LAST = 1, 2
+
+# Links that ended in a fault. MPI may still use their buffers, and a late message to a freed communicator could
+# surface in the next one that the user creates.
+_retired: list["MpiTransport"] = []
+
+
+class MpiTransport(Transport):
+    uses_mpi = True
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self._comm, self._duplicating = comm.Idup()
+        self._status = MPI.Status()
+        self._sends: list[tuple[MPI.Request, bytes]] = []
+        self._receives: dict[int, deque[tuple[MPI.Request, bytearray, int]]] = {}
+        self._pieces: dict[int, list[bytearray]] = {}
+
+    def connect(self) -> bool:
+        return self._duplicating.Test()
+
+    def send(self, rank: int, message: bytes) -> None:
+        for start in range(0, len(message), _PIECE):
+            tag = _MORE if start + _PIECE < len(message) else _LAST
+            piece = memoryview(message)[start : start + _PIECE]
+            self._sends.append((self._comm.Isend([piece, MPI.BYTE], rank, tag), message))
+
+    def receive(self) -> tuple[int, bytes] | None:
+        self._forget_sent()
+        status = self._status
+        while (probed := self._comm.Improbe(status=status)) is not None:
+            buffer = bytearray(status.Get_count(MPI.BYTE))
+            arriving = (probed.Irecv([buffer, MPI.BYTE]), buffer, status.Get_tag())
+            self._receives.setdefault(status.Get_source(), deque()).append(arriving)
+        for source, queue in self._receives.items():
+            while queue and queue[0][0].Test():
+                _, buffer, tag = queue.popleft()
+                self._pieces.setdefault(source, []).append(buffer)
+                if tag == _LAST:
+                    if not queue:
+                        del self._receives[source]
+                    return source, b"".join(self._pieces.pop(source))
+        return None
+
+    def busy(self) -> bool:
+        self._forget_sent()
+        return bool(self._sends or self._receives)
+
+    def close(self, tidy: bool) -> None:
+        if tidy and not self.busy():
+            with contextlib.suppress(MPI.Exception):  # MPICH objects to a message that came in at the last moment.
+                self._comm.Free()
+        else:
+            _retired.append(self)
+
+    def _forget_sent(self) -> None:
+        if self._sends:
+            self._sends = [send for send in self._sends if not send[0].Test()]
+
+
+def call_before_finalize(callback: Callable[[], None]) -> None:
+    """MPI_Finalize first deletes the attributes of COMM_SELF, while everything still works."""
+
+    def on_delete(*_: Any) -> None:
+        callback()
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=on_delete), None)

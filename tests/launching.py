@@ -1,0 +1,78 @@
+"""Starts real ranks, always with a timeout."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "jobs"
+MPIRUN = str(Path(sys.executable).with_name("mpirun"))
+MPI = pytest.param("mpirun", marks=pytest.mark.mpi)
+LAUNCHERS = [MPI, "torchrun"]
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "PYTHONPATH": os.pathsep.join([str(JOBS), str(ROOT / "tests")]),
+}
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+    folder: Path
+
+    def result(self, name, rank):
+        """What `rank` passed to `job.tell`."""
+        path = self.folder / f"{name}.{rank}.json"
+        assert path.exists(), f"rank {rank} told nothing of {name}:\n{self.out}\n{self.err}"
+        return json.loads(path.read_text())
+
+
+@functools.cache
+def is_open_mpi():
+    return "Open MPI" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True, timeout=30).stdout
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launcher_command(launcher, ranks):
+    if launcher == "mpirun":
+        return [MPIRUN, *(["--allow-run-as-root", "--oversubscribe"] * is_open_mpi()), "-n", str(ranks), sys.executable]
+    if launcher == "torchrun":
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        return [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", str(ranks)]
+    return [sys.executable]
+
+
+def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=180, check=True, stdin=""):
+    """Run Python with these arguments in `folder`."""
+    command = [*launcher_command(launcher, ranks), *map(str, arguments)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    environment = os.environ | ENVIRONMENT | (env or {})
+    with subprocess.Popen(command, cwd=folder, env=environment, text=True, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # A launcher then ends its ranks.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            pytest.fail("{} hung:\n{}\n{}".format(command, *process.communicate(timeout=10)))
+    assert not check or process.returncode == 0, f"{out}\n{err}"
+    return Finished(process.returncode, out, err, Path(folder))
