@@ -1,0 +1,5 @@
+"""The `lbsummary` command."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,109 @@
+"""`lbsummary diff`: where two runs part, and by how much."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._display import number, position_text, printable, table
+from .._measure import Array
+from .sources import entries_of
+from .terminal import FINE, FOUND, Progress
+
+_BLOCK = 2**18
+_MOST_ROWS = 40
+
+_Layer = tuple[str, int]  # A name, and which of its visits.
+
+
+class _Difference(NamedTuple):
+    position: tuple[int, int]  # In its run, then A before B.
+    layer: _Layer
+    text: str
+
+
+def diff(a: str, b: str, rtol: float, atol: float) -> int:
+    differences, compared = [], 0
+    unmatched: tuple[dict[_Layer, tuple[int, Array]], ...] = ({}, {})
+    with Progress() as progress:
+        # In step, so that only layers that are out of order have to wait in memory.
+        for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
+            for side, (layer, array) in ((side, found) for side, found in enumerate(pair) if found):
+                unmatched[side][layer] = (index, array)
+                if layer in unmatched[1 - side]:
+                    (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
+                    compared += 1
+                    if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
+                        differences.append(_Difference((position, 0), layer, text))
+    if not differences and not any(unmatched):
+        print(f"No difference in {_count(compared)} (rtol {rtol:g}, atol {atol:g}).")
+        return FINE
+    first = min(differences, default=None)
+    summary = f"{len(differences)} of {_count(compared)} in both runs differ (rtol {rtol:g}, atol {atol:g})"
+    for side, path in enumerate((a, b)):
+        lone = [_Difference((at, side), layer, f"only in {path}") for layer, (at, _) in unmatched[side].items()]
+        summary += f"; {len(lone)} only in {path}" if lone else ""
+        differences += lone
+    differences.sort()
+    first = first or differences[0]
+    print(printable(f"First difference: {_label(first.layer)}: {first.text}"), end="\n\n")
+    if len(differences) > 1:
+        print(table(("layer", "difference"), [(_label(d.layer), d.text) for d in differences[:_MOST_ROWS]], "<<"))
+        print(f"and {len(differences) - _MOST_ROWS} more\n" if len(differences) > _MOST_ROWS else "")
+    print(printable(summary + "."))
+    return FOUND
+
+
+def _layers(path: str) -> Iterator[tuple[_Layer, Array]]:
+    visits: Counter[str] = Counter()
+    for name, array in entries_of(path):
+        visits[name] += 1
+        yield (name, visits[name]), array
+
+
+def _label(layer: _Layer) -> str:
+    return (layer[0] or "the array") + (f" (visit {layer[1]})" if layer[1] > 1 else "")
+
+
+def _count(layers: int) -> str:
+    return f"{layers} layer{'s' * (layers != 1)}"
+
+
+def _compare(a: Array, b: Array, rtol: float, atol: float, label: str, progress: Progress) -> str:
+    """What differs, or nothing."""
+    if a.shape != b.shape:
+        return f"shapes differ: {a.shape} against {b.shape}"
+    done = count = 0
+    largest, place, values = -1.0, 0, ""
+    blocks: Any = np.nditer(
+        [a.data, b.data], ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=_BLOCK
+    )
+    for one, other in blocks:
+        progress.show(f"{label}: {done / a.data.size:.0%}")
+        errors = _errors(one, other, rtol, atol)
+        count += int(np.count_nonzero(errors))
+        worst = int(errors.argmax())
+        if errors[worst] > largest:
+            largest, place, values = float(errors[worst]), done + worst, f"{one[worst]} against {other[worst]}"
+        done += len(one)
+    if not count:
+        return ""
+    position = position_text([*map(int, np.unravel_index(place, a.shape))])
+    return f"largest error {number(largest)} at {position} ({values}); {count} of {done} values differ"
+
+
+def _errors(one: NDArray[Any], other: NDArray[Any], rtol: float, atol: float) -> NDArray[np.float64]:
+    """Zero where the values agree. NaN equals NaN; a NaN or Inf on one side is an infinite error."""
+    with np.errstate(all="ignore"):
+        x, y = one.astype(np.float64), other.astype(np.float64)
+        errors: NDArray[np.float64] = np.abs(x - y)
+        if "f" not in (one.dtype.kind, other.dtype.kind):  # Float64 rounds large integers; their difference is exact.
+            exact = np.abs((one.astype(np.uint64) - other.astype(np.uint64)).view(np.int64).astype(np.float64))
+            errors = np.where(errors < 2.0**62, exact, errors)
+        finite = np.isfinite(x) & np.isfinite(y)
+        errors[finite & (errors <= atol + rtol * np.abs(y))] = 0
+        errors[~finite] = np.where((x == y) | ((x != x) & (y != y)), 0, np.inf)[~finite]
+    return errors

@@ -1,0 +1,95 @@
+"""`lbsummary inspect`: a row of statistics for each saved tensor."""
+
+import math
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._buckets import join_bins
+from .._display import number, position_text, printable, shape_text, table
+from .._measure import Array, measure
+from .._measurement import Measurement, Need
+from .sources import entries_of
+from .terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
+
+_BLOCK = 2**20
+_CELLS = 16
+_HEADER = (
+    "tensor",
+    "type",
+    "shape",
+    "min",
+    "max",
+    "mean",
+    "stdev",
+    "zeros",
+    "nan",
+    "inf",
+    "histogram",
+    "first NaN/Inf",
+)
+
+
+def inspect(paths: Sequence[str]) -> int:
+    rows, first, errors = [], "", []
+    with Progress() as progress:
+        for path in paths:
+            try:
+                for name, array in entries_of(path):
+                    label = path if not name else name if len(paths) == 1 else f"{path}: {name}"
+                    measured, nonfinite = _survey(array, label, progress)
+                    rows.append([label, array.type_name, shape_text(array.shape), *_cells(measured), nonfinite])
+                    if nonfinite and not first:
+                        first = f"First NaN or Inf: {nonfinite} in {printable(label)}"
+            except InputError as error:
+                errors.append(error)
+    if rows:
+        print(table(_HEADER, rows, "<<<>>>>>>><<"))
+    if first:
+        print(f"\n{first}. The statistics are those of the finite values.")
+    sys.stdout.flush()
+    for failure in errors:
+        complain(failure)
+    return COULD_NOT_RUN if errors else FOUND if first else FINE
+
+
+def _survey(array: Array, label: str, progress: Progress) -> tuple[Measurement, str]:
+    """The measurement, and the first NaN or Inf with its position."""
+    measured, nonfinite = Measurement(), ""
+    for block in array.in_order(_BLOCK):
+        done = int(measured.moments.size)
+        progress.show(f"{label}: {done / array.data.size:.0%}")
+        part = measure(block, Need.HISTOGRAM)
+        if part.moments.nonfinite and not nonfinite:
+            index = int(np.isfinite(block).argmin())
+            nonfinite = f"{block[index]} at {position_text([*map(int, np.unravel_index(done + index, array.shape))])}"
+        measured = Measurement.merge([measured, part])
+    return measured, nonfinite
+
+
+def _cells(measured: Measurement) -> list[str]:
+    moments = measured.moments
+    finite = moments._replace(nans=0, positive_infs=0, negative_infs=0)
+    zeros = moments.zero_fraction()
+    return [
+        *map(number, (finite.minimum(), finite.maximum(), finite.mean(), finite.stdev())),
+        "-" if zeros is None else f"{zeros:.1%}",
+        str(moments.nans),
+        str(moments.infs),
+        _sparkline(measured) if moments.finite else "",
+    ]
+
+
+def _sparkline(measured: Measurement) -> str:
+    """Equal cells from the least value to the greatest. Only an empty cell is blank."""
+    bars = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " .:-=+*#@"
+    least, greatest = float(measured.moments.least), float(measured.moments.greatest)
+    limits, counts = join_bins(measured.histogram, least, greatest)
+    width = greatest / 2 - least / 2
+    if not width:
+        return f"|{bars[-1]:^{_CELLS}}|"
+    edges = [(edge / 2 - least / 2) / width for edge in (least, *limits)]
+    cells = np.diff(np.interp(np.linspace(0, 1, _CELLS + 1), edges, np.cumsum([0, *counts])), prepend=0)
+    cells[1] += cells[0]  # A bucket too thin to have a width on this scale.
+    return "|" + "".join(bars[math.ceil(8 * (cell / cells[1:].max()))] for cell in cells[1:].clip(0)) + "|"

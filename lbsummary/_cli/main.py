@@ -1,0 +1,63 @@
+"""Arguments in, exit status out."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .diff import diff
+from .doctor import doctor
+from .inspect import inspect
+from .terminal import COULD_NOT_RUN, InputError, complain
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if options.command == "inspect":
+            status = inspect(options.files)
+        elif options.command == "diff":
+            status = diff(options.a, options.b, options.rtol, options.atol)
+        else:
+            status = doctor()
+        sys.stdout.flush()
+    except InputError as error:
+        complain(error)
+        return COULD_NOT_RUN
+    except BrokenPipeError:  # As under `| head`. Python's last flush must find somewhere to write.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lbsummary",
+        description="Look into saved tensors, and check a job's set-up.",
+        epilog="Exit status: 0 fine, 1 found something, 2 could not run.",
+    )
+    parser.add_argument("--version", action="version", version=f"lbsummary {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("inspect", help="show the statistics of saved tensors, and the first NaN or Inf")
+    command.add_argument("files", nargs="+", metavar="FILE", help="a .npy, .npz or trace file, or a folder of dumps")
+    command = commands.add_parser("diff", help="find the first layer at which two runs part")
+    command.add_argument("a", metavar="A", help="a trace, a folder of dumps, or a .npy or .npz file")
+    command.add_argument("b", metavar="B", help="the same from the other run")
+    command.add_argument(
+        "--rtol", type=tolerance, default=0.0, metavar="R", help="allowed error, relative to B's value"
+    )
+    command.add_argument("--atol", type=tolerance, default=0.0, metavar="A", help="allowed absolute error")
+    commands.add_parser("doctor", help="check the ranks, MPI library, writer and kernel, alone or under a launcher")
+    return parser
+
+
+def tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError(text)
+    return float(text)

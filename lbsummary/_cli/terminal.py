@@ -1,0 +1,40 @@
+"""What the commands say beside their results: errors, progress and the exit status."""
+
+import shutil
+import sys
+import time
+
+from .._display import printable
+
+FINE, FOUND, COULD_NOT_RUN = 0, 1, 2
+_DELAY = 0.5
+
+
+class InputError(Exception):
+    """A file cannot be used. The message names it and the cause."""
+
+
+def complain(error: InputError) -> None:
+    print(f"lbsummary: {printable(str(error))}", file=sys.stderr)
+
+
+class Progress:
+    """One line on a terminal's standard error, once the work has taken a moment. It is wiped at the end."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _DELAY
+        self._shown = False
+
+    def show(self, text: str) -> None:
+        if time.monotonic() >= self._due and sys.stderr.isatty():
+            self._due, self._shown = time.monotonic() + 0.1, True
+            line = printable(text)[1 - shutil.get_terminal_size().columns :]
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = False

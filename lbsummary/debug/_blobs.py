@@ -1,0 +1,188 @@
+"""Snapshots of a network's tensors and their gradients, in the manner of MyCaffe's blob report."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._display import number, printable, shape_text, table
+from .._measure import as_array, measure, tensors
+from .._measurement import Need
+from .._moments import Moments
+
+
+class BlobType(enum.Enum):
+    """What a tensor is for: data that flows through, a parameter, or a layer's own scratch."""
+
+    DATA = enum.auto()
+    PARAM = enum.auto()
+    INTERNAL = enum.auto()
+
+
+class Location(enum.Enum):
+    """Where a tensor stands: BOTTOM is a layer's input, TOP its output."""
+
+    NONE = enum.auto()
+    BOTTOM = enum.auto()
+    TOP = enum.auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The blob's `name`, and the `kind` of value found: "data nan", "data inf", "diff nan" or "diff inf"."""
+
+    name: str
+    kind: str
+
+
+@dataclass(frozen=True, init=False)
+class BlobDebugInformation:
+    """An immutable snapshot of a tensor (`data`) and its gradient (`diff`). It keeps no reference to either.
+
+    `size` is the shape. The minima and maxima are those of the finite values, and None where there are none.
+    """
+
+    name: str
+    size: tuple[int, ...]
+    blob_type: BlobType
+    location: Location
+    data_min: float | None
+    data_max: float | None
+    data_nan_count: int
+    data_inf_count: int
+    diff_min: float | None
+    diff_max: float | None
+    diff_nan_count: int
+    diff_inf_count: int
+
+    def __init__(
+        self,
+        name: str,
+        data: Any,
+        diff: Any = None,
+        *,
+        blob_type: BlobType = BlobType.DATA,
+        location: Location = Location.NONE,
+    ) -> None:
+        if not (isinstance(name, str) and isinstance(blob_type, BlobType) and isinstance(location, Location)):
+            raise TypeError("name must be a string, blob_type a BlobType and location a Location")
+        shape, data_moments = _look_at(data)
+        diff_shape, diff_moments = (shape, Moments()) if diff is None else _look_at(diff)
+        if diff_shape != shape:
+            raise ValueError(f"blob '{name}': the data has shape {shape}, but its gradient has {diff_shape}")
+        _fill(self, name, shape, blob_type, location, data_moments, diff_moments)
+
+    def compare(self, other: BlobDebugInformation, *, rtol: float = 0, atol: float = 0) -> bool:
+        """Whether all fields are equal; minima and maxima within `atol + rtol * abs(other's)`."""
+        if not (rtol >= 0 and atol >= 0):
+            raise ValueError(f"rtol and atol must not be negative, got {rtol} and {atol}")
+        for field, mine in vars(self).items():
+            theirs = getattr(other, field)
+            is_extreme = field.endswith(("_min", "_max")) and None not in (mine, theirs)
+            if mine != theirs and not (is_extreme and abs(mine - theirs) <= atol + rtol * abs(theirs)):
+                return False
+        return True
+
+    def detect_first_nan(self) -> Finding | None:
+        """A NaN or Inf in the data, else in the gradient, else None."""
+        return self._detect("data", "diff")
+
+    def detect_last_nan(self) -> Finding | None:
+        """A NaN or Inf in the gradient, else in the data, else None."""
+        return self._detect("diff", "data")
+
+    def __str__(self) -> str:
+        name, kind, location, size, *cells = self._cells()
+        data, diff = ("[{}, {}] nan={} inf={}".format(*part) for part in (cells[:4], cells[4:]))
+        return f"{printable(name)} ({kind}, {location}, {size}): data {data}; diff {diff}"
+
+    def _detect(self, *parts: str) -> Finding | None:
+        kinds = (
+            f"{part} {value}" for part in parts for value in ("nan", "inf") if getattr(self, f"{part}_{value}_count")
+        )
+        return next((Finding(self.name, kind) for kind in kinds), None)
+
+    def _cells(self) -> list[str]:
+        cells = [self.name, self.blob_type.name, self.location.name, shape_text(self.size)]
+        cells += [number(self.data_min), number(self.data_max), str(self.data_nan_count), str(self.data_inf_count)]
+        cells += [number(self.diff_min), number(self.diff_max), str(self.diff_nan_count), str(self.diff_inf_count)]
+        return cells
+
+
+class DebugInformation:
+    """A network's blobs in execution order. Its `str()` is a table."""
+
+    def __init__(self, blobs: Iterable[BlobDebugInformation] = ()) -> None:
+        self._blobs: list[BlobDebugInformation] = []
+        for blob in blobs:
+            self.add(blob)
+
+    def add(self, blob: BlobDebugInformation) -> None:
+        """Append the next blob."""
+        if not isinstance(blob, BlobDebugInformation):
+            raise TypeError(f"expected a BlobDebugInformation, not {type(blob).__name__}")
+        self._blobs.append(blob)
+
+    def __iter__(self) -> Iterator[BlobDebugInformation]:
+        return iter(self._blobs)
+
+    def __len__(self) -> int:
+        return len(self._blobs)
+
+    def compare(self, other: DebugInformation, *, rtol: float = 0, atol: float = 0) -> bool:
+        """Whether both have the same blobs in the same order, within the tolerance."""
+        return self.first_difference(other, rtol=rtol, atol=atol) is None
+
+    def first_difference(self, other: DebugInformation, *, rtol: float = 0, atol: float = 0) -> str | None:
+        """The name of the first blob that differs or that one side lacks, or None."""
+        for mine, theirs in itertools.zip_longest(self, other):
+            if mine is None or theirs is None or not mine.compare(theirs, rtol=rtol, atol=atol):
+                return (mine or theirs).name
+        return None
+
+    def detect_first_nan(self) -> Finding | None:
+        """The first NaN or Inf from the front: where a forward pass went wrong."""
+        return next(filter(None, (blob.detect_first_nan() for blob in self._blobs)), None)
+
+    def detect_last_nan(self) -> Finding | None:
+        """The first NaN or Inf from the back: where a backward pass went wrong."""
+        return next(filter(None, (blob.detect_last_nan() for blob in reversed(self._blobs))), None)
+
+    def __str__(self) -> str:
+        header = ["name", "type", "location", "size"]
+        header += [f"{part} {field}" for part in ("data", "diff") for field in ("min", "max", "nan", "inf")]
+        return table(header, [blob._cells() for blob in self._blobs], "<<<<>>>>>>>>")
+
+
+def blob_of_moments(
+    name: str, size: tuple[int, ...], blob_type: BlobType, location: Location, data: Moments, diff: Moments
+) -> BlobDebugInformation:
+    """For tensors that are measured already."""
+    blob = object.__new__(BlobDebugInformation)
+    _fill(blob, name, size, blob_type, location, data, diff)
+    return blob
+
+
+def _fill(
+    blob: BlobDebugInformation,
+    name: str,
+    size: tuple[int, ...],
+    blob_type: BlobType,
+    location: Location,
+    data: Moments,
+    diff: Moments,
+) -> None:
+    fields = vars(blob)  # Past the frozen dataclass's guard.
+    fields.update(name=name, size=size, blob_type=blob_type, location=location)
+    for part, moments in (("data", data), ("diff", diff)):
+        fields[f"{part}_min"] = moments.least if moments.finite else None
+        fields[f"{part}_max"] = moments.greatest if moments.finite else None
+        fields[f"{part}_nan_count"], fields[f"{part}_inf_count"] = moments.nans, moments.infs
+
+
+def _look_at(value: Any) -> tuple[tuple[int, ...], Moments]:
+    viewed = tensors.local_share(value).tensor if tensors.is_tensor(value) else as_array(value)
+    return tuple(viewed.shape), measure(viewed, Need.RANGE).moments

@@ -1,0 +1,173 @@
+"""Look into one tensor, in the manner of MXNet's inspector."""
+
+import enum
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._display import position_text, printable
+from .._launcher import place_in_job
+from .._measure import Array, as_array
+from ._dumps import write_dump
+from ._manager import InspectorManager, count_visit
+
+_MOST_SHOWN = 1000
+_one_prompt_at_a_time = threading.RLock()
+
+
+class Checker(enum.Enum):
+    """Ready-made tests for `check_value`. FINITE means not infinite, so NaN passes; NORMAL excludes both."""
+
+    NEGATIVE = enum.auto()
+    POSITIVE = enum.auto()
+    ZERO = enum.auto()
+    NAN = enum.auto()
+    INF = enum.auto()
+    POSITIVE_INF = enum.auto()
+    NEGATIVE_INF = enum.auto()
+    FINITE = enum.auto()
+    NORMAL = enum.auto()
+    ABNORMAL = enum.auto()
+
+
+_PREDICATES: dict[Checker, Callable[[NDArray[Any]], Any]] = {
+    Checker.NEGATIVE: lambda values: values < 0,
+    Checker.POSITIVE: lambda values: values > 0,
+    Checker.ZERO: lambda values: values == 0,
+    Checker.NAN: np.isnan,
+    Checker.INF: np.isinf,
+    Checker.POSITIVE_INF: np.isposinf,
+    Checker.NEGATIVE_INF: np.isneginf,
+    Checker.FINITE: lambda values: ~np.isinf(values),
+    Checker.NORMAL: np.isfinite,
+    Checker.ABNORMAL: lambda values: ~np.isfinite(values),
+}
+
+
+class TensorInspector:
+    """Prints, checks and dumps a tensor, and never changes it. A tensor on the host is viewed, not copied.
+
+    A prompt returns instead of waiting at the end of input, and on every rank but 0.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._array = as_array(value)
+
+    def to_string(self) -> str:
+        """The type, the shape and the values, which are abbreviated past 1,000."""
+        return _render(self._array, abbreviate=True)
+
+    def print_string(self) -> None:
+        """Print `to_string()`."""
+        print(self.to_string())
+
+    def check_value(
+        self, checker: Checker | Callable[[NDArray[Any]], Any], interactive: bool = False, tag: str = ""
+    ) -> NDArray[np.intp]:
+        """The (n, ndim) coordinates at which `checker`, a Checker or a vectorised predicate, holds.
+
+        With `interactive`, a prompt takes `p` (print them), `b` (go on) or `s` (skip all later prompts).
+        """
+        predicate = _PREDICATES[checker] if isinstance(checker, Checker) else checker
+        if not callable(predicate):
+            raise TypeError(f"checker must be a Checker or a function of an array, not {checker!r}")
+        values = self._array.widen().view()
+        values.flags.writeable = False
+        holds = np.asarray(predicate(values))
+        if holds.shape != values.shape:
+            raise ValueError(f"the checker must give one answer for each element: got {holds.shape} for {values.shape}")
+        found = np.argwhere(holds if self._array.mask is None else np.logical_and(holds, ~self._array.mask))
+        manager = InspectorManager.get()
+        visit = count_visit(manager.check_value_tag_counter, tag)
+        title = f"Check '{printable(tag)}', visit {visit}: {len(found)} of {values.size} values match."
+        menu = "p: print coordinates, b: go on, s: skip all checks"
+        for command in _prompt(title, menu, "check_value_skip_all") if interactive else ():
+            if command == "p":
+                print("\n".join(map(position_text, found.tolist())) or "none")
+            else:
+                print(f"'{printable(command)}' is not a command.")
+        return found
+
+    def interactive_print(self, tag: str = "") -> None:
+        """Prompt for a position such as `1,2`, `e` (all), `d` (dump), `b` (go on) or `s` (skip all later prompts)."""
+        visit = count_visit(InspectorManager.get().interactive_print_tag_counter, tag)
+        title = f"Tensor '{printable(tag)}', visit {visit}: {self._array.type_name}, shape {self._array.shape}."
+        menu = "a position such as 1,2, e: all, d: dump, b: go on, s: skip all"
+        for command in _prompt(title, menu, "interactive_print_skip_all"):
+            try:
+                if command == "e":
+                    print(_render(self._array, abbreviate=False))
+                elif command == "d":
+                    print(f"Wrote {self.dump_to_file(tag or 'tensor')}")
+                else:
+                    print(_render(self._part(command), abbreviate=True))
+            except (OSError, ValueError) as error:
+                print(printable(str(error)))
+
+    def dump_to_file(self, tag: str, directory: str | os.PathLike[str] = ".") -> Path:
+        """Write `<tag>_<visit>.npy`, with `_rank<R>` before the extension in a job of several ranks.
+
+        The file is whole or absent, and always directly in `directory`. A visit whose file exists is passed over.
+        """
+        counter = InspectorManager.get().dump_to_file_tag_counter
+        return write_dump(self._array, tag, Path(directory), lambda: count_visit(counter, tag))
+
+    def _part(self, position: str) -> Array:
+        shape = self._array.shape
+        try:
+            index = tuple(int(word) for word in position.strip("[]()").replace(",", " ").split())
+        except ValueError:
+            raise ValueError(f"'{position}' is neither a command nor a position.") from None
+        if len(index) > len(shape) or not all(0 <= at < length for at, length in zip(index, shape, strict=False)):
+            raise ValueError(f"Position {position_text(index)} is outside shape {shape}.")
+        part: Any = (*index, ...)
+        return self._array.view(lambda data: data[part])
+
+
+def _prompt(title: str, menu: str, skip_switch: str) -> Iterator[str]:
+    """The user's commands, up to `b`, `s` or the end of input."""
+    manager = InspectorManager.get()
+    with _one_prompt_at_a_time:
+        if getattr(manager, skip_switch) or place_in_job()[0] != 0:
+            return
+        print(title)
+        while True:
+            try:
+                command = input(f"({menu}) > ").strip().lower()
+            except (EOFError, OSError, RuntimeError, ValueError):  # Also an input that is closed, or was never there.
+                print()
+                return
+            if command == "s":
+                setattr(manager, skip_switch, True)
+            if command in ("b", "s"):
+                return
+            if command:
+                yield command
+
+
+def _render(array: Array, abbreviate: bool) -> str:
+    heading, shown = f"{array.type_name}, shape {array.shape}", array
+    edge = 3
+    if abbreviate and array.data.size > _MOST_SHOWN:
+        # Cut out the middle first, so that only what is shown gets widened. NumPy then puts "..." for the one between.
+        edge = 3 if math.prod(min(length, 6) for length in array.shape) <= 2 * _MOST_SHOWN else 1
+        ends = [range(n) if n <= 2 * edge else [*range(edge + 1), *range(n - edge, n)] for n in array.shape]
+        if math.prod(map(len, ends)) > 8 * _MOST_SHOWN:  # Many short axes: show the ends of the flat sequence.
+            edge = 3
+            shown = array.view(
+                lambda data: data[np.unravel_index([0, 1, 2, 3, *range(data.size - 3, data.size)], data.shape)]
+            )
+        else:
+            shown = array.view(lambda data: data[np.ix_(*ends)])
+    values = shown.widen()
+    options: dict[str, Any] = {"floatmode": "unique", "threshold": sys.maxsize if shown is array else 0}
+    if shown.mask is not None:
+        values, options["formatter"] = np.where(shown.mask, "--", values.astype(str)), {"all": str}
+    return f"{heading}\n{np.array2string(values, separator=', ', edgeitems=edge, **options)}"

@@ -1,0 +1,124 @@
+"""`lbsummary inspect` and `diff`. The doctor is tested with the environments that it examines."""
+
+import io
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lbsummary._cli import main, terminal
+from lbsummary.debug import InspectorManager, TensorInspector, debug_tensor
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (main(arguments), *capsys.readouterr())
+
+
+def trace(path, **layers):
+    for name, value in layers.items():
+        debug_tensor(value, name.rstrip("_"), file=path)
+
+
+def test_inspect(cli):
+    np.save("a.npy", np.float32([[0, 0, 0], [2, 8, 8]]))
+    np.savez("b.npz", empty=np.zeros((0, 2)), 损失=np.array(7))
+    trace("t", **{"x\x1b[2J": [[1, 3], [np.inf, np.nan]]})
+    assert cli("inspect", "a.npy", "b.npz", "t") == (
+        1,
+        "tensor        type     shape   min  max  mean    stdev  zeros  nan  inf  histogram           first NaN/Inf\n"
+        "a.npy         float32  2x3       0    8     3  3.94968  50.0%    0    0  |█  ▂▂          ▆|\n"
+        "b.npz: empty  float64  0x2       -    -     -        -      -    0    0\n"
+        "b.npz: 损失   int64    scalar    7    7     7        0   0.0%    0    0  |       █        |\n"
+        "t: x\\x1b[2J   float64  2x2       1    3     2  1.41421   0.0%    1    1  |█              █|  inf at [1, 0]\n"
+        "\nFirst NaN or Inf: inf at [1, 0] in t: x\\x1b[2J. The statistics are those of the finite values.\n",
+        "",
+    )
+    assert cli("inspect", "a.npy")[0] == 0
+
+
+def test_a_large_file_is_mapped_and_shows_progress(cli, monkeypatch):
+    values = np.ones((2**12, 2**12), np.float32)
+    values[4000, 7] = np.nan
+    np.save("big.npy", values)
+    cli("inspect", "big.npy")
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(terminal, "_DELAY", 0)
+    tracemalloc.start()
+    status, out, _ = cli("inspect", "big.npy")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert status == 1 and "nan at [4000, 7]" in out and peak < values.nbytes / 4
+    assert screen.getvalue().startswith("\rbig.npy: 0%") and screen.getvalue().endswith("\r\x1b[K")
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("gone.npy", lambda path: None, "No such file"),
+        ("o.npy", lambda path: np.save(path, np.array([{}])), "object array"),
+        ("o.npz", lambda path: np.savez(path, x=np.array([{}])), "'x': holds an object array"),
+        ("c.npy", lambda path: np.save(path, [1j]), "complex"),
+        (
+            "cut.npy",
+            lambda path: (np.save(path, np.ones(99)), Path(path).write_bytes(Path(path).read_bytes()[:200])),
+            "cut off",
+        ),
+        ("z.npz", lambda path: Path(path).write_bytes(b"PK\x03\x04..."), "zip"),
+        ("p.npy", lambda path: Path(path).write_bytes(b"\x80\x04K\x01."), "not a NumPy file"),
+        ("log", lambda path: Path(path).write_text("only text\n"), "holds no"),
+        ("t", lambda path: Path(path).write_text('\n{"layerGuid": 1, "lay'), "line 2: the record is cut off"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(cli, name, make, cause):
+    make(name)
+    np.save("good.npy", [1])
+    for command in ("inspect", "diff"):
+        status, out, err = cli(command, name, "good.npy")
+        assert status == 2 and err.startswith(f"lbsummary: {name}") and cause in err and err.count("\n") == 1
+        assert ("good.npy" in out) == (command == "inspect")
+
+
+def test_diff_of_traces(cli):
+    trace("a", same=[np.nan, np.inf], old=[1], fc=[[1, 2], [3, 4]], wide=[1, 2], fc_=[2**62])
+    trace("b", same=[np.nan, np.inf], wide=[[1, 2]], fc=[[1.25, 2], [2.5, 4]], fc_=[2**62 + 1], new=[0])
+    assert cli("diff", "a", "b")[:2] == (
+        1,
+        "First difference: fc: largest error 0.5 at [1, 0] (3 against 2.5); 2 of 4 values differ\n\n"
+        "layer         difference\n"
+        "old           only in a\n"
+        "fc            largest error 0.5 at [1, 0] (3 against 2.5); 2 of 4 values differ\n"
+        "wide          shapes differ: (2,) against (1, 2)\n"
+        f"fc (visit 2)  largest error 1 at [0] ({2**62} against {2**62 + 1}); 1 of 1 values differ\n"
+        "new           only in b\n\n"
+        "3 of 4 layers in both runs differ (rtol 0, atol 0); 1 only in a; 1 only in b.\n",
+    )
+    assert cli("diff", "a", "a")[:2] == (0, "No difference in 5 layers (rtol 0, atol 0).\n")
+
+
+@pytest.mark.parametrize(
+    ("other", "options", "status"),
+    [
+        (101, ["--atol", "1"], 0),
+        (101, ["--atol", ".9"], 1),
+        (101, ["--rtol", ".01"], 0),
+        (np.inf, ["--rtol", "9"], 1),
+        (np.nan, ["--atol", "inf"], 1),
+    ],
+)
+def test_tolerances(cli, other, options, status):
+    trace("a", x=100), trace("b", x=other)
+    assert cli("diff", "a", "b", *options)[0] == status
+
+
+def test_folders_of_dumps_part_in_the_order_of_writing(cli):
+    for folder, values in (("a", [1, 2, 3]), ("b", [1, 5, 9])):
+        InspectorManager.get().reset()
+        for tag, value in zip(("z", "y", "x"), values, strict=True):
+            TensorInspector([0, value]).dump_to_file(tag, folder)
+    assert cli("diff", "a", "b")[1].startswith("First difference: y_1: largest error 3 at [1]")
