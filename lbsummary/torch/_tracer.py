@@ -1,0 +1,193 @@
+"""Finds where a NaN or Inf first appears on this rank.
+
+Each check keeps only a tensor's least and greatest value, on its device. They are read after the step, or for an
+accelerator at the flush, so checking never waits.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._measure import tensors
+from ._judge import Sighting, Stage
+from ._model import Layer, Weight, is_recomputing, is_transformed, tensors_in, unobserved
+
+_LOSS = "(loss)"
+_MARK = "lbsummary"
+_TAKE_MASKS = (nn.Softmax, nn.LogSoftmax, nn.Softmax2d)
+
+
+@dataclass(slots=True)
+class _Check:
+    stage: Stage
+    position: int
+    module: str
+    phase: str
+    source: int | None  # The check of the tensor that this one was computed from, where that is known.
+
+
+class Checks:
+    """In the order in which they were made."""
+
+    def __init__(self) -> None:
+        self.made: list[_Check] = []
+        self._extremes: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+
+    def add(self, tensor: Tensor, check: _Check) -> int | None:
+        with unobserved():
+            values = _real_values(tensor)
+            if values is None:
+                return None
+            indices, extremes = self._extremes.setdefault(values.device, ([], []))
+            extremes.extend(torch.aminmax(values))
+        indices.append(len(self.made))
+        self.made.append(check)
+        return len(self.made) - 1
+
+    def add_weights(self, weights: Iterable[Weight], stage: Stage) -> None:
+        for position, weight in enumerate(weights):
+            self.add(weight.parameter, _Check(stage, position, weight.layer, "weights", None))
+
+    def add_gradients(self, weights: list[Weight]) -> None:
+        for position, weight in enumerate(reversed(weights)):
+            if weight.parameter.grad is not None:
+                self.add(weight.parameter.grad, _Check(Stage.REDUCED, position, weight.layer, "backward", None))
+
+    def seal(self) -> tuple[Callable[[], Sighting | None], bool]:
+        """A function that gives the first sighting, and whether calling it would wait for an accelerator."""
+        stacks = [(indices, torch.stack(extremes)) for indices, extremes in self._extremes.values()]
+        self._extremes = {}
+        waits = any(tensors.on_accelerator(stack) for _, stack in stacks)
+        return functools.partial(_first_sighting, self.made, stacks), waits
+
+
+def _first_sighting(made: list[_Check], stacks: list[tuple[list[int], Tensor]]) -> Sighting | None:
+    odd: dict[int, bool] = {}  # The checks that met NaN or Inf, and whether it was only -inf.
+    for indices, stack in stacks:
+        tensors.wait_for(stack.device)
+        for index, (least, greatest) in zip(indices, stack.view(-1, 2).tolist(), strict=True):
+            if not (math.isfinite(least) and math.isfinite(greatest)):
+                odd[index] = greatest < math.inf
+    for index in sorted(odd):
+        check = made[index]
+        if check.stage == Stage.FORWARD and odd[index]:
+            continue  # A mask, unless something worse is computed from it.
+        while check.source in odd:
+            check = made[check.source]
+        return Sighting(check.stage, check.position, check.module, check.phase)
+    return None
+
+
+def _real_values(tensor: Tensor) -> Tensor | None:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta or is_transformed(tensor):
+        return None
+    values = tensors.local_tensor(tensor)
+    if values.layout != torch.strided:
+        values = values._values() if values.is_sparse else values.values()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if not values.is_contiguous():  # The order does not matter, and a transposed tensor would be copied.
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    if values.element_size() == 1:
+        values = values.float()
+    return values if values.numel() else None
+
+
+class Tracer:
+    """Checks what crosses a module's boundary, forwards and backwards, and blames the module whose code made it."""
+
+    def __init__(self) -> None:
+        self.checks = Checks()
+        self.handles: list[RemovableHandle] = []
+        self._running: list[tuple[Layer, int | None]] = []  # With the check of each one's first input.
+        self._checked: dict[int, tuple[weakref.ref[Tensor], int, int | None]] = {}
+        self._inputs: list[int] = []  # Checks of the model's inputs, until a layer takes them.
+        self._forward_position = self._backward_position = 0
+        self._this_step = object()
+
+    def enter(self, layer: Layer, arguments: Any) -> None:
+        inputs = list(tensors_in(arguments))
+        maker = self._running[-1][0].name if self._running else None
+        self._claim(inputs, maker)
+        indices: list[int | None] = []
+        if not is_recomputing():
+            self._forward_position += 1
+            indices = [self._check(tensor, maker or layer.name, "forward" if maker else "input") for tensor in inputs]
+            if maker is None:
+                self._inputs = [i for i in indices if i is not None and self.checks.made[i].phase == "input"]
+            while layer.is_leaf and self._inputs:
+                self.checks.made[self._inputs.pop()].module = layer.name
+        self._running.append((layer, indices[0] if indices else None))
+
+    def leave(self, layer: Layer, output: Any) -> None:
+        if not self._running or self._running[-1][0] is not layer:
+            return  # An earlier hook raised before this module was entered.
+        _, first_input = self._running.pop()
+        outputs = list(tensors_in(output))
+        self._claim(outputs, layer.name)
+        if is_recomputing():
+            return
+        self._forward_position += 1
+        # Only of torch's own layers do we know that -inf in the first input is no mask.
+        is_plain = type(layer.module).__module__.startswith("torch.nn") and not isinstance(layer.module, _TAKE_MASKS)
+        source = first_input if layer.is_leaf and is_plain else None
+        for tensor in outputs:
+            index = self._check(tensor, layer.name, "forward", source, again=layer.is_leaf)
+            if not self._running and tensor.grad_fn is not None:
+                hook = functools.partial(self._check_gradients, _LOSS, [tensor.output_nr], index)
+                self.handles.append(tensor.grad_fn.register_prehook(hook))
+
+    def _check(
+        self, tensor: Tensor, module: str, phase: str, source: int | None = None, again: bool = False
+    ) -> int | None:
+        """Most inputs are an earlier output, and need no second look."""
+        version = -1 if tensor.is_inference() else tensor._version
+        known = self._checked.get(id(tensor))
+        if not again and known is not None and known[0]() is tensor and known[1] == version:
+            return known[2]
+        index = self.checks.add(tensor, _Check(Stage.FORWARD, self._forward_position, module, phase, source))
+        self._checked[id(tensor)] = (weakref.ref(tensor), version, index)
+        return index
+
+    def _claim(self, ends: list[Tensor], module: str | None) -> None:
+        """Give `module` the autograd nodes that lead to `ends` and have no owner yet, and hook those at the boundary.
+
+        Hooks on tensors or modules would miss views, in-place layers and the gradients that FSDP2 reduces.
+        """
+        claim = (self._this_step, object())
+        waiting: list[Any] = [tensor.grad_fn for tensor in ends if tensor.grad_fn is not None]
+        while waiting:
+            node = waiting.pop()
+            if node.metadata.get(_MARK, (None,))[0] is self._this_step:
+                continue
+            node.metadata[_MARK] = claim
+            if module is None:  # Made outside the model.
+                continue
+            if hasattr(node, "variable"):  # A parameter's gradient, before any all-reduce.
+                self.handles.append(node.register_prehook(functools.partial(self._check_gradients, module, [0], None)))
+                continue
+            leaving = []
+            for index, (child, _) in enumerate(node.next_functions):
+                if child is not None:
+                    mark = child.metadata.get(_MARK, (None,))
+                    if mark[0] is not self._this_step:
+                        waiting.append(child)
+                    elif mark is not claim:
+                        leaving.append(index)
+            if leaving:
+                self.handles.append(node.register_hook(functools.partial(self._check_gradients, module, leaving, None)))
+
+    def _check_gradients(self, module: str, which: list[int], source: int | None, gradients: Any, *_: Any) -> None:
+        self._backward_position += 1
+        for gradient in {id(gradients[index]): gradients[index] for index in which}.values():
+            if gradient is not None:
+                self.checks.add(gradient, _Check(Stage.BACKWARD, self._backward_position, module, "backward", source))

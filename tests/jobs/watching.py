@@ -1,0 +1,118 @@
+"""`watch` and DTensors on 3 ranks (DDP, FSDP2, own averaging) or on 4 (meshes of two dimensions)."""
+
+import contextlib
+import dataclasses
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import job
+from job import rank, scenario, size
+from lbsummary import Summary
+from lbsummary.torch import watch
+from models import Net, batch, loss_of
+
+comm = job.MPI.COMM_WORLD if hasattr(job, "MPI") else None
+if comm:
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=size)
+line = init_device_mesh("cpu", (size,))
+grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")) if size == 4 else None
+
+
+def sharded(model, mesh):
+    for part in (model.first, model.block, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def tensor_parallel(model):
+    return parallelize_module(model, grid["tp"], {"block.0": ColwiseParallel(), "block.2": RowwiseParallel()})
+
+
+def average(model):
+    for parameter in (p for p in model.parameters() if p.grad is not None):
+        local = parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad
+        if grid:
+            dist.all_reduce(local, group=grid["dp"].get_group())
+        else:
+            comm.Allreduce(job.MPI.IN_PLACE, local.numpy()) if comm else dist.all_reduce(local)
+        local /= 2 if grid else size
+
+
+# How to wrap the model, how many ways the batch is split, and whether the user averages the gradients.
+if grid:
+    PLANS = {
+        "hsdp": (lambda model: sharded(model, grid), 4, False),
+        "fsdp_tp": (lambda model: sharded(tensor_parallel(model), grid["dp"]), 2, False),
+        "tp": (tensor_parallel, 2, True),
+    }
+else:
+    PLANS = {
+        "ddp": (torch.nn.parallel.DistributedDataParallel, 3, False),
+        "fsdp": (lambda model: sharded(model, line), 3, False),
+        "own": (lambda model: model, 3, True),
+    }
+
+
+def train(plan, summary, steps, fault=None):
+    wrap, ways, by_hand = PLANS[plan]
+    net, losses = Net(), []
+    model = wrap(net)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"every": 99 if fault else 2, "find_nan": True, "replicated": True if plan == "own" else None}
+    watcher = summary and watch(model, summary, **options)
+    for step in range(steps):
+        inputs, now = batch(step).chunk(ways)[rank * ways // size], fault if (rank, step) == (2, 3) else None
+        net.block[1].armed = now if now in ("forward", "backward") else None
+        if now == "input":
+            inputs[0, 0, 0] = torch.nan
+        with watcher.step(step) if watcher else contextlib.nullcontext():
+            loss = loss_of(model, inputs)
+            loss.backward()
+            if by_hand:
+                average(model)
+        if now == "weights":
+            gradient = net.block[2].weight.grad
+            (gradient.to_local() if isinstance(gradient, DTensor) else gradient)[0, 0] = torch.nan
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    if watcher:
+        watcher.remove()
+        summary.flush()
+    return losses, watcher and watcher.first_nonfinite
+
+
+for plan in PLANS:
+    with scenario(plan) as facts, Summary(plan, comm) as summary:
+        facts["watched"], found = train(plan, summary, 3)
+        facts["unwatched"], _ = train(plan, None, 3)
+        assert found is None
+
+for plan in () if grid else ("ddp", "fsdp"):
+    for fault in ("input", "forward", "backward", "weights"):
+        with scenario(f"{plan}_{fault}") as facts, Summary(f"{plan}_{fault}", comm) as summary:
+            found = train(plan, summary, 6, fault)[1]
+            facts["found"] = found and dataclasses.astuple(found)
+
+with scenario("dtensors") as facts, Summary("dtensors", comm) as summary:
+    whole = torch.arange(10.0).reshape(2, 5) - 3
+    layouts = [(line, [Shard(0)]), (line, [Shard(1)]), (line, [Replicate()]), (DeviceMesh("cpu", [1, 2]), [Shard(1)])]
+    if grid:
+        layouts += [(grid, [Replicate(), Shard(1)]), (grid, [Shard(0), Shard(1)]), (grid, [Shard(0), Shard(0)])]
+        summary.reduce_stats("hidden", distribute_tensor(whole, grid["tp"], [Shard(1)]), 0, replicated=True)
+    for index, (mesh, placements) in enumerate(layouts):
+        summary.reduce_stats(f"layout{index}", distribute_tensor(whole, mesh, placements), 0)
+    summary.sum_reduce_scalar("sum", distribute_tensor(torch.tensor(2.0), line, [Replicate()]), 0)
+    try:
+        summary.reduce_mean("partial", DTensor.from_local(whole, line, [Partial()]), 0)
+    except ValueError as error:
+        facts["partial"] = str(error)
+
+if comm:
+    dist.destroy_process_group()
