@@ -1,0 +1,59 @@
+"""The examples, and the code in the README and the docs."""
+
+import re
+
+import pytest
+
+from launching import ROOT, run
+from reading import Log, tensorboard
+
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.mpi
+def test_the_demo_learns_and_tensorboard_serves_it(tmp_path):
+    finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "digits.py", launcher="mpirun", ranks=2)
+    assert "Warning" not in finished.err
+    with tensorboard(tmp_path / "runs", "true") as get:
+        accuracy = get("scalars/scalars", lambda points: len(points) == 31, run="digits", tag="test/accuracy")
+        assert accuracy[0][2] < 0.6 and accuracy[-1][2] > 0.95
+        assert len(get("scalars/scalars", run="digits", tag="rank1/step_seconds")) == 301
+        buckets = get("histograms/histograms", run="digits", tag="weights/fc1/weight/histogram")[-1][2]
+        assert sum(count for _, _, count in buckets) == 64 * 512
+        assert get("images/images", run="digits", tag="test/misclassified")[-1]["step"] == 300
+
+
+def test_overflow(tmp_path):
+    out = run(tmp_path, EXAMPLES / "overflow.py").out
+    assert "Finding(name='square', kind='data inf')" in out and "rounding: square" in out
+    assert "First difference: square: largest error inf" in out
+
+
+def test_fsdp2(tmp_path):
+    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "fsdp2.py", launcher="torchrun", ranks=2).err
+    log = Log(tmp_path / "runs/fsdp2")
+    assert log.series("train/loss")[-1][1] < 0.5 and log.histogram("weights/fc1.weight/histogram").num == 64 * 128
+
+
+def test_nan_hunt(tmp_path):
+    out = run(tmp_path, EXAMPLES / "nan_hunt.py", launcher="torchrun", ranks=2).out
+    assert "NonFinite(step=6, rank=1, module='unit', phase='forward')" in out
+
+
+def test_the_readme_shows_the_first_example():
+    assert code_in(PAGES[0])[0] == (EXAMPLES / "first.py").read_text()
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
+def test_the_code_in_a_page_runs(tmp_path, page):
+    """A page's blocks are one program."""
+    (tmp_path / "page.py").write_text("\n".join(code_in(page)))
+    launcher = "torchrun" if page.name == "pytorch.md" else "mpirun"
+    finished = run(tmp_path, "page.py", launcher=launcher, ranks=2)
+    assert "SummaryWarning" not in finished.err and len(list(tmp_path.iterdir())) > 1

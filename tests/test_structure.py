@@ -1,0 +1,69 @@
+"""Imports point one way, and the public names stay."""
+
+import ast
+import importlib
+import inspect
+import json
+
+import pytest
+
+import lbsummary.torch
+from launching import ROOT
+
+# A module may import only from the lines below its own.
+LAYERS = [
+    "__main__",
+    "_cli torch",
+    "debug",
+    "__init__",
+    "_summary",
+    "_process",
+    "_session _recorder",
+    "_exchange _output _pending",
+    "_transport _wire _images _arguments",
+    "_records _measure",
+    "_measurement _buckets _notices",
+    "_moments _histogram _errors _launcher _display",
+]
+LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
+PUBLIC_MODULES = ["lbsummary", "lbsummary.debug", "lbsummary.torch"]
+
+
+def test_imports_point_down():
+    for path in (ROOT / "lbsummary").rglob("*.py"):
+        parts = path.relative_to(ROOT / "lbsummary").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
+                    assert LEVELS[name.replace("__version__", "__init__")] > LEVELS[parts[0]], f"{path} imports {name}"
+
+
+def public_objects():
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", (value := getattr(module, name))
+            for member in vars(value) if inspect.isclass(value) else ():
+                found = getattr(value, member, None)
+                if not member.startswith("_") and (inspect.isroutine(found) or isinstance(found, property)):
+                    yield f"{module.__name__}.{name}.{member}", found
+
+
+def parameters_of(value):
+    if value is lbsummary.torch.Watcher:  # Only `watch` constructs it.
+        return []
+    if not (inspect.isroutine(value) or (inspect.isclass(value) and "__init__" in vars(value))):
+        return []
+    parameters = inspect.signature(value).parameters.values()
+    return ["*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty) for p in parameters]
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, value in public_objects() if not value.__doc__] == []
+
+
+@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "releases").iterdir()), ids=lambda path: path.name)
+def test_programs_written_for_a_release_keep_working(release):
+    today = {name: parameters_of(value) for name, value in public_objects()}
+    for name, parameters in json.loads((release / "interface.json").read_text()).items():
+        assert today[name][: len(parameters)] == parameters, name
+        assert all(added.endswith("=") for added in today[name][len(parameters) :]), name
