@@ -1,0 +1,98 @@
+"""One flush of 300 tensors' statistics: simulated for up to 16,384 ranks, and real for up to 16.
+
+The simulation runs the real decoding, merging and encoding along the longest path of the real tree. Siblings would
+run at the same time, so one's message stands for them all. It leaves out the network, and each rank's measuring.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lbsummary import Summary, _wire
+from lbsummary._exchange.tree import place_in_tree
+from lbsummary._measure import measure
+from lbsummary._measurement import Need
+from lbsummary._notices import Notices
+from lbsummary._records import Batch, Shards, merge_batches
+from timing import best_of, duration, print_table, seconds
+
+TENSORS, SHARD = 300, 2**15
+
+
+def shards(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal((TENSORS, SHARD), np.float32) * np.float32(0.02)
+
+
+def simulate(ranks: Sequence[int], batches: list[Batch]) -> tuple[Batch, int, float, int]:
+    """The subtree's merged records, the bytes into its root, the time of its longest path, and its depth."""
+    children = list(place_in_tree(ranks, ranks[0]).children.values())
+    if not children:
+        return batches[0], 0, 0.0, 0
+    below, _, time_below, depth = simulate(max(children, key=len), batches)
+    # Siblings get other data mixed in, as equal histograms would be too easy to merge.
+    messages = [
+        _wire.encode(merge_batches([below, other]) if depth else other) for other in batches[1 : len(children) + 1]
+    ]
+
+    def merge() -> Batch:
+        return merge_batches([batches[0], *map(_wire.decode, messages)])
+
+    return merge(), sum(map(len, messages)), time_below + sum(best_of(3, lambda: _wire.encode(below), merge)), depth + 1
+
+
+def simulated() -> None:
+    from lbsummary._output import Writer
+
+    batches: list[Batch] = [
+        {
+            ("stats", f"tensor/{i}", 0, None): Shards(0.0, measure(shard, Need.HISTOGRAM), ())
+            for i, shard in enumerate(shards(seed))
+        }
+        for seed in range(9)
+    ]
+    rows = []
+    for size in (16, 64, 256, 1024, 4096, 16384):
+        merged, received, path, depth = simulate(range(size), batches)
+        with tempfile.TemporaryDirectory() as folder:
+            writer = Writer(folder, None, Notices())
+            writing = seconds(lambda writer=writer, merged=merged: writer.write(merged))
+            writer.close()
+        rows.append([f"{size:,}", depth, f"{received / 1e6:.1f} MB", duration(path + writing)])
+    print_table("SIMULATED flush of 300 tensors.", ["Ranks", "Levels", "Bytes into rank 0", "Critical path"], rows)
+
+
+def one_real_rank() -> None:
+    from mpi4py import MPI
+
+    comm, times = MPI.COMM_WORLD, []
+    values = shards(comm.rank)
+    with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
+        for step in range(5):
+            for index, shard in enumerate(values):
+                summary.reduce_stats(f"tensor/{index}", shard, step)
+            comm.Barrier()
+            times.append(seconds(summary.flush))
+    if comm.rank == 0:
+        print(statistics.median(times))
+
+
+def real() -> None:
+    mpirun = Path(sys.executable).with_name("mpirun")
+    rows = []
+    for size in (2, 4, 8, 16):
+        command = [str(mpirun), "-n", str(size), sys.executable, __file__, "rank"]
+        rows.append([size, duration(float(subprocess.check_output(command, timeout=600)))])
+    print_table("Real flush of 300 tensors. All ranks share this machine's cores.", ["Ranks", "Rank 0's flush()"], rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["rank"]:
+        one_real_rank()
+    else:
+        simulated()
+        real()
