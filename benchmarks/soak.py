@@ -1,4 +1,4 @@
-"""Memory must stay flat over 200,000 steps, also behind a slow rank 0, and time must grow with the tags. Needs Linux."""
+"""Memory must stay flat for 200,000 steps, also behind a slow rank 0, and time grow with the tags. Needs Linux."""
 
 import resource
 import sys

@@ -1,4 +1,4 @@
-"""Timing and tables. Contenders take turns within one run, so that their ratio does not depend on the machine's mood."""
+"""Timing and tables. Contenders take turns within one run, so that a drift in speed touches them alike."""
 
 import platform
 import re

@@ -89,7 +89,8 @@ def main() -> None:
         ["Hooks with torch's `add_histogram`, every step", f"{peer:+.0%}", ""],
     ]
     size = sum(parameter.numel() for parameter in model.parameters())
-    title = f"{size:,} parameters, {BATCH} x {LENGTH} tokens, {duration(statistics.median(plain() for _ in range(5)))} a step."
+    step = statistics.median(plain() for _ in range(5))
+    title = f"{size:,} parameters, {BATCH} x {LENGTH} tokens, {duration(step)} a step."
     print_table(title, ["Watching", "Added time", "Target"], rows)
 
 

@@ -26,6 +26,9 @@ KINDS = {
     "negative": lambda rng, n: -1 - rng.exponential(9, n),
     "relu": lambda rng, n: np.maximum(rng.normal(0, 50, n), 0),
     "few": lambda rng, n: rng.choice([-0.0, 0.0, 0.37, -3, 99], n),
+    "whole": lambda rng, n: rng.integers(-300, 300, n) + (np.arange(n) > 0.9 * n) * rng.choice([0, 0.001], n),
+    "widened": lambda rng, n: rng.normal(0, 0.02, n).astype(ml_dtypes.bfloat16).astype("f8"),
+    "saturated": lambda rng, n: np.maximum(rng.normal(-3, 1, n), -2),
     "drifting": lambda rng, n: np.sort(rng.normal(0, 1, n) * 10.0 ** rng.integers(-6, 4, n)),
     "late": lambda rng, n: rng.normal(0, 1, n) * (np.arange(n) > 0.8 * n),
     "subnormal32": lambda rng, n: rng.normal(0, 1e-39, n),
@@ -80,6 +83,14 @@ def test_any_split_and_merge_order_gives_the_same(kernel, dtype, data):
         sent = _wire.encode({("stats", "t", 0, None): Shards(0.0, Measurement.merge(parts[:count]), ())})
         parts = [*parts[count:], _wire.decode(sent)["stats", "t", 0, None].measurement]
     assert_exact(parts[0], values)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_vector_long_enough_for_several_windows(kernel, dtype, kind):
+    with np.errstate(all="ignore"):
+        values = KINDS[kind](np.random.default_rng(0), 600_007).astype(dtype)
+    assert_exact(measure(values, Need.HISTOGRAM), values)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "?", "i1", "i4", "i8"])

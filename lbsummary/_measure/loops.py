@@ -8,13 +8,16 @@ from numba.extending import register_jitable
 
 from .._histogram import MAGNITUDE_BITS
 from .sweep import IDLE_SLOT, LANES, QUEUE, STRAY_SLOT, sweep
+from .window import WIDTH
 
 BLOCK = 2**13  # Small enough to be read again from the cache, and for one origin to serve all of it.
 STRAY_BITS = 14
+_LAST_PAIR = 2 * 2**STRAY_BITS - 2
+_INFINITY_BITS = 0x7FF << 52
 _MOST_STRAYS = 2**STRAY_BITS // 4  # A quarter full, the hash table still has room for a whole block.
 
 
-def scan(values: Any, origin: Any, table: Any, strays: Any, key_shift: int, shift: int, start: int) -> Any:
+def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
     """The number of values read, then the fields of their Moments up to `negative_infs`.
 
     Without an `origin` there is no mean or spread. With a `table`, values are counted in it, or in the hash table
@@ -32,16 +35,16 @@ def scan(values: Any, origin: Any, table: Any, strays: Any, key_shift: int, shif
         low = high = total = square = math.nan
         if size >= LANES:
             if origin is None:
-                low, high, total, square = sweep(block, None, table, queue, shift, start)
+                low, high, total, square = sweep(block, None, table, queue, window)
             else:
-                low, high, total, square = sweep(block, pivot, table, queue, shift, start)
+                low, high, total, square = sweep(block, pivot, table, queue, window)
         if table is not None:
             for waiting in range(QUEUE):
                 table[queue[waiting]] += 1
                 queue[waiting] = IDLE_SLOT
             if size < LANES or table[STRAY_SLOT] or table[STRAY_SLOT + 1]:
                 table[STRAY_SLOT] = table[STRAY_SLOT + 1] = 0
-                stray_bins += _count_strays(block, size < LANES, strays, key_shift, shift, start)
+                stray_bins += _count_strays(block, size < LANES, strays.reshape(-1), window)
         if not (math.isfinite(low) and math.isfinite(high)):
             size, pivot, low, high, total, square, positive, negative = _sweep_one_by_one(block)
             nans += len(block) - size - positive - negative
@@ -81,27 +84,32 @@ def _sweep_one_by_one(block: Any) -> Any:
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def _count_strays(block: Any, everything: bool, strays: Any, key_shift: int, shift: int, start: int) -> int:
-    """Count the finite values that the table missed in rows of (bin, count). Returns how many rows are new."""
-    added = 0
+def _count_strays(block: Any, everything: bool, strays: Any, window: Any) -> int:
+    """Count the finite values that the table missed in pairs of (bin, count). Returns how many pairs are new."""
+    key_shift, shift, start, off_grid, _ = window
+    # Hashed first, in a loop that vectorises: a load may have to wait until all earlier stores know their address.
+    keys, places = np.empty(len(block), np.int64), np.empty(len(block), np.uint32)
     for index in range(len(block)):
-        value = np.float64(block[index]) + 0.0
+        bits = np.float64(np.float64(block[index]) + 0.0).view(np.int64)
+        magnitude = bits & MAGNITUDE_BITS
+        is_finite = magnitude < _INFINITY_BITS
         if block.itemsize == 4:
             magnitude = np.int64(np.float32(block[index]).view(np.int32)) & 0x7FFFFFFF
-        else:
-            magnitude = np.float64(value).view(np.int64) & MAGNITUDE_BITS
-        counted = magnitude == 0 or 0 <= (magnitude >> shift) - start < STRAY_SLOT // 2
-        if (counted and not everything) or not math.isfinite(value):
+        outside = ((magnitude >> shift) - start) & -WIDTH | magnitude & off_grid
+        key = keys[index] = (bits ^ ((bits >> 63) & MAGNITUDE_BITS)) >> key_shift
+        place = (key ^ (key >> 29)) * 0x2545F4914F6CDD1D >> (63 - STRAY_BITS) & _LAST_PAIR
+        places[index] = place if is_finite & (everything | ((outside != 0) & (magnitude != 0))) else 1
+    added, totals = 0, strays[1:]
+    for index in range(len(block)):
+        key, at = keys[index], places[index]
+        if at == 1:
             continue
-        bits = np.float64(value).view(np.int64)
-        key = (bits ^ ((bits >> 63) & MAGNITUDE_BITS)) >> key_shift
-        row = ((key ^ (key >> 29)) * 0x2545F4914F6CDD1D >> (64 - STRAY_BITS)) & (2**STRAY_BITS - 1)
-        while strays[row, 1] and strays[row, 0] != key:
-            row = (row + 1) & (2**STRAY_BITS - 1)
-        if not strays[row, 1]:
-            added += 1
-        strays[row, 0] = key
-        strays[row, 1] += 1
+        if strays[at] != key or not totals[at]:
+            while strays[at] != key and totals[at]:
+                at = np.uint32((at + 2) & _LAST_PAIR)
+            added += not totals[at]
+            strays[at] = key
+        totals[at] += 1
     return added
 
 

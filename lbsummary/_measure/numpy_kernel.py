@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 from .._histogram import EMPTY_HISTOGRAM, Histogram, keys_of
 from .._measurement import Measurement, Need
 from .._moments import Moments
+from .block import measure_block
+from .window import WIDTH, Window, measure_in_windows
 
 _BLOCK = 2**16  # With its float64 copy, a block stays in the second-level cache.
+_MOST_UNMERGED = 16
 
 
 def measure_floats(values: NDArray[Any], need: Need) -> Measurement:
     """Measure a contiguous vector of native float32 or float64."""
     if len(values) <= _BLOCK:
-        return _measure_block(values, need, 0)
-    parts = [Measurement()]
-    for start in range(0, len(values), _BLOCK):
-        parts.append(_measure_block(values[start : start + _BLOCK], need, parts[0].histogram.shift))
-        if len(parts) > 16:
-            parts = [Measurement.merge(parts)]
-    return Measurement.merge(parts)
+        return measure_block(values, need)
+    if need == Need.HISTOGRAM:
+        return measure_in_windows(values, _count_run)
+    return Measurement.merge([measure_block(values[at : at + _BLOCK], need) for at in range(0, len(values), _BLOCK)])
 
 
 def count_patterns(patterns: NDArray[Any]) -> NDArray[np.int64]:
@@ -53,34 +53,35 @@ def measure_counted(values: NDArray[Any], counts: NDArray[np.int64], need: Need)
     return Measurement(moments, Histogram.of_unsorted(keys_of(values), counts))
 
 
-def _measure_block(values: NDArray[Any], need: Need, shift: int) -> Measurement:
-    """`shift` is one that the histogram of the whole tensor is known to reach."""
-    if not len(values):
-        return Measurement()
-    if need == Need.HISTOGRAM:
-        values = np.sort(values)
-        least, greatest = float(values[0]), float(values[-1])
-    else:
-        least, greatest = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
-    if not (math.isfinite(least) and math.isfinite(greatest)):
-        moments, histogram = _measure_block(values[np.isfinite(values)], need, shift)
-        above, below = int(np.count_nonzero(values == np.inf)), int(np.count_nonzero(values == -np.inf))
-        nans = len(values) - int(moments.finite) - above - below
-        return Measurement(moments._replace(nans=nans, positive_infs=above, negative_infs=below), histogram)
-    origin = offset = spread = 0.0
-    zeros, histogram = 0, EMPTY_HISTOGRAM
-    if need >= Need.MOMENTS:
-        origin = float(values[len(values) // 2])
-        deviations = values.astype(np.float64)
-        deviations -= origin
-        offset = float(np.add.reduce(deviations)) / len(values)
-        # Not dot(): BLAS would start threads on cores that other ranks are using.
-        square = float(np.einsum("i,i->", deviations, deviations)) / len(values)
-        spread = math.sqrt(max(square - offset * offset, 0.0))
-    if need == Need.HISTOGRAM:
-        zero = values.dtype.type(0)
-        zeros = int(values.searchsorted(zero, "right") - values.searchsorted(zero))
-        bins = keys_of(values)
-        bins >>= shift
-        histogram = Histogram.of_sorted(bins, None, shift)
-    return Measurement(Moments(len(values), origin, offset, spread, least, greatest, 0, 0, 0, zeros), histogram)
+def _count_run(values: NDArray[Any], window: Window) -> tuple[int, Measurement]:
+    moments, zeros = Moments(), 0
+    table, strays = np.zeros(2 * WIDTH + 2, np.int64), [Measurement()]
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
+        moments = moments.merge(measure_block(block, Need.MOMENTS).moments)
+        slots = _slots_of(block, window)
+        counts = np.bincount(slots)
+        table[: len(counts)] += counts
+        if missed := int(counts[2 * WIDTH :].sum()):
+            nonzero = block != 0
+            zeros += (block_zeros := len(block) - int(np.count_nonzero(nonzero)))
+            if missed > block_zeros:
+                outside = block.compress((slots >= 2 * WIDTH) & nonzero)
+                strays.append(measure_block(outside, Need.HISTOGRAM, window.key_shift))
+                strays = strays if len(strays) <= _MOST_UNMERGED else [Measurement.merge(strays)]
+    counted = Measurement(moments._replace(zeros=zeros), window.histogram(table, values.dtype, zeros, EMPTY_HISTOGRAM))
+    return len(values), Measurement.merge([counted, Measurement(Moments(), Measurement.merge(strays).histogram)])
+
+
+def _slots_of(block: NDArray[Any], window: Window) -> NDArray[Any]:
+    """The two slots past the window are for strays and zeros."""
+    signed, unsigned = block.view(f"i{block.itemsize}"), block.view(f"u{block.itemsize}")
+    places = unsigned << 1
+    places >>= window.shift + 1
+    places -= places.dtype.type(window.start)
+    if window.off_grid:
+        places |= (unsigned & places.dtype.type(window.off_grid) != 0) * places.dtype.type(WIDTH)
+    slots: NDArray[Any] = places.clip(places.dtype.type(0), places.dtype.type(WIDTH), out=places).view(signed.dtype)
+    slots += slots
+    slots -= signed >> (8 * block.itemsize - 1)
+    return slots

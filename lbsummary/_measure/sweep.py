@@ -12,12 +12,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .window import WIDTH
+
 LANES = 16
-WINDOW = 2**14  # Magnitudes in the table. Each has two slots: positive, then negative.
-STRAY_SLOT = 2 * WINDOW  # Two slots for what falls outside the window, NaN and Inf included.
-IDLE_SLOT = STRAY_SLOT + 2
-ZERO_SLOT = IDLE_SLOT + 1  # One for each lane, as increments of one counter wait for each other.
-SLOTS = ZERO_SLOT + LANES
+STRAY_SLOT = 2 * WIDTH  # Two slots for what falls outside the window, NaN and Inf included.
+# Increments of one counter wait for each other, so these two have a slot for each lane.
+ZERO_SLOT = STRAY_SLOT + 2
+BUSIEST_SLOT = ZERO_SLOT + LANES
+IDLE_SLOT = BUSIEST_SLOT + LANES
+SLOTS = IDLE_SLOT + 1
 QUEUE = 128  # Slots wait this long for their increment, by when the vector store that wrote them is done.
 
 _PREFETCH_BYTES = 4096
@@ -56,30 +59,49 @@ class _Lanes:
         self.builder.call(function, [self.builder.gep(byte, [_I64(_PREFETCH_BYTES)]), _I32(0), _I32(3), _I32(1)])
 
 
-def _count(lanes: _Lanes, table: Any, waiting: Any, magnitude: Any, sign: Any, shift: Any, start: Any) -> None:
+def _count(lanes: _Lanes, table: Any, waiting: Any, magnitude: Any, sign: Any, window: list[Any]) -> None:
     """Increment the slots at `waiting`, and put this vector's slots in their place."""
     builder, integer = lanes.builder, magnitude.type.element
     for lane in range(LANES):
         slot = builder.zext(builder.load(builder.gep(waiting, [_I64(lane)])), _I64)
         counter = builder.gep(table, [slot])
         builder.store(builder.add(builder.load(counter), _I32(1)), counter)
-    window = lanes.repeat(integer(WINDOW))
-    place = builder.sub(builder.lshr(magnitude, shift), start)
-    place = builder.select(builder.icmp_unsigned("<", place, window), place, window)
+
+    def own_slots_if(one: Any, other: Any, first: int, slots: Any) -> Any:
+        own = magnitude.type(list(range(first, first + LANES)))
+        return builder.select(builder.icmp_unsigned("==", one, other), own, slots)
+
+    def if_set(field: Any, change: Any, vector: Any) -> Any:
+        """Most tensors need neither change, and skip its cost."""
+        result = cgutils.alloca_once_value(builder, vector)
+        with builder.if_then(builder.icmp_unsigned("!=", field, _I64(0)), likely=False):
+            builder.store(change(vector, spread(field)), result)
+        return builder.load(result)
+
+    def spread(field: Any) -> Any:
+        return lanes.repeat(builder.trunc(field, integer))
+
+    def outside_if_off_grid(place: Any, off_grid: Any) -> Any:
+        return builder.or_(place, builder.mul(builder.and_(magnitude, off_grid), width))
+
+    _, shift, start, off_grid, busiest = window
+    width = lanes.repeat(integer(WIDTH))
+    place = if_set(off_grid, outside_if_off_grid, builder.sub(builder.lshr(magnitude, spread(shift)), spread(start)))
+    place = builder.select(builder.icmp_unsigned("<", place, width), place, width)
     slots = builder.sub(builder.add(place, place), sign)
-    is_zero = builder.icmp_unsigned("==", magnitude, lanes.repeat(integer(0)))
-    slots = builder.select(is_zero, magnitude.type(list(range(ZERO_SLOT, SLOTS))), slots)
+    slots = if_set(busiest, lambda slots, busiest: own_slots_if(slots, busiest, BUSIEST_SLOT, slots), slots)
+    slots = own_slots_if(magnitude, lanes.repeat(integer(0)), ZERO_SLOT, slots)
     if integer != _I32:
         slots = builder.trunc(slots, lanes.of(_I32))
     builder.store(slots, builder.bitcast(waiting, slots.type.as_pointer()), align=1)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, shift: Any, start: Any) -> Any:
+def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, window: Any) -> Any:
     """The least and greatest of `values`, and the sum and sum of squares of their deviations from `origin`.
 
     The length must be a multiple of LANES. A NaN comes out as the least or the greatest, by its sign bit. With a
-    `table`, each value's slot, (magnitude bits >> shift) - start, goes through `queue` and is counted.
+    `table`, each value's slot in the `window` goes through `queue` and is counted.
     """
     bits = values.dtype.bitwidth
     integer, real = ir.IntType(bits), ir.FloatType() if bits == 32 else _F64
@@ -125,8 +147,7 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, shift
                 update(squares, builder.fadd, builder.fmul(deviation, deviation))
             if table != types.none:
                 waiting = builder.gep(array(3).data, [builder.and_(index, _I64(QUEUE - 1))])
-                window = (lanes.repeat(builder.trunc(argument, integer)) for argument in arguments[4:])
-                _count(lanes, array(2).data, waiting, magnitude, sign, *window)
+                _count(lanes, array(2).data, waiting, magnitude, sign, cgutils.unpack_tuple(builder, arguments[4]))
         results = [
             value_of(lanes.fold(builder.load(least), lesser)),
             value_of(lanes.fold(builder.load(greatest), greater)),
@@ -135,4 +156,4 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, shift
         ]
         return context.make_tuple(builder, signature.return_type, results)
 
-    return types.UniTuple(types.float64, 4)(values, origin, table, queue, types.int64, types.int64), generate
+    return types.UniTuple(types.float64, 4)(values, origin, table, queue, window), generate

@@ -1,0 +1,91 @@
+"""How both kernels make a large vector's histogram: most values are counted in a table, which covers a window.
+
+The values seen so far tell where to put the window, and a shift that the whole vector's histogram must reach. Values
+that miss the window, the strays, are counted in a slower way: a poor window costs time, never accuracy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._histogram import Histogram, Integers, keys_of
+from .._measurement import Measurement, Need
+from .block import measure_block
+
+WIDTH = 2**14  # Shifted magnitudes in the table. Each has two slots: positive, then negative.
+LONGEST_RUN = 2**31  # The compiled kernel's counters have 32 bits.
+
+_FIRST_LOOK = 2**14  # Values that are sorted to place the first window.
+_RUN_GROWTH = 32  # The window is placed anew each time this many times more values have been seen.
+
+
+class Window(NamedTuple):
+    """A value's place is (its bits without the sign >> shift) - start."""
+
+    key_shift: int  # That of the Histogram.
+    shift: int
+    start: int
+    off_grid: int  # A value with any of these bits is a stray.
+    busiest_slot: int  # One that takes a large share of the values, or 0.
+
+    def histogram(self, table: NDArray[Any], dtype: np.dtype[Any], zeros: int, strays: Histogram) -> Histogram:
+        """`strays` is at `key_shift`, in any order."""
+        slots = (table[: 2 * WIDTH] != 0).nonzero()[0]
+        magnitudes = (((slots >> 1) + self.start) << self.shift).astype(f"i{dtype.itemsize}").view(dtype)
+        bins = [keys_of(magnitudes * (1 - 2 * (slots & 1))) >> self.key_shift, strays.bins]
+        counts = [table[slots], strays.counts]
+        if zeros:
+            bins.append(np.array([0]))
+            counts.append(np.array([zeros]))
+        return Histogram.of_unsorted(np.concatenate(bins), np.concatenate(counts), self.key_shift)
+
+
+def measure_in_windows(
+    values: NDArray[Any], count_run: Callable[[NDArray[Any], Window], tuple[int, Measurement]]
+) -> Measurement:
+    """`count_run` measures the start of a run, and says how many values that was."""
+    done = min(_FIRST_LOOK, len(values))
+    seen = measure_block(values[:done], Need.HISTOGRAM)
+    while done < len(values):
+        run = values[done : done + min(done * _RUN_GROWTH, LONGEST_RUN)]
+        read, part = count_run(run, _place(seen.histogram, values.dtype))
+        done += read
+        seen = Measurement.merge([seen, part])
+    return seen
+
+
+def _place(seen: Histogram, dtype: np.dtype[Any]) -> Window:
+    limits = np.finfo(dtype)
+    nonzero = seen.bins != 0
+    edges, counts = seen.lower_edges(seen.bins[nonzero]).astype(dtype), seen.counts[nonzero]
+    magnitudes = np.abs(edges).view(f"i{dtype.itemsize}").astype(np.int64)
+    if seen.shift:  # The same shift for the values' own bits.
+        shift = max(seen.shift - (52 - limits.nmant), 0)
+    else:  # Few distinct values, so far. Whole numbers and widened bfloat16 have low bits that are always 0.
+        used = int(np.bitwise_or.reduce(magnitudes, initial=1 << limits.nmant))
+        shift = (used & -used).bit_length() - 1
+    shift = min(shift, limits.bits - 1 - WIDTH.bit_length())  # The window must fit between zero and infinity.
+    magnitudes >>= shift
+    # Float32 subnormals are spaced unlike their float64 keys. They stay outside, as do Inf and NaN.
+    first_normal, infinity = (1 << limits.nmant) >> shift, ((2 * limits.maxexp - 1) << limits.nmant) >> shift
+    start = max(min(_start_around(magnitudes, counts), infinity - WIDTH), first_normal)
+    slot = 0
+    if len(counts) and counts[busiest := counts.argmax()] > seen.counts.sum() / 8:
+        slot = 2 * (int(magnitudes[busiest]) - start) + int(edges[busiest] < 0)
+    return Window(seen.shift, shift, start, 0 if seen.shift else (1 << shift) - 1, slot if 0 < slot < 2 * WIDTH else 0)
+
+
+def _start_around(magnitudes: Integers, counts: Integers) -> int:
+    """Around all of them, else around most."""
+    if not len(magnitudes):
+        return 0
+    low, high = int(magnitudes.min()), int(magnitudes.max())
+    if high - low < WIDTH:
+        return (low + high - WIDTH) // 2 + 1
+    order = magnitudes.argsort()
+    totals = counts[order].cumsum()
+    return int(magnitudes[order[totals.searchsorted(totals[-1] / 2)]]) - WIDTH // 2
