@@ -7,6 +7,7 @@ raise it, so a merge shifts all parts to the coarsest, adds, and shifts on if ne
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 MOST_BINS = 2048
 MAGNITUDE_BITS = 2**63 - 1
+_BITS = [np.uint64(1 << bit) for bit in range(64)]
 
 Integers = NDArray[np.int64]
 
@@ -44,7 +46,7 @@ class Histogram(NamedTuple):
         if len(bins) > MOST_BINS:
             # Neighbours stay apart until their highest differing bit is shifted out.
             differences = (bins[1:] ^ bins[:-1]).view(np.uint64)
-            more = int(np.partition(differences, -MOST_BINS)[-MOST_BINS]).bit_length()
+            more = bisect.bisect(_BITS, False, key=lambda bit: np.count_nonzero(differences >= bit) < MOST_BINS)
             bins, counts = _add_repeats(bins >> more, counts)
             shift += more
         return cls(shift, bins, counts)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from types import TracebackType
+from types import FunctionType, MethodType, TracebackType
 from typing import Any, TypeVar
 
 from . import _arguments, _launcher, _process
@@ -187,13 +188,12 @@ class Summary:
             _process.release(self._session)
 
     def _silence(self) -> None:
-        """Become the dummy. Its recording calls are whichever this class has, so the two cannot drift apart."""
+        """Become the dummy."""
         self._session = None
-        for name, member in vars(Summary).items():
-            if callable(member) and not name.startswith("_") and "step" in member.__annotations__:
-                setattr(self, name, _do_nothing)
         if type(self) is Summary:
             self.__class__ = DummySummary
+        elif not isinstance(self, DummySummary):  # A user's subclass keeps its own additions.
+            vars(self).update({name: MethodType(call, self) for name, call in _EMPTY_CALLS.items()})
 
 
 class DummySummary(Summary):
@@ -210,11 +210,28 @@ class DummySummary(Summary):
     ) -> None:
         self._rank, self._world_size = _launcher.place_in_job() if comm is None else place_in(comm)
         self._logdir = None if logdir is None else _arguments.folder_of(logdir)
-        self._silence()
 
 
-def _do_nothing(*_arguments: Any, **_options: Any) -> None:
-    pass
+def _emptied(method: Any) -> Any:
+    """The same parameters with no body: the dummy is as quick as can be, and refuses the same wrong keywords."""
+    code = method.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    nothing = (lambda: None).__code__.replace(
+        co_argcount=code.co_argcount, co_kwonlyargcount=code.co_kwonlyargcount, co_nlocals=len(names), co_varnames=names
+    )
+    empty = FunctionType(nothing, {}, argdefs=method.__defaults__)
+    empty.__kwdefaults__ = method.__kwdefaults__
+    return functools.update_wrapper(empty, method)
+
+
+# Whichever recording calls Summary has, so the two cannot drift apart.
+_EMPTY_CALLS = {
+    name: _emptied(member)
+    for name, member in vars(Summary).items()
+    if callable(member) and not name.startswith("_") and "step" in member.__annotations__
+}
+for _name, _call in _EMPTY_CALLS.items():
+    setattr(DummySummary, _name, _call)
 
 
 def _record(call: Callable[..., None], tag: Any, *arguments: Any) -> None:

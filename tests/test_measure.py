@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lbsummary import _wire
 from lbsummary._histogram import MOST_BINS, keys_of
-from lbsummary._measure import device, host, measure, threads
+from lbsummary._measure import device, host, measure, threads, window
 from lbsummary._measurement import Measurement, Need
 from lbsummary._records import Shards
 
@@ -87,7 +87,8 @@ def test_any_split_and_merge_order_gives_the_same(kernel, dtype, data):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_vector_long_enough_for_several_windows(kernel, dtype, kind):
+def test_a_vector_long_enough_for_several_windows(monkeypatch, kernel, dtype, kind):
+    monkeypatch.setattr(window, "_FIRST_RUN", 2**14)
     with np.errstate(all="ignore"):
         values = KINDS[kind](np.random.default_rng(0), 600_007).astype(dtype)
     assert_exact(measure(values, Need.HISTOGRAM), values)

@@ -277,5 +277,18 @@ def test_the_dummy_has_every_call_and_does_nothing(tmp_path):
                 p for p in inspect.signature(getattr(Summary, name)).parameters.values() if p.default is p.empty
             ]
             assert getattr(dummy, name)(**{parameter.name: object() for parameter in required[1:]}) is None
+    with pytest.raises(TypeError, match=r"reduce_mean.*wieght"):
+        dummy.reduce_mean("loss", 1, 0, wieght=2)
     assert len(calls) == 15 and (dummy.enabled, dummy.rank, dummy.world_size) == (False, 0, 1)
     assert DummySummary().logdir is None and not list(tmp_path.iterdir())
+
+
+def test_a_subclass_falls_silent_too(tmp_path, monkeypatch):
+    class Mine(Summary):
+        def log_loss(self, loss):
+            return self.reduce_mean("loss", loss, 0)
+
+    monkeypatch.setattr("lbsummary._session.import_writer", lambda: "no writer")
+    with pytest.warns(SummaryWarning, match="no writer"), Mine(tmp_path / "log") as mine:
+        assert mine.log_loss(1.0) is None and not mine.enabled
+    assert not list(tmp_path.iterdir())

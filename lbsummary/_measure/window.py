@@ -1,7 +1,7 @@
 """How both kernels make a large vector's histogram: most values are counted in a table, which covers a window.
 
-The values seen so far tell where to put the window, and a shift that the whole vector's histogram must reach. Values
-that miss the window, the strays, are counted in a slower way: a poor window costs time, never accuracy.
+A sample, and later the values seen so far, tell where to put the window, and a shift that the whole vector's histogram
+must reach. Values that miss the window, the strays, are counted more slowly: a poor window costs time, never accuracy.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from .block import measure_block
 WIDTH = 2**14  # Shifted magnitudes in the table. Each has two slots: positive, then negative.
 LONGEST_RUN = 2**31  # The compiled kernel's counters have 32 bits.
 
-_FIRST_LOOK = 2**14  # Values that are sorted to place the first window.
+_SAMPLE = 2**13  # Values that are sorted to place the first window.
+_FIRST_RUN = 2**22
 _RUN_GROWTH = 32  # The window is placed anew each time this many times more values have been seen.
 
 
@@ -34,28 +35,33 @@ class Window(NamedTuple):
 
     def histogram(self, table: NDArray[Any], dtype: np.dtype[Any], zeros: int, strays: Histogram) -> Histogram:
         """`strays` is at `key_shift`, in any order."""
-        slots = (table[: 2 * WIDTH] != 0).nonzero()[0]
-        magnitudes = (((slots >> 1) + self.start) << self.shift).astype(f"i{dtype.itemsize}").view(dtype)
-        bins = [keys_of(magnitudes * (1 - 2 * (slots & 1))) >> self.key_shift, strays.bins]
-        counts = [table[slots], strays.counts]
+        positive, negative = ((table[sign : 2 * WIDTH : 2] != 0).nonzero()[0] for sign in (0, 1))
+        places = np.concatenate((negative[::-1], positive))
+        values = ((places + self.start) << self.shift).astype(f"i{dtype.itemsize}").view(dtype)
+        values[: len(negative)] *= -1
+        slots = 2 * places
+        slots[: len(negative)] += 1
+        bins, counts = keys_of(values) >> self.key_shift, table[slots].astype(np.int64)
         if zeros:
-            bins.append(np.array([0]))
-            counts.append(np.array([zeros]))
-        return Histogram.of_unsorted(np.concatenate(bins), np.concatenate(counts), self.key_shift)
+            bins, counts = np.insert(bins, len(negative), 0), np.insert(counts, len(negative), zeros)
+        if not len(strays.bins):
+            return Histogram.of_sorted(bins, counts, self.key_shift)
+        return Histogram.merge([Histogram(self.key_shift, bins, counts), strays])
 
 
 def measure_in_windows(
     values: NDArray[Any], count_run: Callable[[NDArray[Any], Window], tuple[int, Measurement]]
 ) -> Measurement:
     """`count_run` measures the start of a run, and says how many values that was."""
-    done = min(_FIRST_LOOK, len(values))
-    seen = measure_block(values[:done], Need.HISTOGRAM)
+    # An odd stride, so that the sample is not one column of a matrix.
+    guide = measure_block(values[:: len(values) // _SAMPLE | 1], Need.HISTOGRAM).histogram
+    done, seen = 0, list[Measurement]()
     while done < len(values):
-        run = values[done : done + min(done * _RUN_GROWTH, LONGEST_RUN)]
-        read, part = count_run(run, _place(seen.histogram, values.dtype))
-        done += read
-        seen = Measurement.merge([seen, part])
-    return seen
+        run = values[done : done + min(max(done * _RUN_GROWTH, _FIRST_RUN), LONGEST_RUN)]
+        read, part = count_run(run, _place(guide, values.dtype))
+        done, seen = done + read, [Measurement.merge([*seen, part])]
+        guide = seen[0].histogram
+    return Measurement.merge(seen)
 
 
 def _place(seen: Histogram, dtype: np.dtype[Any]) -> Window:
