@@ -46,7 +46,7 @@ class Histogram(NamedTuple):
         if len(bins) > MOST_BINS:
             # Neighbours stay apart until their highest differing bit is shifted out.
             differences = (bins[1:] ^ bins[:-1]).view(np.uint64)
-            more = bisect.bisect(_BITS, False, key=lambda bit: np.count_nonzero(differences >= bit) < MOST_BINS)
+            more = bisect.bisect(_BITS, False, key=lambda bit: int(np.count_nonzero(differences >= bit)) < MOST_BINS)
             bins, counts = _add_repeats(bins >> more, counts)
             shift += more
         return cls(shift, bins, counts)

@@ -27,7 +27,7 @@ _PADDING = 80  # Keeps the same counter of two tables out of one cache set.
 def measure_floats(values: NDArray[Any], need: Need) -> Measurement:
     """Measure a contiguous vector of native float32 or float64."""
     if need < Need.HISTOGRAM:
-        return Measurement(_scan(values, need, None, None, (0,) * len(Window._fields))[1])
+        return Measurement(_scan(values, need, None, None, (0,) * len(Window._fields))[2])
     return measure_in_windows(values, _count_run)
 
 
@@ -41,18 +41,18 @@ def count_patterns(patterns: NDArray[Any]) -> NDArray[np.int64]:
     return counts
 
 
-def _scan(values: NDArray[Any], need: Need, *counting: Any) -> tuple[int, Moments]:
+def _scan(values: NDArray[Any], need: Need, *counting: Any) -> tuple[int, int, Moments]:
     origin = np.zeros(1)
-    read, finite, *rest = _scan_loop(values.dtype, need)(values, origin if need else None, *counting)
-    return read, Moments(finite, float(origin[0]), *rest)
+    read, stray_bins, finite, *rest = _scan_loop(values.dtype, need)(values, origin if need else None, *counting)
+    return read, stray_bins, Moments(finite, float(origin[0]), *rest)
 
 
 def _count_run(values: NDArray[Any], window: Window) -> tuple[int, Measurement]:
     table, strays = np.zeros(SLOTS, np.uint32), np.zeros((2**loops.STRAY_BITS, 2), np.int64)
-    read, moments = _scan(values, Need.HISTOGRAM, table, strays, tuple(window))
+    read, stray_bins, moments = _scan(values, Need.HISTOGRAM, table, strays, tuple(window))
     table[window.busiest_slot] += table[BUSIEST_SLOT : BUSIEST_SLOT + LANES].sum()
     zeros = int(table[ZERO_SLOT : ZERO_SLOT + LANES].sum())
-    bins, counts = strays[(strays[:, 1] != 0).nonzero()[0]].T
+    bins, counts = strays[(strays[:, 1] != 0).nonzero()[0] if stray_bins else slice(0)].T
     histogram = window.histogram(table, values.dtype, zeros, Histogram(window.key_shift, bins, counts))
     zeros += int(np.count_nonzero(values[read - read % LANES : read] == 0))  # The last few went to the strays.
     return read, Measurement(moments._replace(zeros=zeros), histogram)

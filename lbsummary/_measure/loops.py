@@ -18,7 +18,7 @@ _MOST_STRAYS = 2**STRAY_BITS // 4  # A quarter full, the hash table still has ro
 
 
 def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
-    """The number of values read, then the fields of their Moments up to `negative_infs`.
+    """The numbers of values read and of stray bins, then the fields of their Moments up to `negative_infs`.
 
     Without an `origin` there is no mean or spread. With a `table`, values are counted in it, or in the hash table
     `strays` if they lie outside its window; the scan stops early when so many do that another window is called for.
@@ -58,7 +58,7 @@ def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
             gap = (pivot - origin[0]) + total / size - offset
             offset += gap * (size / finite)
             squares += max(square - total * total / size, 0.0) + gap * gap * (size / finite) * (finite - size)
-    return done, finite, offset, math.sqrt(squares / max(finite, 1)), least, greatest, nans, above, below
+    return done, stray_bins, finite, offset, math.sqrt(squares / max(finite, 1)), least, greatest, nans, above, below
 
 
 @register_jitable  # type: ignore[untyped-decorator]

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._histogram import Histogram, Integers, keys_of
-from .._measurement import Measurement, Need
-from .block import measure_block
+from .._measurement import Measurement
 
 WIDTH = 2**14  # Shifted magnitudes in the table. Each has two slots: positive, then negative.
 LONGEST_RUN = 2**31  # The compiled kernel's counters have 32 bits.
@@ -54,7 +53,8 @@ def measure_in_windows(
 ) -> Measurement:
     """`count_run` measures the start of a run, and says how many values that was."""
     # An odd stride, so that the sample is not one column of a matrix.
-    guide = measure_block(values[:: len(values) // _SAMPLE | 1], Need.HISTOGRAM).histogram
+    sample = np.sort(values[:: len(values) // _SAMPLE | 1])
+    guide = Histogram.of_sorted(keys_of(sample[np.isfinite(sample)]))
     done, seen = 0, list[Measurement]()
     while done < len(values):
         run = values[done : done + min(max(done * _RUN_GROWTH, _FIRST_RUN), LONGEST_RUN)]
