@@ -42,3 +42,9 @@ def kernel(request, monkeypatch):
 def accelerator(monkeypatch):
     """CPU tensors take the path of an accelerator's."""
     monkeypatch.setattr(tensors, "_HOST_DEVICES", ())
+
+
+@pytest.fixture(params=["host", "device"])
+def anywhere(request):
+    if request.param == "device":
+        request.getfixturevalue("accelerator")

@@ -1,6 +1,8 @@
 """`watch` in one process."""
 
+import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -8,19 +10,13 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from jobs.models import Net, Trap, batch, loss_of
+from jobs.models import Net, batch, loss_of
 from lbsummary import DummySummary, SummaryWarning
 from lbsummary.debug import BlobType, Finding, Location
-from lbsummary.torch import NonFinite, watch
+from lbsummary.torch import watch
 from reading import assert_stats
 
 QUIET = pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
-
-
-@pytest.fixture(params=["host", "device"])
-def anywhere(request):
-    if request.param == "device":
-        request.getfixturevalue("accelerator")
 
 
 def names(log, kind):
@@ -152,95 +148,81 @@ def test_debug_information(summary, anywhere):
     summary.close()
 
 
-def hunt(summary, model, steps, prepare, scaler=None, loss=loss_of):
-    """What `first_nonfinite` is after each step."""
-    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
-    with watch(model, summary, every=999, find_nan=True) as watcher:
-        for step in range(1, steps + 1):
-            prepare(step)
-            with watcher.step(step):
-                value = loss(model, batch(step))
-                (scaler.scale(value) if scaler else value).backward()
-            (scaler.step(optimizer), scaler.update()) if scaler else optimizer.step()
-            optimizer.zero_grad()
-            summary.flush()
-            found.append(watcher.first_nonfinite)
-    return found
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("armed", "phase"), [("forward", "forward"), ("inf", "forward"), ("backward", "backward")])
-def test_find_nan(summary, anywhere, reentrant, armed, phase):
-    model = Net(reentrant)
-    with pytest.warns(SummaryWarning, match="step 2 on rank 0") as caught:
-        found = hunt(summary, model, 4, lambda step: setattr(model.block[1], "armed", armed if step == 2 else None))
-    assert found == [None] + [NonFinite(2, 0, "block.1", phase)] * 3 and len(caught) == 1
-
-
-class Masked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scores, self.softmax, self.trap = nn.Linear(5, 4), nn.Softmax(-1), Trap()
-        self.divisor = 1
-
-    def forward(self, x, mask):
-        return self.trap(self.softmax(self.scores(x) + mask) / self.divisor)
-
-
-class Log(nn.Module):
-    def forward(self, x):
-        return x.relu().log()
-
-
-@QUIET
-@pytest.mark.parametrize(
-    ("owner", "name", "value", "culprit"), [("trap", "armed", "forward", "trap"), ("", "divisor", 0, "Masked")]
-)
-def test_a_mask_does_not_hide_the_cause(summary, owner, name, value, culprit):
-    model, mask = Masked(), torch.full((4, 4), -torch.inf).triu(1)
-    prepare = lambda step: step == 3 and setattr(model.get_submodule(owner), name, value)  # noqa: E731
-    found = hunt(summary, model, 3, prepare, loss=lambda model, x: model(x, mask=mask).square().mean())
-    assert found == [None, None, NonFinite(3, 0, culprit, "forward")]
-
-
-@QUIET
-@pytest.mark.parametrize("after", [[], [nn.Dropout(0.1), nn.Linear(4, 4)]])
-def test_a_minus_inf_that_does_harm_is_the_cause(summary, after):
-    assert hunt(summary, nn.Sequential(nn.Linear(5, 4), Log(), *after), 1, id) == [NonFinite(1, 0, "1", "forward")]
-
-
-@QUIET
-def test_a_bad_loss_and_bad_weights_are_told_apart(summary):
-    model = Net()
-    assert hunt(summary, model, 1, id, loss=lambda *both: loss_of(*both) * torch.nan) == [
-        NonFinite(1, 0, "(loss)", "backward")
-    ]
-    assert hunt(summary, model, 1, id) == [NonFinite(1, 0, "first", "weights")]
-
-
-@QUIET
-@pytest.mark.parametrize(("armed", "steps"), [("forward", 6), ("backward", 26)])
-def test_steps_that_a_scaler_skips_do_not_hide_the_cause(summary, armed, steps):
-    model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-6)
-
-    def loss(model, inputs):
-        with torch.autocast("cpu", torch.float16):
-            return model(inputs).float().square().mean()
-
-    def prepare(step):
-        model.block[1].armed = armed if step >= 6 else None
-        if step == 6:
-            assert scaler.get_scale() < 2.0**24
-            scaler.set_backoff_factor(0.5)
-
-    found = hunt(summary, model, steps, prepare, scaler, loss)
-    assert found[:5] == [None] * 5 and (found[-1].module, found[-1].phase) == ("block.1", armed)
-    scaler._scale = None  # Later tests must not find it.
-
-
 def test_the_dummy_hooks_nothing():
     model = Net()
     with pytest.warns(SummaryWarning, match="dummy"):
         watcher = watch(model, DummySummary(), find_nan=True)
     with watcher, watcher.step(0):
         assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_compiled_code_is_not_compiled_anew_each_step(summary):
+    torch.compiler.reset()
+    model, graphs = nn.Sequential(nn.Linear(5, 3), nn.Tanh()), []
+    call = torch.compile(lambda x: model(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with pytest.warns(SummaryWarning, match="torch.compile"), watch(model, summary, every=2, find_nan=True) as watcher:
+        for step in range(12):
+            with watcher.step(step):
+                call(batch(0)).sum().backward()
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("find_nan", [False, True])
+def test_an_encoder_keeps_its_fused_kernel_where_it_has_one(summary, written, find_nan):
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with watch(model, summary, every=1, gradients=False, find_nan=find_nan) as watcher:
+        with watcher.step(0):
+            model(x)
+        with pytest.warns(SummaryWarning, match="fused"), watcher.step(1), torch.profiler.profile() as profile:
+            torch.no_grad()(model)(x)
+    assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in profile.events()}
+    assert [step for step, _ in written().series("activations/linear1/mean")] == [0]
+
+
+def test_attention_shows_its_output(summary, written):
+    model, x = nn.ModuleDict({"attn": nn.MultiheadAttention(5, 1)}), batch(0)
+    with watch(model, summary, gradients=False) as watcher, watcher.step(0):
+        output, _ = model.attn(x, x, x)
+    assert_stats(written(), "activations/attn.out_proj", output.detach())
+
+
+def test_copies_made_during_a_step_are_plain_models(summary, written):
+    model, file = nn.Sequential(nn.Linear(5, 3)), io.BytesIO()
+    with watch(model, summary, gradients=False, find_nan=True) as watcher, watcher.step(0):
+        torch.save(model, file)
+        output = model(batch(0))
+        assert torch.equal(copy.deepcopy(model)(batch(0)), output)
+    assert b"lbsummary" not in file.getvalue()
+    assert_stats(written(), "activations/0", output.detach())
+
+
+def test_a_vectorised_jacobian(summary):
+    model = nn.Sequential(nn.Linear(5, 3), nn.Tanh())
+    with watch(model, summary, gradients=False, find_nan=True) as watcher, watcher.step(0):
+        jacobian = torch.autograd.functional.jacobian(model, batch(0)[0, 0], vectorize=True)
+    assert torch.allclose(jacobian, torch.autograd.functional.jacobian(model, batch(0)[0, 0]))
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_optimizer_with_a_closure(summary, written, by_name):
+    model, seen = Net(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        loss_of(model, batch(0)).backward()
+        seen.append((model.last.bias.detach().clone(), model.last.bias.grad.clone()))
+
+    with watch(model, summary, every=1) as watcher:
+        for step in range(2):
+            with watcher.step(step):
+                optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    log = written()
+    assert_stats(log, "weights/last.bias", seen[1][0])
+    assert_stats(log, "gradients/last.bias", seen[1][1])
+
+
+def test_two_models_on_one_summary_draw_a_warning(summary):
+    with watch(Net(), summary), pytest.warns(SummaryWarning, match="ModuleDict"):
+        watch(Net(), summary).remove()
+    watch(Net(), summary).remove()

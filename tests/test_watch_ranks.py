@@ -73,6 +73,10 @@ def test_the_first_nan_is_found_where_it_was_made(job):
         assert job.result(name, 1)["found"] is None
 
 
+def test_a_pipeline_stage_is_not_blamed_for_what_it_receives(job):
+    assert job.result("pipeline", 0)["found"] == [1, 1, "1", "forward"]
+
+
 def test_dtensor_shards_count_once_and_copies_not_again(job):
     log, facts = Log(job.folder / "dtensors"), job.result("dtensors", 0)
     tags = [f"layout{index}" for index in range(4 if job.size == 3 else 7)] + ["hidden"] * (job.size == 4)

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     name: str
     module: nn.Module
     is_leaf: bool
+    output_name: str | None  # Under which its output is recorded, if it is.
 
 
 class Weight(NamedTuple):
@@ -36,7 +37,7 @@ class Model:
 
     def __init__(self, root: nn.Module) -> None:
         self.layers: list[Layer] = []  # Those that can take hooks.
-        self.opaque: list[str] = []  # Compiled or scripted: hooks do not see inside.
+        self.opaque: list[str] = []  # Compiled, scripted or fused: hooks do not see inside.
         self.is_data_parallel = False
         self._owners: dict[nn.Module, tuple[str, str]] = {}
         self._visit(root, "", hidden=False)
@@ -66,16 +67,20 @@ class Model:
             isinstance(module, torch.jit.ScriptModule) or getattr(module, "_compiled_call_impl", None) is not None
         )
         is_opaque = is_closed or compiled is not None
+        is_attention = type(module) is nn.MultiheadAttention  # It applies `out_proj` without calling it.
         if not hidden:
             if is_opaque:
                 self.opaque.append(name)
             if compiled is not None:  # The wrapper's own hooks run outside the compiled code.
-                self.layers.append(Layer(name, compiled, True))
+                self.layers.append(Layer(name, compiled, True, name))
+            elif is_attention and not is_closed:
+                self.layers.append(Layer(name, module, False, f"{path}.out_proj".lstrip(".")))
             elif not is_closed:
-                self.layers.append(Layer(name, module, not set(module._modules) - {"parametrizations"}))
+                is_leaf = not set(module._modules) - {"parametrizations"}
+                self.layers.append(Layer(name, module, is_leaf, name if is_leaf else None))
         for child_name, child in module.named_children():
             child_path = f"{path}.{child_name}" if path else child_name
-            self._visit(child, child_path, hidden or is_opaque or child_name == "parametrizations")
+            self._visit(child, child_path, hidden or is_opaque or is_attention or child_name == "parametrizations")
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -84,9 +89,18 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+    elif isinstance(value, torch.distributions.Distribution):
+        yield from tensors_in(vars(value))
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from tensors_in(getattr(value, field.name, None))
+
+
+def may_run_fused(module: nn.Module, inputs: Any) -> bool:
+    """Any hook in such a layer would turn off its fused kernel, and so change the results."""
+    if not isinstance(module, nn.TransformerEncoderLayer) or module.training:
+        return False
+    return not (torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors_in(inputs), *module.parameters())))
 
 
 def is_recomputing() -> bool:
@@ -101,4 +115,5 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
 
 def is_transformed(tensor: Tensor) -> bool:
     """Inside torch.vmap or torch.func.grad, a tensor has no values that could leave."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor))

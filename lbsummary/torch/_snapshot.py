@@ -56,23 +56,23 @@ class Snapshot:
         self._plain_are_copies = is_parallel if choices.replicated is None else choices.replicated
 
     def wants(self, layer: Layer) -> bool:
-        choices = self._choices
-        return choices.activations and layer.is_leaf and choices.includes(layer.name, f"activations/{layer.name}")
+        choices, name = self._choices, layer.output_name
+        return choices.activations and name is not None and choices.includes(name, f"activations/{name}")
 
     def record_output(self, layer: Layer, output: Any) -> None:
         """At once: the next layer may change the output in place."""
         found = [tensor for tensor in tensors_in(output) if not is_transformed(tensor)]
-        tag = f"activations/{layer.name}"
+        found = found if layer.is_leaf else found[:1]  # Without the attention weights.
+        name = layer.output_name or layer.name
+        tag = f"activations/{name}"
         for tensor in [tensor for tensor in found if tensor.is_floating_point()] or found:
             share = self._share(tag, tensor)
             if share is None or not share.owned:
                 continue
             with unobserved():
-                blob = _Blob(
-                    layer.name, tuple(share.tensor.shape), Location.TOP, measure_soon(share.tensor, Need.HISTOGRAM)
-                )
+                blob = _Blob(name, tuple(share.tensor.shape), Location.TOP, measure_soon(share.tensor, Need.HISTOGRAM))
             self._recorder.measured(self._recorder.key("stats", tag, self._step), blob.data, Need.HISTOGRAM, 0.0)
-            self._outputs.append((layer.name, blob))
+            self._outputs.append((name, blob))
             self._await_gradient(tensor, blob)
 
     def record_parameters(self, only: Container[int] | None = None) -> None:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +25,7 @@ from ._model import Layer, Weight, is_recomputing, is_transformed, tensors_in, u
 
 _LOSS = "(loss)"
 _MARK = "lbsummary"
+_AFTER_ALL_LAYERS = 2**40
 _TAKE_MASKS = (nn.Softmax, nn.LogSoftmax, nn.Softmax2d)
 
 
@@ -41,6 +44,7 @@ class Checks:
     def __init__(self) -> None:
         self.made: list[_Check] = []
         self._extremes: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+        self._lock = threading.Lock()  # DataParallel and autograd have a thread for each device.
 
     def add(self, tensor: Tensor, check: _Check) -> int | None:
         with unobserved():
@@ -48,12 +52,15 @@ class Checks:
             if values is None:
                 return None
             # On the host a look costs no wait, and a sum is three times quicker.
-            if tensors.on_accelerator(values) or not (values.is_cpu and math.isfinite(values.sum())):
+            is_clear = values.is_cpu and not tensors.on_accelerator(values) and math.isfinite(values.sum())
+            ends = None if is_clear else torch.aminmax(values)
+        with self._lock:
+            if ends is not None:
                 indices, extremes = self._extremes.setdefault(values.device, ([], []))
-                extremes.extend(torch.aminmax(values))
                 indices.append(len(self.made))
-        self.made.append(check)
-        return len(self.made) - 1
+                extremes.extend(ends)
+            self.made.append(check)
+            return len(self.made) - 1
 
     def add_weights(self, weights: Iterable[Weight], stage: Stage) -> None:
         for position, weight in enumerate(weights):
@@ -83,9 +90,12 @@ def _first_sighting(made: list[_Check], stacks: list[tuple[list[int], Tensor]]) 
         check = made[index]
         if check.stage == Stage.FORWARD and odd[index]:
             continue  # A mask, unless something worse is computed from it.
-        while check.source in odd:
-            check = made[check.source]
-        return Sighting(check.stage, check.position, check.module, check.phase)
+        cause = check
+        while cause.source in odd:
+            cause = made[cause.source]
+        # Harm in the backward pass stays there, as a gradient scaler may yet skip the step.
+        position = cause.position if cause.stage == check.stage else check.position
+        return Sighting(check.stage, position, cause.module, cause.phase)
     return None
 
 
@@ -110,25 +120,41 @@ class Tracer:
     def __init__(self) -> None:
         self.checks = Checks()
         self.handles: list[RemovableHandle] = []
-        self._running: list[tuple[Layer, int | None]] = []  # With the check of each one's first input.
+        self._running_by_thread: defaultdict[int, list[tuple[Layer, int | None]]] = defaultdict(list)
         self._checked: dict[int, tuple[weakref.ref[Tensor], int, int | None]] = {}
         self._inputs: list[int] = []  # Checks of the model's inputs, until a layer takes them.
+        self._inputs_are_named = False
         self._forward_position = self._backward_position = 0
         self._this_step = object()
 
+    @property
+    def _running(self) -> list[tuple[Layer, int | None]]:
+        """The layers that this thread is in, each with the check of its first input."""
+        return self._running_by_thread[threading.get_ident()]
+
     def enter(self, layer: Layer, arguments: Any) -> None:
         inputs = list(tensors_in(arguments))
-        maker = self._running[-1][0].name if self._running else None
-        self._claim(inputs, maker)
+        parent, parents_input = self._running[-1] if self._running else (None, None)
+        self._claim(inputs, None if parent is None else parent.name)
         indices: list[int | None] = []
         if not is_recomputing():
             self._forward_position += 1
-            indices = [self._check(tensor, maker or layer.name, "forward" if maker else "input") for tensor in inputs]
-            if maker is None:
+            if parent is None:
+                indices = [self._check(tensor, layer.name, "input") for tensor in inputs]
                 self._inputs = [i for i in indices if i is not None and self.checks.made[i].phase == "input"]
-            while layer.is_leaf and self._inputs:
-                self.checks.made[self._inputs.pop()].module = layer.name
+                self._inputs_are_named = False
+            else:
+                indices = [self._check(tensor, parent.name, "forward", parents_input) for tensor in inputs]
+            if layer.output_name is not None and any(index is not None for index in indices):
+                self._name_inputs(layer, indices)
         self._running.append((layer, indices[0] if indices else None))
+
+    def _name_inputs(self, layer: Layer, taken: list[int | None]) -> None:
+        """After the first layer that takes that very tensor; failing one, after the first that takes any floats."""
+        for index in self._inputs:
+            if index in taken or not self._inputs_are_named:
+                self.checks.made[index].module = layer.name
+        self._inputs, self._inputs_are_named = [index for index in self._inputs if index not in taken], True
 
     def leave(self, layer: Layer, output: Any) -> None:
         if not self._running or self._running[-1][0] is not layer:
@@ -156,7 +182,10 @@ class Tracer:
         known = self._checked.get(id(tensor))
         if not again and known is not None and known[0]() is tensor and known[1] == version:
             return known[2]
-        index = self.checks.add(tensor, _Check(Stage.FORWARD, self._forward_position, module, phase, source))
+        # An input that awaits a gradient comes from an earlier pipeline stage, whose own finding must win.
+        is_handed_on = phase == "input" and tensor.requires_grad and tensor.is_leaf
+        position = self._forward_position + _AFTER_ALL_LAYERS * is_handed_on
+        index = self.checks.add(tensor, _Check(Stage.FORWARD, position, module, phase, source))
         self._checked[id(tensor)] = (weakref.ref(tensor), version, index)
         return index
 

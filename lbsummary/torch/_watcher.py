@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,12 +18,14 @@ from .._notices import Notices
 from .._records import Key, Record
 from .._summary import Summary
 from ..debug import DebugInformation
+from ._hooks import Hooks
 from ._judge import Judge, NonFinite, Stage
-from ._model import Layer, Model, is_recomputing
+from ._model import Layer, Model, is_recomputing, may_run_fused
 from ._snapshot import Choices, Snapshot
 from ._tracer import Checks, Tracer
 
 _BYTES_A_CHECK = 150
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
 def watch(
@@ -68,7 +71,7 @@ class Watcher:
         self._model = Model(model)
         self._notices = Notices()
         self._active = summary.enabled
-        self._hooks = contextlib.ExitStack()
+        self._hooks = Hooks()
         self._lifelong_hooks = contextlib.ExitStack()
         self._step: int | None = None
         self._previous_step: int | None = None
@@ -86,12 +89,19 @@ class Watcher:
         elif find_nan and summary.rank == 0:
             with self._notices.delivered():
                 self._notices.warn("find_nan finds nothing with a dummy summary, whose ranks do not communicate")
+        if summary.rank == 0 and any(w._active and w._summary is summary and w._root is not model for w in _watchers):
+            with self._notices.delivered():
+                self._notices.warn(
+                    "another model is watched on this Summary, and their tags will collide: "
+                    "put both in one nn.ModuleDict, and watch that"
+                )
+        _watchers.add(self)
 
     @property
     def first_nonfinite(self) -> NonFinite | None:
         """On rank 0, after a flush: where the job's first NaN or Inf was made. None on other ranks.
 
-        A mask's -inf does not count, nor does an overflow whose step a gradient scaler skips.
+        A mask's -inf does not count, nor do gradients that overflow in a step that a gradient scaler skips.
         """
         return None if self._judge is None else self._judge.first
 
@@ -142,36 +152,52 @@ class Watcher:
             self._tracer.checks.add_weights(model.weights(), Stage.BEFORE)
         for layer in model.layers:
             recorded = self._snapshot is not None and self._snapshot.wants(layer)
-            if self._tracer is not None:
-                enter = functools.partial(self._enter, layer)
-                self._hooks.enter_context(layer.module.register_forward_pre_hook(enter, with_kwargs=True))
+            if self._tracer is not None or isinstance(layer.module, nn.TransformerEncoderLayer):
+                self._hooks.before(layer.module, functools.partial(self._enter, layer))
             if self._tracer is not None or recorded:
-                leave = functools.partial(self._leave, layer, recorded)
-                self._hooks.enter_context(layer.module.register_forward_hook(leave, always_call=True))
+                self._hooks.after(layer.module, functools.partial(self._leave, layer, recorded))
 
-    def _enter(self, layer: Layer, _module: nn.Module, arguments: Any, options: Any) -> None:
-        # Traced into a compiled graph, the hook does nothing: it must not break the graph and so change the results.
-        if not torch.compiler.is_compiling() and self._tracer is not None:
+    def _enter(self, layer: Layer, arguments: Any, options: Any) -> None:
+        if may_run_fused(layer.module, (arguments, options)):
+            self._hooks.take_off(layer.module)
+            self._model.opaque.append(layer.name)
+        elif self._tracer is not None:
             self._tracer.enter(layer, (arguments, options))
 
-    def _leave(self, layer: Layer, recorded: bool, _module: nn.Module, _arguments: Any, output: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _leave(self, layer: Layer, recorded: bool, _arguments: Any, output: Any) -> None:
         self._ran.add(layer.name)
         if self._tracer is not None:
             self._tracer.leave(layer, output)
         if recorded and self._snapshot is not None and not is_recomputing():
             self._snapshot.record_output(layer, output)
 
-    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._snapshot is not None:
-            self._snapshot.record_parameters(_parameters_of(optimizer))
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, arguments: Any, options: Any) -> Any:
+        if torch.compiler.is_compiling() or (snapshot := self._snapshot) is None:
+            return None
+        closure = options.get("closure") or next(iter(arguments[1:]), None)
+        if not callable(closure):
+            snapshot.record_parameters(_parameters_of(optimizer))
+            return None
+
+        def evaluate() -> Any:
+            """The gradients of this step do not exist before the closure has run."""
+            loss = closure()
+            snapshot.record_parameters(_parameters_of(optimizer))
+            return loss
+
+        if "closure" in options:
+            return arguments, options | {"closure": evaluate}
+        return (arguments[0], evaluate, *arguments[2:]), options
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling() or not self._searching or self._step is None or self._judge is None:
             return
         stepped, checks = _parameters_of(optimizer), Checks()
-        checks.add_weights([w for w in self._model.weights() if id(w.parameter) in stepped], Stage.UPDATED)
+        weights = [weight for weight in self._model.weights() if id(weight.parameter) in stepped]
+        if self._tracer is not None:  # A flush inside the block must not bring the effect without its cause.
+            self._tracer.checks.add_gradients(weights)
+            self._report(self._tracer.checks)
+        checks.add_weights(weights, Stage.UPDATED)
         self._judge.optimizer_has_stepped |= bool(checks.made)
         self._report(checks)
 
@@ -207,7 +233,7 @@ class Watcher:
             sighting = first_sighting()
             if sighting is None:
                 return []
-            self._searching &= sighting.phase == "backward"
+            self._searching &= sighting.stage in (Stage.BACKWARD, Stage.REDUCED)
             return [judge.to_record(sighting, step, previous_step)]
 
         if waits:
@@ -221,7 +247,7 @@ class Watcher:
         if self._summary.rank != 0:
             return
         if snapshot is not None:
-            names = [layer.name for layer in model.layers] + [weight.name for weight in model.weights()]
+            names = [layer.output_name or layer.name for layer in model.layers] + [w.name for w in model.weights()]
             tags = [f"{kind}/{name}" for kind in ("weights", "gradients", "activations") for name in names]
             if not self._choices.includes(*names, *tags):
                 warn("include", f"include={self._choices.include} matches no name; the model has {names[:6]} ...")
@@ -235,9 +261,9 @@ class Watcher:
         if model.opaque or (silent and _has_compiled()):
             warn(
                 "compiled",
-                "watch cannot see inside torch.compile or TorchScript: weights and gradients are recorded, but there "
-                f"are no activations, and find_nan names no layer, within {(model.opaque or silent)[:6]}. "
-                "Run uncompiled for those",
+                "watch cannot see inside torch.compile, TorchScript or a fused TransformerEncoderLayer: weights and "
+                "gradients are recorded, but there are no activations, and find_nan names no layer, within "
+                f"{(model.opaque or silent)[:6]}",
             )
         elif hooked and not self._ran:
             warn("forward", f"watch saw no forward pass at step {self._step}: call the model inside watcher.step()")

@@ -15,7 +15,7 @@ import job
 from job import rank, scenario, size
 from lbsummary import Summary
 from lbsummary.torch import watch
-from models import Net, batch, loss_of
+from models import Net, Trap, batch, loss_of
 
 comm = job.MPI.COMM_WORLD if hasattr(job, "MPI") else None
 if comm:
@@ -99,6 +99,19 @@ for plan in () if grid else ("ddp", "fsdp"):
         with scenario(f"{plan}_{fault}") as facts, Summary(f"{plan}_{fault}", comm) as summary:
             found = train(plan, summary, 6, fault)[1]
             facts["found"] = found and dataclasses.astuple(found)
+
+with scenario("pipeline") as facts, Summary("pipeline", comm) as summary:
+    stage = torch.nn.Sequential(torch.nn.Linear(2, 2), Trap())
+    stage[1].armed = "forward" if rank == 1 else None
+    received = torch.ones(2)
+    with watch(stage, summary, gradients=False, find_nan=True) as watcher, watcher.step(1):
+        if rank:
+            dist.recv(received, rank - 1)
+        sent = stage(received.requires_grad_(rank > 0)).detach()
+        if rank < size - 1:
+            dist.send(sent, rank + 1)
+    summary.flush()
+    facts["found"] = watcher.first_nonfinite and dataclasses.astuple(watcher.first_nonfinite)
 
 with scenario("dtensors") as facts, Summary("dtensors", comm) as summary:
     whole = torch.arange(10.0).reshape(2, 5) - 3

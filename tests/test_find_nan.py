@@ -1,0 +1,151 @@
+"""`watch(find_nan=True)` in one process."""
+
+import pytest
+import torch
+from torch import nn
+
+from jobs.models import Net, Trap, batch, loss_of
+from lbsummary import SummaryWarning
+from lbsummary.torch import NonFinite, watch
+
+QUIET = pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
+
+
+def hunt(summary, model, steps, prepare, scaler=None, loss=loss_of):
+    """What `first_nonfinite` is after each step."""
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
+    with watch(model, summary, every=999, find_nan=True) as watcher:
+        for step in range(1, steps + 1):
+            prepare(step)
+            with watcher.step(step):
+                value = loss(model, batch(step))
+                (scaler.scale(value) if scaler else value).backward()
+            (scaler.step(optimizer), scaler.update()) if scaler else optimizer.step()
+            optimizer.zero_grad()
+            summary.flush()
+            found.append(watcher.first_nonfinite)
+    return found
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("armed", "phase"), [("forward", "forward"), ("inf", "forward"), ("backward", "backward")])
+def test_find_nan(summary, anywhere, reentrant, armed, phase):
+    model = Net(reentrant)
+    with pytest.warns(SummaryWarning, match="step 2 on rank 0") as caught:
+        found = hunt(summary, model, 4, lambda step: setattr(model.block[1], "armed", armed if step == 2 else None))
+    assert found == [None] + [NonFinite(2, 0, "block.1", phase)] * 3 and len(caught) == 1
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores, self.softmax, self.trap = nn.Linear(5, 4), nn.Softmax(-1), Trap()
+        self.divisor = 1
+
+    def forward(self, x, mask):
+        return self.trap(self.softmax(self.scores(x) + mask) / self.divisor)
+
+
+class Log(nn.Module):
+    def forward(self, x):
+        return x.relu().log()
+
+
+@QUIET
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "culprit"), [("trap", "armed", "forward", "trap"), ("", "divisor", 0, "Masked")]
+)
+def test_a_mask_does_not_hide_the_cause(summary, owner, name, value, culprit):
+    model, mask = Masked(), torch.full((4, 4), -torch.inf).triu(1)
+    prepare = lambda step: step == 3 and setattr(model.get_submodule(owner), name, value)  # noqa: E731
+    found = hunt(summary, model, 3, prepare, loss=lambda model, x: model(x, mask=mask).square().mean())
+    assert found == [None, None, NonFinite(3, 0, culprit, "forward")]
+
+
+@QUIET
+@pytest.mark.parametrize("after", [[], [nn.Dropout(0.1), nn.Linear(4, 4)]])
+def test_a_minus_inf_that_does_harm_is_the_cause(summary, after):
+    assert hunt(summary, nn.Sequential(nn.Linear(5, 4), Log(), *after), 1, id) == [NonFinite(1, 0, "1", "forward")]
+
+
+@QUIET
+def test_a_bad_loss_and_bad_weights_are_told_apart(summary):
+    model = Net()
+    assert hunt(summary, model, 1, id, loss=lambda *both: loss_of(*both) * torch.nan) == [
+        NonFinite(1, 0, "(loss)", "backward")
+    ]
+    assert hunt(summary, model, 1, id) == [NonFinite(1, 0, "first", "weights")]
+
+
+@QUIET
+@pytest.mark.parametrize(("armed", "steps"), [("forward", 6), ("backward", 26)])
+def test_steps_that_a_scaler_skips_do_not_hide_the_cause(summary, armed, steps):
+    model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-6)
+
+    def loss(model, inputs):
+        with torch.autocast("cpu", torch.float16):
+            return model(inputs).float().square().mean()
+
+    def prepare(step):
+        model.block[1].armed = armed if step >= 6 else None
+        if step == 6:
+            assert scaler.get_scale() < 2.0**24
+            scaler.set_backoff_factor(0.5)
+
+    found = hunt(summary, model, steps, prepare, scaler, loss)
+    assert found[:5] == [None] * 5 and (found[-1].module, found[-1].phase) == ("block.1", armed)
+    scaler._scale = None  # Later tests must not find it.
+
+
+class Wired(nn.Module):
+    """Its forward pass is the given function of itself and its inputs."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring, self.text, self.fc = wiring, nn.Embedding(3, 4), nn.Linear(5, 4)
+
+    def forward(self, *inputs):
+        return self.wiring(self, *inputs)
+
+
+@QUIET
+@pytest.mark.parametrize(
+    ("wiring", "value", "culprit"),
+    [
+        (lambda self, x: self.fc(x.flatten(0, 1)), -torch.inf, ("fc", "input")),
+        (lambda self, x: self.text(torch.tensor(1)) * self.fc(x), torch.nan, ("fc", "input")),
+        (lambda self, x: torch.distributions.Normal(self.fc(x) * torch.nan, 1, False), 0, ("Wired", "forward")),
+    ],
+)
+def test_the_culprit_among_functions_and_branches(summary, anywhere, wiring, value, culprit):
+    def loss(model, x):
+        x[0, 0, 0] = value
+        output = model(x)
+        return getattr(output, "loc", output).square().mean()
+
+    assert hunt(summary, Wired(wiring), 1, id, loss=loss) == [NonFinite(1, 0, *culprit)]
+
+
+@QUIET
+def test_a_masked_output_in_a_skipped_step_does_not_hide_the_cause(summary):
+    model = Wired(lambda self, x: self.fc(x).masked_fill(torch.arange(4) == 3, -torch.inf))
+    scaler, spoiled = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-20), []
+
+    def loss(model, x):
+        with torch.autocast("cpu", torch.float16):
+            return -model(x * torch.nan if spoiled else x).float().log_softmax(-1)[..., 0].mean()
+
+    found = hunt(summary, model, 3, lambda step: step == 3 and spoiled.append(step), scaler, loss)
+    assert found == [None, None, NonFinite(3, 0, "fc", "input")] and scaler.get_scale() < 1
+    scaler._scale = None
+
+
+@QUIET
+def test_a_whole_step_inside_the_block(summary, anywhere):
+    model = Net()
+    model.block[1].armed = "forward"
+    with watch(model, summary, find_nan=True) as watcher, watcher.step(1):
+        loss_of(model, batch(0)).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        summary.flush()
+        assert watcher.first_nonfinite == NonFinite(1, 0, "block.1", "forward")
