@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from launching import run
 from lbsummary._cli import main, terminal
 from lbsummary.debug import InspectorManager, TensorInspector, debug_tensor
 
@@ -122,3 +123,22 @@ def test_folders_of_dumps_part_in_the_order_of_writing(cli):
         for tag, value in zip(("z", "y", "x"), values, strict=True):
             TensorInspector([0, value]).dump_to_file(tag, folder)
     assert cli("diff", "a", "b")[1].startswith("First difference: y_1: largest error 3 at [1]")
+
+
+def test_what_precedes_or_follows_the_damage_is_still_shown(cli):
+    trace("a", x=1, y=1), trace("b", x=2, y=1)
+    Path("b").write_text(Path("b").read_text()[:-9])
+    status, out, err = cli("diff", "a", "b")
+    assert status == 2 and out.startswith("First difference: x: largest error 1") and "cut off" in err
+    np.savez("c.npz", names=["a"], values=[np.nan])
+    status, out, err = cli("inspect", "c.npz")
+    assert status == 2 and "nan at [0] in values" in out and "'names'" in err
+
+
+def test_unmatched_dumps_hold_no_descriptors(tmp_path):
+    for folder, count in (("a", 200), ("b", 1)):
+        (tmp_path / folder).mkdir()
+        for index in range(count):
+            np.save(tmp_path / folder / f"x_{index}.npy", [1])
+    program = "from resource import *; setrlimit(RLIMIT_NOFILE, (64, 64)); from lbsummary._cli import main; main()"
+    assert "199 only in a" in run(tmp_path, "-c", program, "diff", "a", "b", check=False).out

@@ -149,8 +149,8 @@ def test_prompts_in_a_terminal():
 
 @pytest.mark.mpi
 def test_under_mpirun_only_rank_0_prompts_and_each_dumps_its_own(tmp_path):
-    out = run(tmp_path, "-c", PROMPTS, launcher="mpirun", ranks=3).out
-    assert out.count("Tensor 't'") == 1 and out.count("found") == 3
+    out = run(tmp_path, "-c", PROMPTS, launcher="mpirun", ranks=3, stdin="0,0\n1,1\n").out
+    assert "\n-4\n" in out and out.count("Tensor 't'") == 1 and out.count("found") == 3
     assert sorted(os.listdir()) == [f"t_1_rank{rank}.npy" for rank in range(3)]
 
 

@@ -83,9 +83,10 @@ def test_arm_nn_output_as_people_save_it(tmp_path, encoding, ending):
         (GOOD.replace("[1, 2]", '[1, "2"]'), "expected a number"),
         (GOOD.replace("[1, 2]", "[" * 10**5 + "]" * 10**5), "limit of 64"),
         (GOOD.replace('"min": 1, ', ""), "lacks min"),
+        (GOOD.replace('"x"', "null"), "layerName must be a string, not null"),
         (GOOD[:-1] + GOOD, "not valid JSON"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_damage_is_reported_with_file_and_line(tmp_path, line, cause):
     (tmp_path / "t").write_text(GOOD + "log\n" + line)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from .._display import number, position_text, printable, table
 from .._measure import Array
-from .sources import entries_of
-from .terminal import FINE, FOUND, Progress
+from .sources import Entry, entries_of
+from .terminal import FINE, FOUND, InputError, Progress
 
 _BLOCK = 2**18
 _MOST_ROWS = 40
@@ -26,18 +26,24 @@ class _Difference(NamedTuple):
 
 
 def diff(a: str, b: str, rtol: float, atol: float) -> int:
-    differences, compared = [], 0
-    unmatched: tuple[dict[_Layer, tuple[int, Array]], ...] = ({}, {})
-    with Progress() as progress:
-        # In step, so that only layers that are out of order have to wait in memory.
-        for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
-            for side, (layer, array) in ((side, found) for side, found in enumerate(pair) if found):
-                unmatched[side][layer] = (index, array)
-                if layer in unmatched[1 - side]:
-                    (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
-                    compared += 1
-                    if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
-                        differences.append(_Difference((position, 0), layer, text))
+    differences: list[_Difference] = []
+    compared = 0
+    unmatched: tuple[dict[_Layer, tuple[int, Callable[[], Array]]], ...] = ({}, {})
+    try:
+        with Progress() as progress:
+            # In step, so that only layers that are out of order have to wait in memory.
+            for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
+                for side, (layer, entry) in ((side, found) for side, found in enumerate(pair) if found):
+                    unmatched[side][layer] = (index, entry.set_aside())
+                    if layer in unmatched[1 - side]:
+                        (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
+                        compared += 1
+                        if text := _compare(one(), other(), rtol, atol, f"layer {compared}, {_label(layer)}", progress):
+                            differences.append(_Difference((position, 0), layer, text))
+    except InputError:
+        if differences:  # A killed run's trace ends in a cut-off line, and what precedes it still tells.
+            print(_headline(min(differences)), flush=True)
+        raise
     if not differences and not any(unmatched):
         print(f"No difference in {_count(compared)} (rtol {rtol:g}, atol {atol:g}).")
         return FINE
@@ -48,8 +54,7 @@ def diff(a: str, b: str, rtol: float, atol: float) -> int:
         summary += f"; {len(lone)} only in {path}" if lone else ""
         differences += lone
     differences.sort()
-    first = first or differences[0]
-    print(printable(f"First difference: {_label(first.layer)}: {first.text}"), end="\n\n")
+    print(_headline(first or differences[0]), end="\n\n")
     if len(differences) > 1:
         print(table(("layer", "difference"), [(_label(d.layer), d.text) for d in differences[:_MOST_ROWS]], "<<"))
         print(f"and {len(differences) - _MOST_ROWS} more\n" if len(differences) > _MOST_ROWS else "")
@@ -57,11 +62,15 @@ def diff(a: str, b: str, rtol: float, atol: float) -> int:
     return FOUND
 
 
-def _layers(path: str) -> Iterator[tuple[_Layer, Array]]:
+def _headline(first: _Difference) -> str:
+    return printable(f"First difference: {_label(first.layer)}: {first.text}")
+
+
+def _layers(path: str) -> Iterator[tuple[_Layer, Entry]]:
     visits: Counter[str] = Counter()
-    for name, array in entries_of(path):
-        visits[name] += 1
-        yield (name, visits[name]), array
+    for entry in entries_of(path):
+        visits[entry.name] += 1
+        yield (entry.name, visits[entry.name]), entry
 
 
 def _label(layer: _Layer) -> str:

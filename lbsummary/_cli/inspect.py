@@ -36,7 +36,7 @@ def inspect(paths: Sequence[str]) -> int:
     with Progress() as progress:
         for path in paths:
             try:
-                for name, array in entries_of(path):
+                for name, array, _ in entries_of(path):
                     label = path if not name else name if len(paths) == 1 else f"{path}: {name}"
                     measured, nonfinite = _survey(array, label, progress)
                     rows.append([label, array.type_name, shape_text(array.shape), *_cells(measured), nonfinite])

@@ -16,6 +16,7 @@ from .._display import position_text, printable
 from .._launcher import place_in_job
 from .._measure import Array, as_array
 from ._dumps import write_dump
+from ._keyboard import ask
 from ._manager import InspectorManager, count_visit
 
 _MOST_SHOWN = 1000
@@ -138,18 +139,15 @@ def _prompt(title: str, menu: str, skip_switch: str) -> Iterator[str]:
         if getattr(manager, skip_switch) or place_in_job()[0] != 0:
             return
         print(title)
-        while True:
-            try:
-                command = input(f"({menu}) > ").strip().lower()
-            except (EOFError, OSError, RuntimeError, ValueError):  # Also an input that is closed, or was never there.
-                print()
-                return
+        while (line := ask(f"({menu}) > ")) is not None:
+            command = line.strip().lower()
             if command == "s":
                 setattr(manager, skip_switch, True)
             if command in ("b", "s"):
                 return
             if command:
                 yield command
+        print()
 
 
 def _render(array: Array, abbreviate: bool) -> str:

@@ -90,8 +90,10 @@ def _parse(line: str) -> TraceRecord:
     if missing := [key for key in _KEYS if key not in fields]:
         raise ValueError(f"the record lacks {', '.join(missing)}")
     guid, name, slot, shape, least, greatest, data = (fields[key] for key in _KEYS)
-    if type(guid) is not int or type(slot) is not int or type(name) is not str:
-        raise ValueError("layerGuid and outputSlot must be whole numbers, and layerName a string")
+    for key, kind in (("layerGuid", int), ("layerName", str), ("outputSlot", int)):
+        if type(fields[key]) is not kind:
+            wanted = "an integer" if kind is int else "a string"
+            raise ValueError(f"{key} must be {wanted}, not {json.dumps(fields[key])[:40]}")
     if type(shape) is not list or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError("shape must be a list of whole numbers")
     if len(shape) > _MOST_AXES:
