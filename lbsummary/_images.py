@@ -37,7 +37,7 @@ def resolve_layout(shape: tuple[int, ...], layout: object) -> str:
 def check_size(shape: tuple[int, ...], layout: str) -> None:
     pixels = math.prod(length for axis, length in zip(layout, shape, strict=True) if axis != "C")
     if pixels > MOST_PIXELS:
-        raise ValueError(f"shape {shape} makes an image of {pixels:,} pixels; the limit is {MOST_PIXELS:,} (64 Mi)")
+        raise ValueError(f"shape {shape} has {pixels:,} pixels; the limit for one call is {MOST_PIXELS:,} (64 Mi)")
 
 
 def to_pixels(array: Array, layout: str, value_range: ValueRange | None, *, stretch: bool = False) -> list[Pixels]:

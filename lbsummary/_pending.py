@@ -1,6 +1,7 @@
 """A rank's records between two flushes."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from ._errors import SummaryError
@@ -13,24 +14,18 @@ Fetch = Callable[[], Iterable[tuple[Key, Record]]]
 
 
 class Pending:
-    """Safe to use from several threads."""
+    """Safe to use from several threads, and from a signal handler that interrupts it."""
 
     def __init__(self) -> None:
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._batch: Batch = {}
-        self._fetches: list[tuple[Fetch, bool]] = []
+        self._fetches: deque[tuple[Fetch, bool]] = deque()
         self._bytes = 0
 
     def add(self, key: Key, record: Record, replace: bool = False) -> None:
         with self._lock:
-            earlier = self._batch.get(key)
-            if earlier is None:
-                self._reserve(footprint(record))
-            else:
-                record = record if replace else merge_records([earlier, record])
-                self._reserve(footprint(record) - footprint(earlier))
-            self._batch[key] = record
+            self._put(key, record, replace, self._reserve)
 
     def add_later(self, fetch: Fetch, size: int, replace: bool = False) -> None:
         with self._lock:
@@ -38,17 +33,37 @@ class Pending:
             self._fetches.append((fetch, replace))
 
     def take(self, on_error: Callable[[Exception], None], close: bool = False) -> Batch:
+        """Records stay here until the end, so that an interruption costs none."""
         with self._lock:
             self._closed |= close
-            batch, fetches = self._batch, self._fetches
-            self._batch, self._fetches, self._bytes = {}, [], 0
-        for fetch, replace in fetches:
+            waiting = len(self._fetches)
+        for _ in range(waiting):
+            fetch, replace = self._fetches[0]
             try:
-                for key, record in fetch():
-                    batch[key] = merge_records([batch[key], record]) if key in batch and not replace else record
+                fetched = list(fetch())
             except Exception as error:  # A failed device must not cost the other records, or strand the other ranks.
+                fetched = []
                 on_error(error)
+            with self._lock:
+                self._fetches.popleft()
+                for key, record in fetched:
+                    self._put(key, record, replace, lambda _reserved_already: None)
+        with self._lock:
+            batch, self._batch, self._bytes = self._batch, {}, 0
         return batch
+
+    def _put(self, key: Key, record: Record, replace: bool, reserve: Callable[[int], None]) -> None:
+        earlier = self._batch.get(key)
+        if earlier is None:
+            reserve(footprint(record))
+            self._batch[key] = record
+            return
+        merged = record if replace else merge_records([earlier, record])
+        reserve(footprint(merged) - footprint(earlier))
+        if self._batch.get(key) is earlier:
+            self._batch[key] = merged
+        else:  # A signal handler has flushed or recorded meanwhile.
+            self._put(key, record, replace, reserve)
 
     def _reserve(self, size: int) -> None:
         if self._closed:

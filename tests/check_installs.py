@@ -25,6 +25,7 @@ def check(title, python, requirements, ranks, kernel):
     with tempfile.TemporaryDirectory() as folder:
         programs = Path(folder, "venv", "bin")
         call(python, "-m", "venv", "venv", cwd=folder)
+        call(programs / "pip", "install", "--upgrade", "pip", cwd=folder)  # Older ones refuse `git+file:///`.
         call(programs / "pip", "install", *requirements, cwd=folder)
         example = [programs / "python", ROOT / "examples" / "first.py"]
         call(*([programs / "mpirun", "-n", ranks] if ranks > 1 else []), *example, cwd=folder)

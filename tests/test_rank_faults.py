@@ -83,6 +83,11 @@ def test_survivors_may_go_on(job):
     assert counted(job, "survivors") == list(enumerate([ALL - 8] * 3))
 
 
+def test_rank_0_writes_for_survivors_after_it_has_closed(job):
+    assert [error for error, _ in outcomes(job, "survivors_after_root")] == ["RankError", None, None, "KeyError", None]
+    assert counted(job, "survivors_after_root") == list(enumerate([ALL - 1] + [ALL - 9] * 3))
+
+
 def test_a_signal_inside_flush_loses_nothing(job):
     assert outcomes(job, "interrupted") == [
         ("KeyboardInterrupt", None) if r == 1 else ("RankError", [1]) for r in range(5)
@@ -169,6 +174,11 @@ def test_ending_without_close_writes_what_is_pending(tmp_path, launcher, fault):
     finished, series = end(tmp_path, fault, 0, launcher, ranks=3)
     assert finished.status == 0, finished.err
     assert series == [(0, 7), (1, 7)]
+
+
+def test_a_restart_by_torchrun_finds_no_stale_state(tmp_path):
+    run(tmp_path, "--max-restarts", 1, JOBS / "restarted.py", launcher="torchrun", ranks=2)
+    assert Log(tmp_path / "log").series("ranks") == [(0, 2)]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 import weakref
+from collections import deque
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -42,6 +43,12 @@ VALUES = {
     "dlpack": OnlyDLPack,
     "array protocol": OnlyArray,
     "masked": lambda: np.ma.masked_invalid([-2, 0, np.nan, 1, 4]),
+    "masked in lists": lambda: [
+        [np.ma.masked_invalid([-2, np.nan]), [0, 1]],
+        [np.ma.masked_equal([4, 9], 9), np.ma.masked_all(2)],
+    ],
+    "deque with grad": lambda: deque(torch.tensor(NUMBERS, dtype=torch.float32, requires_grad=True)),
+    "mkldnn": lambda: torch.tensor(NUMBERS).float().to_mkldnn(),
     "numpy bfloat16": lambda: np.array(NUMBERS, ml_dtypes.bfloat16),
     "jax": lambda: jnp.array(NUMBERS),
     "jax bfloat16": lambda: jnp.array(NUMBERS, jnp.bfloat16),

@@ -54,9 +54,13 @@ class Root(Role):
     def close(self, batch: Batch) -> None:
         """Only rank 0 writes, so it goes on for as long as any other rank does."""
         self.flush(batch)
-        while len(self._ranks) > 1:
-            self.flush({})
+        blame: Blame = {}
+        while len(self._ranks) > 1:  # Also for the survivors of a rank that fails meanwhile.
+            self._collect()
+            blame |= self._conclude()
         self._done = True
+        if blame:
+            raise self._rank_error(blame)
 
     def abandon(self, batch: Batch, error: BaseException) -> None:
         if self._done:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import tensors
+
+_LISTS = (list, tuple, deque)
 
 
 class Array(NamedTuple):
@@ -48,11 +51,12 @@ def as_array(value: Any) -> Array:
         return value
     if tensors.is_tensor(value):
         tensor = tensors.local_share(value).tensor
-        data, pattern_values = tensors.to_numpy(tensor)
+        try:
+            data, pattern_values = tensors.to_numpy(tensor)
+        except RuntimeError as error:  # Inside torch.vmap, or a subclass without plain storage.
+            raise TypeError(f"this tensor does not give its values ({error})") from error
         return Array(data, str(tensor.dtype).removeprefix("torch."), pattern_values)
-    data, mask = value if type(value) is np.ndarray else _to_ndarray(value), None
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
-        mask = np.ma.getmaskarray(value)
+    data, mask = (value, None) if type(value) is np.ndarray else (_to_ndarray(value), _mask_of(value))
     dtype = data.dtype
     if _is_extension_type(dtype):
         patterns = data.view(np.dtype(f"u{dtype.itemsize}").newbyteorder(dtype.byteorder))
@@ -92,7 +96,7 @@ def _is_extension_type(dtype: np.dtype[Any]) -> bool:
 
 
 def _to_ndarray(value: Any) -> NDArray[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return _from_nested_lists(value)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
@@ -100,7 +104,18 @@ def _to_ndarray(value: Any) -> NDArray[Any]:
     return _from_objects(data) if data.dtype == object else data
 
 
-def _from_nested_lists(items: list[Any] | tuple[Any, ...]) -> NDArray[Any]:
+def _mask_of(value: Any) -> NDArray[np.bool_] | None:
+    """NumPy drops the masks of arrays in a list."""
+    if isinstance(value, np.ndarray):
+        return np.ma.getmaskarray(value) if hasattr(value, "mask") and np.ma.is_masked(value) else None
+    if not isinstance(value, _LISTS) or not any(issubclass(t, (np.ndarray, *_LISTS)) for t in set(map(type, value))):
+        return None
+    masks = [_mask_of(item) for item in value]
+    shape = next((mask.shape for mask in masks if mask is not None), None)
+    return None if shape is None else np.stack([np.zeros(shape, bool) if mask is None else mask for mask in masks])
+
+
+def _from_nested_lists(items: Sequence[Any]) -> NDArray[Any]:
     try:
         try:
             data = np.asarray(items)

@@ -94,7 +94,7 @@ def hold(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 def stored_elements(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """A dense tensor of the stored elements, and the number of zeros that a sparse one leaves out."""
-    if tensor.layout == sys.modules["torch"].strided:
+    if tensor.layout == sys.modules["torch"].strided or tensor.is_mkldnn:
         return tensor, 0
     stored = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
     return stored, tensor.numel() - stored.numel()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,17 +28,29 @@ class Writer:
         self._file = EventFile(folder, notices)
         self._notices = notices
         self._catalogue = Catalogue(notices)
+        # A signal handler may raise in the middle of a write. The next write, or close(), takes up what is left.
+        self._unwritten: deque[Batch] = deque()
+        self._points_done = 0
         self._resume = None if resume_step is None else Resume(folder, resume_step)
         self._file.append([Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()])
 
     def write(self, batch: Batch) -> None:
-        self._file.append(self._events(self._with_copies_added(batch)) if batch else ())
+        if batch:
+            self._unwritten.append(batch)
+        self._file.append(self._unwritten_events())
 
     def close(self) -> None:
         try:
-            self._file.append(self._events({}))
+            self._unwritten.append({})  # A run without records still hides the earlier one.
+            self._file.append(self._unwritten_events())
         finally:
             self._file.close()
+
+    def _unwritten_events(self) -> Iterator[bytes]:
+        while self._unwritten:
+            yield from self._events(self._with_copies_added(self._unwritten[0]))
+            self._points_done = 0
+            self._unwritten.popleft()
 
     def _with_copies_added(self, batch: Batch) -> Batch:
         """Now that each piece is there once, copies are shards like any other."""
@@ -58,26 +71,26 @@ class Writer:
         catalogue = self._catalogue
         points = [(step, tag, catalogue[call, tag], record) for (call, tag, step, _), record in batch.items()]
         points.sort(key=lambda point: point[0])  # The Rust loader drops what is followed by an earlier step.
-        if self._resume is not None:
-            resume, self._resume = self._resume, None
+        if (resume := self._resume) is not None:
             at_start = [point for point in points if point[0] == resume.step and _is_never_blank(point[3])]
             yield from resume.events({tag for point in at_start for tag in point[2].tags.values()})
+            self._resume = None
         event = Event()
         values = event.summary.value
-        for step, tag, series, record in points:
+        for step, tag, series, record in points[self._points_done :]:
             del values[:]
-            self._add_values(values, tag, step, series, record)
-            if not values:
-                continue
-            if series.last_step is not None and step <= series.last_step:
-                self._notices.warn_once(
-                    ("steps", tag),
-                    f"'{tag}' is written for step {step} after step {series.last_step}; TensorBoard will hide points. "
-                    "Flush only once all of a step is recorded, or pass resume_step= after a restart",
-                )
-            series.last_step = event.step = step
-            event.wall_time = record.wall_time
-            yield event.SerializeToString()
+            try:
+                self._add_values(values, tag, step, series, record)
+            except Exception:
+                self._points_done += 1  # It would fail again, and hold up all that follows.
+                raise
+            if values:
+                if series.last_step is not None and step <= series.last_step:
+                    self._note_repeat(tag, step, series.last_step)
+                event.step, event.wall_time = step, record.wall_time
+                yield event.SerializeToString()
+                series.last_step = step
+            self._points_done += 1
 
     def _add_values(self, values: Any, tag: str, step: int, series: Series, record: Record) -> None:
         for name, written in series.tags.items():
@@ -102,6 +115,13 @@ class Writer:
                     _add_histogram(values, written, record.measurement)
                 elif (number := record.value() if isinstance(record, Total) else STATISTICS[name](moments)) is not None:
                     values.add(tag=written, simple_value=self._fit(tag, step, number, moments))
+
+    def _note_repeat(self, tag: str, step: int, last_step: int) -> None:
+        self._notices.warn_once(
+            ("steps", tag),
+            f"'{tag}' is written for step {step} after step {last_step}; TensorBoard will hide points. "
+            "Flush only once all of a step is recorded, or pass resume_step= after a restart",
+        )
 
     def _note_nonfinite(self, tag: str, step: int, moments: Moments, ranks: tuple[int, ...]) -> None:
         if moments.nonfinite:

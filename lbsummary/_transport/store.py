@@ -6,6 +6,7 @@ timeout. The store is there under every backend, opens no new port, and cannot m
 
 import contextlib
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from .base import Transport
 
 _PIECE = 2**22  # TCPStore refuses values of 8 MiB.
 _LINGER = 1.0
+_BEACON = "lbsummary/beacon"
 
 
 class StoreTransport(Transport):
@@ -25,11 +27,17 @@ class StoreTransport(Transport):
     def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._store: Any = torch.distributed.distributed_c10d._get_process_group_store(group)
-        self._prefix = f"lbsummary/{self._store.add(f'lbsummary/opened/{self.rank}', 1)}"
+        self._prefix = "" if self.rank else f"lbsummary/{uuid.uuid4().hex}"
+        self._all_have_joined = False
+        self._beacon: bytes | None = None
+        self._unsent: list[tuple[int, bytes]] = []
         self._drawn = 0
         self._unread: list[int] = []
 
     def send(self, rank: int, message: bytes) -> None:
+        if not self._prefix:
+            self._unsent.append((rank, message))
+            return
         with self._unless_broken():
             slot = f"{self._prefix}/{rank}/{self._store.add(f'{self._prefix}/{rank}', 1)}"
             pieces = range(0, len(message), _PIECE)
@@ -40,6 +48,10 @@ class StoreTransport(Transport):
 
     def receive(self) -> tuple[int, bytes] | None:
         with self._unless_broken():
+            if self.rank == 0:
+                self._show_prefix()
+            elif not self._find_prefix():
+                return None
             mailbox = f"{self._prefix}/{self.rank}"
             drawn = self._store.add(mailbox, 0)
             self._unread.extend(range(self._drawn + 1, drawn + 1))
@@ -54,6 +66,8 @@ class StoreTransport(Transport):
 
     def close(self, tidy: bool) -> None:
         """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
+        if not self._prefix:
+            return
         closed = f"{self._prefix}/closed"
         with self._unless_broken():
             if tidy:
@@ -65,6 +79,25 @@ class StoreTransport(Transport):
                 count = self._store.add(closed, 0)
             if count == self.size and self.rank == 0:
                 self._store.delete_key(closed)
+
+    def _show_prefix(self) -> None:
+        """The store outlives a restart by torchrun, so rank 0 shows with a changing beacon that its prefix is live."""
+        if not self._all_have_joined:
+            self._all_have_joined = self._store.add(f"{self._prefix}/joined", 0) >= self.size - 1
+            if self._all_have_joined:
+                self._store.delete_key(f"{self._prefix}/joined")
+            else:
+                self._store.set(_BEACON, f"{self._prefix} {uuid.uuid4().hex}")
+
+    def _find_prefix(self) -> bool:
+        if not self._prefix:
+            earlier, self._beacon = self._beacon, self._store.get(_BEACON) if self._store.check([_BEACON]) else b""
+            if earlier not in (None, self._beacon):
+                self._prefix = self._beacon.split()[0].decode()
+                self._store.add(f"{self._prefix}/joined", 1)
+                while self._unsent:
+                    self.send(*self._unsent.pop(0))
+        return bool(self._prefix)
 
     def _take(self, key: str) -> bytes:
         value: bytes = self._store.get(key)

@@ -1,5 +1,6 @@
 """Faults that the processes outlive, one after another, on 5 ranks. The faulty one is the root, inner or a leaf."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -77,6 +78,13 @@ with scenario("survivors") as facts, Summary("survivors") as summary:
     except RankError as error:
         facts["caught"] = error.ranks
     train(summary, range(1, 3))
+
+with scenario("survivors_after_root"), Summary("survivors_after_root") as summary:
+    for step in range(4 if rank else 0):
+        if (rank, step) == (3, 1):
+            raise KeyError("the real cause")
+        with contextlib.suppress(RankError):
+            train(summary, [step])
 
 with scenario("closes_long_before"):
     summary = Summary("closes_long_before")
