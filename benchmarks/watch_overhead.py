@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from lbsummary import Summary
 from lbsummary.torch import watch
 from timing import duration, print_table, seconds, verdict
 
-WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 60
+WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 100
 steps = itertools.count(1)
 
 torch.set_num_threads(1)
@@ -70,23 +71,40 @@ def main() -> None:
     def plain() -> float:
         return seconds(lambda: train(contextlib.nullcontext()))
 
-    def added(timed: Callable[[], float], rounds: int) -> float:
-        """Each step is held against its two plain neighbours, as the machine's speed drifts."""
+    def added(timed: Callable[[], float], rounds: int) -> tuple[float, float]:
+        """The median and its standard error. Each step is held against its two plain neighbours, as speed drifts."""
         timed()
         times = [step() for _ in range(rounds) for step in (plain, timed)] + [plain()]
-        return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) - 1 for i in range(1, len(times), 2))
+        shares = [2 * times[i] / (times[i - 1] + times[i + 1]) - 1 for i in range(1, len(times), 2)]
+        medians = [statistics.median(random.choices(shares, k=rounds)) for _ in range(1000)]
+        return statistics.median(shares), statistics.stdev(medians)
+
+    def between_records(summary: Summary) -> float:
+        """Such a step has no hooks, so its cost can be timed alone. It would drown in the noise of a whole step."""
+        with watch(model, summary, every=10**9) as watcher:
+
+            def bookkeeping() -> None:
+                with watcher.step(next(steps)):
+                    pass
+                summary.flush()
+
+            return statistics.median(1 / plain() * seconds(bookkeeping) for _ in range(9))
 
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary, SummaryWriter(f"{folder}/peer") as writer:
-        idle = added(watched(summary, every=10**9), ROUNDS)
-        searching = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
-        recording = added(watched(summary, every=1), ROUNDS // 2)
-        peer = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 6)
+        idle = between_records(summary)
+        searching, searching_error = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
+        recording, error = added(watched(summary, every=1), ROUNDS // 2)
+        peer, peer_error = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 8)
     sparse, hunting = idle * 0.99 + recording / 100, searching + recording / 100
     rows = [
-        ["`every=100`", f"{sparse:+.1%}", f"under 1%: {verdict(sparse < 0.01)}"],
-        ["`every=100, find_nan=True`", f"{hunting:+.1%}", f"under 5%: {verdict(hunting < 0.05)}"],
-        ["`every=1`", f"{recording:+.1%}", f"a tenth of the next row: {verdict(recording <= peer / 10)}"],
-        ["Hooks with torch's `add_histogram`, every step", f"{peer:+.0%}", ""],
+        ["`every=100`", f"{sparse:.2%} ± {error / 100:.2%}", f"under 1%: {verdict(sparse < 0.01)}"],
+        [
+            "`every=100, find_nan=True`",
+            f"{hunting:.1%} ± {searching_error:.1%}",
+            f"under 5%: {verdict(hunting < 0.05)}",
+        ],
+        ["`every=1`", f"{recording:.1%} ± {error:.1%}", f"a tenth of the next row: {verdict(recording <= peer / 10)}"],
+        ["Hooks with torch's `add_histogram`, every step", f"{peer:.0%} ± {peer_error:.0%}", ""],
     ]
     size = sum(parameter.numel() for parameter in model.parameters())
     step = statistics.median(plain() for _ in range(5))
