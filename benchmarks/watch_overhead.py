@@ -7,13 +7,15 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lbsummary import Summary
-from lbsummary.torch import watch
+from lbsummary.torch import Watcher, watch
+from lbsummary.torch._tracer import Tracer
 from timing import duration, print_table, seconds, verdict
 
 WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 100
@@ -67,6 +69,21 @@ def histogram_hooks(writer: SummaryWriter) -> Iterator[None]:
     writer.flush()
 
 
+def share_in_hooks(timed: Callable[[], float]) -> float:
+    """The time inside find_nan's own code, over that of the rest of the step. Drifting speed hardly moves it."""
+    inside = []
+
+    def clocked(function: Callable[..., None]) -> Callable[..., None]:
+        return lambda *arguments: inside.append(seconds(lambda: function(*arguments)))
+
+    entries = [(Watcher, name) for name in ("_begin", "_enter", "_leave", "_finish", "_end", "_after_optimizer")]
+    with contextlib.ExitStack() as patches:
+        for owner, name in [*entries, (Tracer, "_check_gradients"), (Summary, "flush")]:
+            patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
+        total = sum(timed() for _ in range(10))
+    return sum(inside) / (total - sum(inside))
+
+
 def main() -> None:
     def plain() -> float:
         return seconds(lambda: train(contextlib.nullcontext()))
@@ -93,6 +110,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary, SummaryWriter(f"{folder}/peer") as writer:
         idle = between_records(summary)
         searching, searching_error = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
+        inside = share_in_hooks(watched(summary, every=10**9, find_nan=True))
         recording, error = added(watched(summary, every=1), ROUNDS // 2)
         peer, peer_error = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 8)
     sparse, hunting = idle * 0.99 + recording / 100, searching + recording / 100
@@ -103,6 +121,7 @@ def main() -> None:
             f"{hunting:.1%} ± {searching_error:.1%}",
             f"under 5%: {verdict(hunting < 0.05)}",
         ],
+        ["The same, clocked inside the hooks", f"{inside + recording / 100:.1%}", ""],
         ["`every=1`", f"{recording:.1%} ± {error:.1%}", f"a tenth of the next row: {verdict(recording <= peer / 10)}"],
         ["Hooks with torch's `add_histogram`, every step", f"{peer:.0%} ± {peer_error:.0%}", ""],
     ]

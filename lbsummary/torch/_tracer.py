@@ -169,7 +169,7 @@ class Tracer:
         is_plain = type(layer.module).__module__.startswith("torch.nn") and not isinstance(layer.module, _TAKE_MASKS)
         source = first_input if layer.is_leaf and is_plain else None
         for tensor in outputs:
-            index = self._check(tensor, layer.name, "forward", source, again=layer.is_leaf)
+            index = self._check(tensor, layer.name, "forward", source, again=layer.is_leaf and not is_plain)
             if not self._running and tensor.grad_fn is not None:
                 hook = functools.partial(self._check_gradients, _LOSS, [tensor.output_nr], index)
                 self.handles.append(tensor.grad_fn.register_prehook(hook))
