@@ -17,6 +17,7 @@ _BLOCK = 2**18
 _MOST_ROWS = 40
 
 _Layer = tuple[str, int]  # A name, and which of its visits.
+_Unmatched = tuple[dict[_Layer, tuple[int, Callable[[], Array]]], ...]  # For each run, with the layers' positions.
 
 
 class _Difference(NamedTuple):
@@ -28,18 +29,13 @@ class _Difference(NamedTuple):
 def diff(a: str, b: str, rtol: float, atol: float) -> int:
     differences: list[_Difference] = []
     compared = 0
-    unmatched: tuple[dict[_Layer, tuple[int, Callable[[], Array]]], ...] = ({}, {})
+    unmatched: _Unmatched = ({}, {})
     try:
         with Progress() as progress:
-            # In step, so that only layers that are out of order have to wait in memory.
-            for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
-                for side, (layer, entry) in ((side, found) for side, found in enumerate(pair) if found):
-                    unmatched[side][layer] = (index, entry.set_aside())
-                    if layer in unmatched[1 - side]:
-                        (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
-                        compared += 1
-                        if text := _compare(one(), other(), rtol, atol, f"layer {compared}, {_label(layer)}", progress):
-                            differences.append(_Difference((position, 0), layer, text))
+            for position, layer, one, other in _matches(a, b, unmatched):
+                compared += 1
+                if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
+                    differences.append(_Difference((position, 0), layer, text))
     except InputError:
         if differences:  # A killed run's trace ends in a cut-off line, and what precedes it still tells.
             print(_headline(min(differences)), flush=True)
@@ -64,6 +60,16 @@ def diff(a: str, b: str, rtol: float, atol: float) -> int:
 
 def _headline(first: _Difference) -> str:
     return printable(f"First difference: {_label(first.layer)}: {first.text}")
+
+
+def _matches(a: str, b: str, unmatched: _Unmatched) -> Iterator[tuple[int, _Layer, Array, Array]]:
+    """The layers of both runs. They are read in step, so that only those out of order wait in `unmatched`."""
+    for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
+        for side, (layer, entry) in ((side, found) for side, found in enumerate(pair) if found):
+            unmatched[side][layer] = (index, entry.set_aside())
+            if layer in unmatched[1 - side]:
+                (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
+                yield position, layer, one(), other()
 
 
 def _layers(path: str) -> Iterator[tuple[_Layer, Entry]]:

@@ -25,6 +25,10 @@ class _Hook:
 class Hooks(contextlib.ExitStack):
     """Hooks come and go under one key. With torch's own, which is new each time, each step would be compiled anew."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._key = -id(self)  # Those of torch are never negative.
+
     def before(self, module: nn.Module, call: Callable[[Any, Any], None]) -> None:
         """`call` gets the arguments and the keyword arguments."""
         self._put(module._forward_pre_hooks, _Hook(call))
@@ -38,10 +42,9 @@ class Hooks(contextlib.ExitStack):
     def take_off(self, root: nn.Module) -> None:
         """For the rest of the step. From a hook before `root`, this takes effect for the call under way."""
         for module in root.modules():
-            module._forward_pre_hooks.pop(-id(self), None)
-            module._forward_hooks.pop(-id(self), None)
+            module._forward_pre_hooks.pop(self._key, None)
+            module._forward_hooks.pop(self._key, None)
 
     def _put(self, table: dict[int, Any], value: Any) -> None:
-        key = -id(self)  # Those of torch are never negative.
-        table[key] = value
-        self.callback(table.pop, key, None)
+        table[self._key] = value
+        self.callback(table.pop, self._key, None)
