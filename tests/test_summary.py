@@ -299,3 +299,8 @@ def test_a_subclass_falls_silent_too(tmp_path, monkeypatch):
     with pytest.warns(SummaryWarning, match="no writer"), Mine(tmp_path / "log") as mine:
         assert mine.log_loss(1.0) is None and not mine.enabled
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tensor_without_values_is_refused_with_its_tag(summary):
+    with pytest.raises(TypeError, match=r"tag 'inner'.*does not give its values"):
+        torch.vmap(lambda row: summary.reduce_mean("inner", row, 0))(torch.ones(2, 3))
