@@ -20,7 +20,7 @@ import torch.utils.tensorboard
 
 import peers
 from lbsummary import DummySummary, Summary
-from lbsummary._measure import host, numpy_kernel, threads
+from lbsummary._kernels import threads
 from lbsummary.debug import BlobDebugInformation
 from timing import best_of, duration, machine, print_table, verdict
 
@@ -83,7 +83,7 @@ def speed(summary: Summary, writer: Any) -> None:
         stats("bfloat16", narrow, lambda: narrow.float().numpy(), times=30),
         stats("200 distinct values", np.round(BELL * 1000) * np.float32(0.37)),
     ]
-    with mock.patch.object(host, "_best_kernel", lambda: (numpy_kernel, "")):
+    with mock.patch.dict(os.environ, LBSUMMARY_KERNEL="numpy"):
         rows.append(stats("without Numba", BELL, times=3))
     for name in ("mean", "min", "max", "stdev", "2norm"):
         rows.append(row(f"`reduce_{name}`", ours(summary, f"reduce_{name}", BELL), None, reads=2))

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lbsummary import Summary, _wire
+from lbsummary import Summary
+from lbsummary._backends import measure
+from lbsummary._base.notices import Notices
 from lbsummary._exchange.tree import place_in_tree
-from lbsummary._measure import measure
-from lbsummary._measurement import Need
-from lbsummary._notices import Notices
-from lbsummary._records import Batch, Shards, merge_batches
+from lbsummary._records import Batch, Key, merge_batches, wire
+from lbsummary._records.tensors import Shards
+from lbsummary._stats import Need
 from timing import best_of, duration, print_table, seconds
 
 TENSORS, SHARD = 300, 2**15
@@ -36,21 +37,21 @@ def simulate(ranks: Sequence[int], batches: list[Batch]) -> tuple[Batch, int, fl
     below, _, time_below, depth = simulate(max(children, key=len), batches)
     # Siblings get other data mixed in, as equal histograms would be too easy to merge.
     messages = [
-        _wire.encode(merge_batches([below, other]) if depth else other) for other in batches[1 : len(children) + 1]
+        wire.encode(merge_batches([below, other]) if depth else other) for other in batches[1 : len(children) + 1]
     ]
 
     def merge() -> Batch:
-        return merge_batches([batches[0], *map(_wire.decode, messages)])
+        return merge_batches([batches[0], *map(wire.decode, messages)])
 
-    return merge(), sum(map(len, messages)), time_below + sum(best_of(3, lambda: _wire.encode(below), merge)), depth + 1
+    return merge(), sum(map(len, messages)), time_below + sum(best_of(3, lambda: wire.encode(below), merge)), depth + 1
 
 
 def simulated() -> None:
-    from lbsummary._output import Writer
+    from lbsummary._events import Writer
 
     batches: list[Batch] = [
         {
-            ("stats", f"tensor/{i}", 0, None): Shards(0.0, measure(shard, Need.HISTOGRAM), ())
+            Key("stats", f"tensor/{i}", 0): Shards(0.0, measure(shard, Need.HISTOGRAM), ())
             for i, shard in enumerate(shards(seed))
         }
         for seed in range(9)

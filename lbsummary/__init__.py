@@ -1,6 +1,6 @@
 """Exact statistics of distributed tensors, written to TensorBoard by rank 0."""
 
-from ._errors import RankError, SummaryError, SummaryWarning
+from ._base.errors import RankError, SummaryError, SummaryWarning
 from ._summary import DummySummary, Summary
 
 __all__ = ["DummySummary", "RankError", "Summary", "SummaryError", "SummaryWarning"]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType, TracebackType
+from collections.abc import Sequence
+from types import TracebackType
 from typing import Any, TypeVar
 
-from . import _arguments, _launcher, _process
-from ._recorder import Recorder
-from ._session import Session
+from ._base import launcher
+from ._kernels import forced_kernel
+from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._transport import default_comm, open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
@@ -34,11 +33,13 @@ class Summary:
         resume_step: TensorBoard shows the folder's earlier runs up to the step before this one, and then this run.
         timeout: Seconds to wait for other ranks before raising RankError.
 
-    If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank.
+    If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
+    pickle of a Summary is a dummy too.
     """
 
-    _recorder: Recorder
-    _session: Session | None = None
+    # The dummy is a Summary that still has these two null parts.
+    _recorder: Recorder | NullRecorder = NullRecorder()
+    _session: Session | NullSession = NullSession()
 
     def __init__(
         self,
@@ -49,17 +50,18 @@ class Summary:
         resume_step: int | None = None,
         timeout: float = 1800.0,
     ) -> None:
-        prefix = "" if trainer is None else f"model{_arguments.whole_number(trainer, 'trainer', 0)}/"
-        resume_step = None if resume_step is None else _arguments.whole_number(resume_step, "resume_step")
-        timeout = _arguments.seconds_of(timeout)
+        prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
+        resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
+        timeout = arguments.seconds_of(timeout)
+        forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
         transport = open_transport(default_comm() if comm is None else comm)
         session = Session(transport, timeout)
         has_writer = session.open(logdir, resume_step)
         self._rank, self._world_size = transport.rank, transport.size
         self._logdir: str | None = session.logdir
         if has_writer:
-            self._session, self._recorder = session, Recorder(session.pending, transport.rank, prefix)
-            _process.watch_over(session, self._silence)
+            self._session, self._recorder = session, Recorder(session, transport.rank, prefix)
+            exits.watch_over(session, self._silence)
         else:
             self._silence()
 
@@ -81,54 +83,54 @@ class Summary:
     @property
     def enabled(self) -> bool:
         """False for the dummy, whose calls do nothing."""
-        return self._session is not None
+        return isinstance(self._session, Session)
 
     def reduce_mean(self, tag: str, value: Any, step: Any, *, weight: Any = None, replicated: bool = False) -> None:
         """The mean of all ranks' elements. Each of these counts `weight` times: give a batch's mean its size."""
-        _record(self._recorder.tensor, tag, "mean", value, step, replicated, weight)
+        self._recorder.call(calls.tensor, tag, "mean", value, step, replicated, weight)
 
     def reduce_min(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """The least of all ranks' elements; NaN if any is."""
-        _record(self._recorder.tensor, tag, "min", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "min", value, step, replicated)
 
     def reduce_max(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """The greatest of all ranks' elements; NaN if any is."""
-        _record(self._recorder.tensor, tag, "max", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "max", value, step, replicated)
 
     def reduce_stdev(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """The sample standard deviation (n - 1) of all ranks' elements; 0 for one element."""
-        _record(self._recorder.tensor, tag, "stdev", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "stdev", value, step, replicated)
 
     def reduce_2norm(self, tag: str, value: Any, step: Any, *, squared: bool = False, replicated: bool = False) -> None:
         """The Euclidean norm of all ranks' elements, or its square, which is what LBANN writes."""
-        _record(self._recorder.tensor, tag, "2norm_squared" if squared else "2norm", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "2norm_squared" if squared else "2norm", value, step, replicated)
 
     def reduce_histogram(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """A histogram of all ranks' finite elements, with exact counts. Edges and counts do not depend on sharding."""
-        _record(self._recorder.tensor, tag, "histogram", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "histogram", value, step, replicated)
 
     def reduce_stats(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """From one pass: tag/mean, /stdev, /min, /max, /2norm, /nan_count, /inf_count, /zero_fraction, /histogram."""
-        _record(self._recorder.tensor, tag, "stats", value, step, replicated)
+        self._recorder.call(calls.tensor, tag, "stats", value, step, replicated)
 
     def reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
         """The value of the lowest rank that gave one; its last, if it gave several."""
-        _record(self._recorder.scalar, tag, value, step)
+        self._recorder.call(calls.scalar, tag, value, step)
 
     def sum_reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
         """The sum of all values that the ranks gave, rounded once."""
-        _record(self._recorder.term, tag, value, step)
+        self._recorder.call(calls.term, tag, value, step)
 
     def reduce_scalar_all(self, tag: str, value: Any, step: Any) -> None:
         """Each rank's value, as `rankR/tag`."""
-        _record(self._recorder.scalar_of_rank, tag, value, step)
+        self._recorder.call(calls.scalar_of_rank, tag, value, step)
 
     def report_image(self, tag: str, img_format: str, image: Any, dims: Sequence[int], step: Any) -> None:
         """The lowest rank's image, flat or shaped as `dims` (channels, height, width), stretched to 0..255.
 
         `img_format` is png, jpg or jpeg, in any case, with or without a dot.
         """
-        _record(self._recorder.image, tag, img_format, image, dims, step)
+        self._recorder.call(calls.image, tag, img_format, image, dims, step)
 
     def reduce_image(
         self,
@@ -146,19 +148,18 @@ class Summary:
         channels. Integers within 0..255 stay, floats within 0..1 and bools are scaled, and anything else is stretched
         over its finite values. `value_range=(lo, hi)` clips and scales instead. Nothing wraps around.
         """
-        _record(self._recorder.gallery, tag, image, step, layout, value_range, max_images)
+        self._recorder.call(calls.gallery, tag, image, step, layout, value_range, max_images)
 
     def report_text(self, tag: str, text: str, step: Any, *, markdown: bool = False) -> None:
         """The lowest rank's text, shown as typed unless `markdown` is set."""
-        _record(self._recorder.text, tag, text, step, markdown)
+        self._recorder.call(calls.text, tag, text, step, markdown)
 
     def flush(self) -> None:
         """Merge all ranks' records and write them. Once this returns, they survive a `kill -9`.
 
         Raises RankError if another rank has failed, or does not arrive within the timeout.
         """
-        if self._session is not None:
-            self._session.flush()
+        self._session.flush()
 
     def close(self) -> None:
         """Flush and leave the job; the other ranks may go on. Calling it again does nothing.
@@ -176,24 +177,27 @@ class Summary:
         orderly = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
         self._leave(None if orderly else error)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its Summary can be copied and saved, and only the original writes."""
+        kind = DummySummary if type(self) is Summary else type(self)
+        state = {name: value for name, value in vars(self).items() if name not in ("_recorder", "_session")}
+        return object.__new__, (kind,), state
+
     def _leave(self, error: BaseException | None) -> None:
-        if self._session is None:
-            return
+        session = self._session
         try:
             if error is None:
-                self._session.close()
+                session.close()
             else:
-                self._session.abandon(error)
+                session.abandon(error)
         finally:
-            _process.release(self._session)
+            exits.release(session)
 
     def _silence(self) -> None:
-        """Become the dummy."""
-        self._session = None
+        """Become the dummy. A user's subclass keeps its class, and so its own methods."""
+        self._recorder, self._session = NullRecorder(), NullSession()
         if type(self) is Summary:
             self.__class__ = DummySummary
-        elif not isinstance(self, DummySummary):  # A user's subclass keeps its own additions.
-            vars(self).update({name: MethodType(call, self) for name, call in _EMPTY_CALLS.items()})
 
 
 class DummySummary(Summary):
@@ -208,36 +212,10 @@ class DummySummary(Summary):
         resume_step: int | None = None,
         timeout: float = 1800.0,
     ) -> None:
-        self._rank, self._world_size = _launcher.place_in_job() if comm is None else place_in(comm)
-        self._logdir = None if logdir is None else _arguments.folder_of(logdir)
+        self._rank, self._world_size = launcher.place_in_job() if comm is None else place_in(comm)
+        self._logdir = None if logdir is None else arguments.folder_of(logdir)
 
 
-def _emptied(method: Any) -> Any:
-    """The same parameters with no body: the dummy is as quick as can be, and refuses the same wrong keywords."""
-    code = method.__code__
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    nothing = (lambda: None).__code__.replace(
-        co_argcount=code.co_argcount, co_kwonlyargcount=code.co_kwonlyargcount, co_nlocals=len(names), co_varnames=names
-    )
-    empty = FunctionType(nothing, {}, argdefs=method.__defaults__)
-    empty.__kwdefaults__ = method.__kwdefaults__
-    return functools.update_wrapper(empty, method)
-
-
-# Whichever recording calls Summary has, so the two cannot drift apart.
-_EMPTY_CALLS = {
-    name: _emptied(member)
-    for name, member in vars(Summary).items()
-    if callable(member) and not name.startswith("_") and "step" in member.__annotations__
-}
-for _name, _call in _EMPTY_CALLS.items():
-    setattr(DummySummary, _name, _call)
-
-
-def _record(call: Callable[..., None], tag: Any, *arguments: Any) -> None:
-    try:
-        call(tag, *arguments)
-    except (TypeError, ValueError) as error:
-        name = tag.encode(errors="backslashreplace").decode() if isinstance(tag, str) else repr(tag)
-        shown = name if len(name) <= 200 else name[:200] + "..."
-        raise _arguments.renamed(error, f"tag '{shown}': {error}") from None
+def recorder_of(summary: Summary) -> Recorder | None:
+    """The interface through which `watch` and other clients record. None for the dummy."""
+    return summary._recorder if isinstance(summary._recorder, Recorder) else None

@@ -39,9 +39,10 @@ def check(title, python, requirements, ranks, kernel):
 
 LARGE = """
 import numpy
-from lbsummary._measure import kernel_status, measure
-from lbsummary._measurement import Need
-print(kernel_status()[0], *(measure(numpy.arange(50000, dtype=t), n).moments.greatest for t in "fd" for n in Need))
+from lbsummary._backends import measure
+from lbsummary._kernels import host_kernel_status
+from lbsummary._stats import Need
+print(host_kernel_status()[0], *(measure(numpy.arange(50000, dtype=t), n).moments.greatest for t in "fd" for n in Need))
 print(int(measure(numpy.full(50000, 99, "f2"), Need.HISTOGRAM).moments.mean()))
 """
 

@@ -4,7 +4,6 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("launching", "reading")
 
 from lbsummary import Summary  # noqa: E402
-from lbsummary._measure import host, numpy_kernel, tensors  # noqa: E402
 from reading import Log  # noqa: E402
 
 settings.register_profile(
@@ -32,16 +31,14 @@ def written(summary):
 
 @pytest.fixture(params=["numba", "numpy"])
 def kernel(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(host, "_best_kernel", lambda: (numpy_kernel, "hidden"))
-    assert host.kernel_status()[0] == request.param
+    monkeypatch.setenv("LBSUMMARY_KERNEL", request.param)
     return request.param
 
 
 @pytest.fixture
 def accelerator(monkeypatch):
     """CPU tensors take the path of an accelerator's."""
-    monkeypatch.setattr(tensors, "_HOST_DEVICES", ())
+    monkeypatch.setenv("LBSUMMARY_KERNEL", "torch")
 
 
 @pytest.fixture(params=["host", "device"])

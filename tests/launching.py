@@ -21,7 +21,7 @@ LAUNCHERS = [MPI, "torchrun"]
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "PYTHONPATH": os.pathsep.join([str(JOBS), str(ROOT / "tests")]),
+    "PYTHONPATH": os.pathsep.join([str(JOBS), str(ROOT / "tests"), str(ROOT)]),
 }
 
 

@@ -98,12 +98,31 @@ def test_doctor_under_a_launcher(tmp_path, launcher):
     assert out.count("ranks   2, all answering") == 1 and "kernel  Numba" in out and "No problems found." in out
 
 
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("numpy", 0, "kernel  NumPy (LBSUMMARY_KERNEL=numpy)"),
+        ("torch", 0, "kernel  torch"),
+        ("cuda", 1, "must be one of"),
+    ],
+)
+def test_doctor_shows_a_forced_kernel(tmp_path, name, status, words):
+    doctor = run(tmp_path, *DOCTOR, env={"LBSUMMARY_KERNEL": name}, check=False)
+    assert doctor.status == status and words in doctor.out
+
+
+def test_a_forced_kernel_that_cannot_load_is_an_error(tmp_path):
+    env = shadow(tmp_path, "numba", "raise SystemError('wrong NumPy')") | {"LBSUMMARY_KERNEL": "numba"}
+    assert "numba kernel, which cannot be loaded (SystemError" in run(tmp_path, "-c", LOG_ONE, env=env, check=False).err
+
+
 MEASURE = """
 import sys, numpy
-from lbsummary._measure import compiled, measure
-from lbsummary._measurement import Need
+from lbsummary._backends import measure
+from lbsummary._kernels.numba import kernel
+from lbsummary._stats import Need
 values, need = numpy.arange(20000, dtype=sys.argv[1]), Need(int(sys.argv[2]))
-print(measure(values, need).moments.greatest, len(compiled._scan_loop(values.dtype, need).stats.cache_hits))
+print(measure(values, need).moments.greatest, len(kernel._scan_loop(values.dtype, need).stats.cache_hits))
 """
 
 
@@ -123,7 +142,7 @@ def test_ranks_may_compile_at_once_into_one_cache(tmp_path):
 def test_an_install_with_nowhere_to_cache(tmp_path):
     """Files stand where the cache folders would be, which stops even root."""
     shutil.copytree(ROOT / "lbsummary", tmp_path / "lbsummary", ignore=shutil.ignore_patterns("__pycache__"))
-    (blocked := tmp_path / "lbsummary" / "_measure" / "__pycache__").touch()
+    (blocked := tmp_path / "lbsummary" / "_kernels" / "numba" / "__pycache__").touch()
     env = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": str(blocked)}
     assert run(tmp_path, "-c", MEASURE, "f4", 0, env=env).out == "19999.0 0\n"
     assert not list(tmp_path.rglob("*.nbi"))

@@ -10,9 +10,9 @@ from tensorboard.plugins.distribution.compressor import compress_histogram_proto
 from tensorboardX.proto.summary_pb2 import HistogramProto
 
 from lbsummary import SummaryWarning
-from lbsummary._buckets import join_bins
-from lbsummary._measure import measure
-from lbsummary._measurement import Need
+from lbsummary._backends import measure
+from lbsummary._stats import Need
+from lbsummary._stats.buckets import join_bins
 from reading import assert_histogram
 
 DISTRIBUTIONS = {

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lbsummary import SummaryWarning
-from lbsummary._output import pictures
+from lbsummary._events import pictures
 
 RGB = np.random.default_rng(0).integers(0, 256, (8, 6, 3), np.uint8)
 

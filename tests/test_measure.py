@@ -12,12 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from lbsummary import _wire
-from lbsummary._histogram import MOST_BINS, keys_of
-from lbsummary._measure import device, host, measure, threads, window
-from lbsummary._measurement import Measurement, Need
-from lbsummary._records import Shards
+from lbsummary._backends import measure
+from lbsummary._kernels import Later, host, threads, window
+from lbsummary._kernels import torch as device
+from lbsummary._records import Key, wire
+from lbsummary._records.tensors import Shards
+from lbsummary._stats import MOST_BINS, Measurement, Need
+from lbsummary._stats.keys import bins_of
 
+KEY = Key("stats", "t", 0)
 FLOATS = ["f2", "f4", "f8", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 TYPES = [*FLOATS, "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
 KINDS = {
@@ -57,12 +60,12 @@ def assert_exact(measured, values):
     counts = (len(finite), np.isnan(wide).sum(), (wide == np.inf).sum(), (wide == -np.inf).sum(), (wide == 0).sum())
     assert (moments.finite, moments.nans, moments.positive_infs, moments.negative_infs, moments.zeros) == counts
     shift = (
-        next(s for s in range(64) if len(np.unique(keys_of(finite) >> s)) <= MOST_BINS) if len(finite) < 4000 else None
+        next(s for s in range(64) if len(np.unique(bins_of(finite) >> s)) <= MOST_BINS) if len(finite) < 4000 else None
     )
-    bins, numbers = np.unique(keys_of(finite) >> measured.histogram.shift, return_counts=True)
+    bins, numbers = np.unique(bins_of(finite) >> measured.histogram.shift, return_counts=True)
     assert np.array_equal(measured.histogram.bins, bins) and np.array_equal(measured.histogram.counts, numbers)
     assert shift in (None, measured.histogram.shift) and len(bins) <= MOST_BINS
-    assert not measured.histogram.shift or len(np.unique(keys_of(finite) >> measured.histogram.shift - 1)) > MOST_BINS
+    assert not measured.histogram.shift or len(np.unique(bins_of(finite) >> measured.histogram.shift - 1)) > MOST_BINS
     if len(finite):
         assert (float(moments.least), float(moments.greatest)) == (finite.min(), finite.max())
         scale = 2.0 ** (math.frexp(np.abs(finite).max())[1] - 1)
@@ -80,8 +83,8 @@ def test_any_split_and_merge_order_gives_the_same(kernel, dtype, data):
     parts = data.draw(st.permutations([measure(part, Need.HISTOGRAM) for part in np.split(values, cuts)]))
     while len(parts) > 1:
         count = data.draw(st.integers(2, len(parts)))
-        sent = _wire.encode({("stats", "t", 0, None): Shards(0.0, Measurement.merge(parts[:count]), ())})
-        parts = [*parts[count:], _wire.decode(sent)["stats", "t", 0, None].measurement]
+        sent = wire.encode({KEY: Shards(0.0, Measurement.merge(parts[:count]), ())})
+        parts = [*parts[count:], wire.decode(sent)[KEY].measurement]
     assert_exact(parts[0], values)
 
 
@@ -96,10 +99,10 @@ def test_a_vector_long_enough_for_several_windows(monkeypatch, kernel, dtype, ki
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "?", "i1", "i4", "i8"])
 @given(data=st.data())
-def test_the_device_kernel_agrees(monkeypatch, dtype, data):
+def test_the_device_kernel_agrees(monkeypatch, accelerator, dtype, data):
     monkeypatch.setattr(device, "_BLOCK", 20000)
     values = data.draw(tensors(dtype))
-    assert_exact(device.start_measuring(torch.from_numpy(values.copy()), Need.HISTOGRAM)(), values)
+    assert_exact(measure(torch.from_numpy(values.copy()), Need.HISTOGRAM), values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64])
@@ -109,7 +112,7 @@ def test_the_device_kernel_reads_no_value_and_works_in_blocks(monkeypatch, dtype
     with FakeTensorMode():
         tensor = torch.empty(2, 3000, 3, dtype=dtype).transpose(1, 2)
         assert [block.numel() for block in device._blocks(tensor)] == [3000] * 6
-        assert callable(device.start_measuring(tensor, Need.HISTOGRAM))
+        assert isinstance(device.TorchKernel().measure(tensor, Need.HISTOGRAM), Later)
 
 
 def test_a_merge_may_mix_types():
@@ -154,7 +157,7 @@ def test_counts_pass_32_bits():
     moments, histogram = measure(np.broadcast_to(np.uint8(3), 2**20), Need.HISTOGRAM)
     merged = Measurement(moments, histogram)
     for _ in range(14):
-        merged = _wire.decode(_wire.encode({0: Shards(0.0, Measurement.merge([merged] * 2), ())}))[0].measurement
+        merged = wire.decode(wire.encode({KEY: Shards(0.0, Measurement.merge([merged] * 2), ())}))[KEY].measurement
     assert (merged.moments.finite, merged.histogram.counts.tolist()) == (2**34, [2**34])
 
 
@@ -172,7 +175,7 @@ def test_extra_memory_is_bounded(kernel, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_threads_give_the_same(monkeypatch, dtype):
-    monkeypatch.setattr(threads, "_ELEMENTS_A_THREAD", host._SMALL)
+    monkeypatch.setattr(threads, "_ELEMENTS_A_THREAD", host.SMALL)
     monkeypatch.setattr(threads, "own_cores", lambda: 3)
     values = np.random.default_rng(0).normal(size=99999).astype(dtype)
     assert threads.spread_over_cores(len, values) == [33333] * 3

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from lbsummary import Summary, _pending, _recorder
-from lbsummary._output import writer
+from lbsummary import Summary
+from lbsummary._events import canvas
+from lbsummary._kernels import torch as device
+from lbsummary._session import pending
 from reading import Log
 
 
@@ -34,7 +36,7 @@ def interrupt(monkeypatch):
 
 
 @pytest.mark.parametrize("status", [0, 1])
-@pytest.mark.parametrize("place", [(writer, "join_bins"), (_recorder, "resolved")], ids=["writing", "fetching"])
+@pytest.mark.parametrize("place", [(canvas, "join_bins"), (device, "_wait_for")], ids=["writing", "fetching"])
 def test_an_exit_during_a_flush_loses_nothing(tmp_path, interrupt, accelerator, place, status):
     interrupt(*place, lambda: sys.exit(status))
     with pytest.raises(SystemExit), Summary(tmp_path) as summary:
@@ -46,7 +48,7 @@ def test_an_exit_during_a_flush_loses_nothing(tmp_path, interrupt, accelerator, 
 
 def test_a_handler_may_close_during_a_recording_call(tmp_path, interrupt):
     summary = Summary(tmp_path)
-    interrupt(_pending, "merge_records", lambda: (summary.close(), sys.exit(0)))
+    interrupt(pending, "merge_records", lambda: (summary.close(), sys.exit(0)))
     with contextlib.suppress(SystemExit):
         for _ in range(9):
             summary.reduce_histogram("w", np.ones(5), 0)
@@ -54,7 +56,7 @@ def test_a_handler_may_close_during_a_recording_call(tmp_path, interrupt):
 
 
 def test_a_handler_that_records_during_a_recording_call_is_counted(summary, written, interrupt):
-    interrupt(_pending, "merge_records", lambda: summary.sum_reduce_scalar("sum", 100, 0))
+    interrupt(pending, "merge_records", lambda: summary.sum_reduce_scalar("sum", 100, 0))
     for _ in range(9):
         summary.sum_reduce_scalar("sum", 1, 0)
     assert written().scalar("sum") == 109

@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import json
+import re
 
 import pytest
 
@@ -17,13 +18,13 @@ LAYERS = [
     "debug",
     "__init__",
     "_summary",
-    "_process",
-    "_session _recorder",
-    "_exchange _output _pending",
-    "_transport _wire _images _arguments",
-    "_records _measure",
-    "_measurement _buckets _notices",
-    "_moments _histogram _errors _launcher _display",
+    "_session",
+    "_exchange _events",
+    "_transport _records",
+    "_backends",
+    "_kernels",
+    "_stats",
+    "_base",
 ]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
 PUBLIC_MODULES = ["lbsummary", "lbsummary.debug", "lbsummary.torch"]
@@ -36,6 +37,17 @@ def test_imports_point_down():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
                     assert LEVELS[name.replace("__version__", "__init__")] > LEVELS[parts[0]], f"{path} imports {name}"
+
+
+def test_only_the_seams_import_a_framework():
+    allowed = {
+        "torch": ("torch/", "_backends/torch", "_kernels/t", "_kernels/screen", "_transport/", "_cli/doctor"),
+        "numba": "_kernels/numba/",
+    }
+    for path in (ROOT / "lbsummary").rglob("*.py"):
+        for name in re.findall(r"^ *(?:import|from) (torch|numba)\b", path.read_text(), re.MULTILINE):
+            place = path.relative_to(ROOT / "lbsummary").as_posix()
+            assert place.startswith(allowed[name]) or place == "_kernels/choice.py", f"{place} imports {name}"
 
 
 def public_objects():

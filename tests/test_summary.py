@@ -1,9 +1,12 @@
 """The calls of a single process: what they take, what they refuse and what they write."""
 
+import copy
 import gc
 import html
 import inspect
+import pickle
 import re
+import sys
 import threading
 import time
 import weakref
@@ -19,7 +22,9 @@ import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lbsummary import DummySummary, Summary, SummaryError, SummaryWarning
-from reading import assert_stats
+from lbsummary._records.images import Picture
+from lbsummary._summary import recorder_of
+from reading import Log, assert_stats
 
 NUMBERS = [[-2.0, 0.0], [1.0, 4.0]]
 
@@ -290,15 +295,45 @@ def test_the_dummy_has_every_call_and_does_nothing(tmp_path):
     assert DummySummary().logdir is None and not list(tmp_path.iterdir())
 
 
-def test_a_subclass_falls_silent_too(tmp_path, monkeypatch):
-    class Mine(Summary):
-        def log_loss(self, loss):
-            return self.reduce_mean("loss", loss, 0)
+class Mine(Summary):
+    def reduce_scalar(self, tag, value, step):
+        self.seen = tag
+        super().reduce_scalar(tag, value, step)
 
-    monkeypatch.setattr("lbsummary._session.import_writer", lambda: "no writer")
-    with pytest.warns(SummaryWarning, match="no writer"), Mine(tmp_path / "log") as mine:
-        assert mine.log_loss(1.0) is None and not mine.enabled
+
+def test_a_subclass_keeps_its_overrides_without_a_writer(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lbsummary._events", None)
+    with pytest.warns(SummaryWarning, match="nothing is logged"), Mine(tmp_path / "log") as mine:
+        mine.reduce_scalar("loss", 1.0, 0)
+        mine.flush()
+    assert (mine.seen, mine.enabled, isinstance(mine, DummySummary)) == ("loss", False, False)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", [Summary, Mine])
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, *(lambda s, n=n: pickle.loads(pickle.dumps(s, n)) for n in (2, 5))]
+)
+def test_a_copy_is_a_dummy(tmp_path, kind, duplicate):
+    with kind(tmp_path) as summary:
+        summary.reduce_scalar("s", 1, 1)
+        with duplicate(summary) as twin:
+            twin.reduce_scalar("s", 2, 2)
+        summary.reduce_scalar("s", 3, 3)
+    assert type(twin) is (DummySummary if kind is Summary else Mine)
+    assert (twin.enabled, twin.rank, twin.world_size, twin.logdir) == (False, 0, 1, str(tmp_path))
+    assert Log(tmp_path).series("s") == [(1, 1), (3, 3)]
+
+
+def test_a_record_that_cannot_be_shown_costs_only_itself(summary, written):
+    recorder = recorder_of(summary)
+    for step in range(2):
+        summary.reduce_scalar("before", 1, step)
+        recorder.add(recorder.key("image", "broken", step), Picture(0.0, (0, 0), (9, 9, 3, b"short"), "PNG"))
+        summary.reduce_scalar("after", 1, step)
+    with pytest.warns(SummaryWarning, match="'broken' cannot be shown at step 0") as caught:
+        log = written()
+    assert len(caught) == 1 and log.tags == {"before", "after"} and len(log.series("after")) == 2
 
 
 def test_a_tensor_without_values_is_refused_with_its_tag(summary):

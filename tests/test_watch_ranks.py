@@ -77,6 +77,13 @@ def test_a_pipeline_stage_is_not_blamed_for_what_it_receives(job):
     assert job.result("pipeline", 0)["found"] == [1, 1, "1", "forward"]
 
 
+def test_find_nan_on_one_rank_costs_no_other_record(job):
+    facts = job.result("rank_1_alone", 0)
+    (warning,) = facts["warnings"]
+    assert facts["error"] is None and "on every rank" in warning and "step 1 on rank 1" in warning
+    assert Log(job.folder / "rank_1_alone").series("ranks") == [(1, job.size), (2, job.size)]
+
+
 def test_dtensor_shards_count_once_and_copies_not_again(job):
     log, facts = Log(job.folder / "dtensors"), job.result("dtensors", 0)
     tags = [f"layout{index}" for index in range(4 if job.size == 3 else 7)] + ["hidden"] * (job.size == 4)

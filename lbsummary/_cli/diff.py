@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._display import number, position_text, printable, table
-from .._measure import Array
+from .._base.display import number, position_text, printable, table
+from .._kernels import Array
 from .sources import Entry, entries_of
 from .terminal import FINE, FOUND, InputError, Progress
 

@@ -13,11 +13,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .. import __version__, _launcher
-from .._display import printable
-from .._errors import SummaryError
-from .._measure import kernel_status
-from .._session import import_writer
+from .. import __version__
+from .._base import launcher
+from .._base.display import printable
+from .._base.errors import SummaryError
+from .._kernels import forced_kernel, host_kernel_status
+from .._session.session import import_writer
 from .._summary import Summary
 from .._transport import MPI_REMEDY, default_comm
 from .terminal import FINE, FOUND
@@ -35,7 +36,7 @@ class _Check(NamedTuple):
 def doctor() -> int:
     """Rank 0 reports; another rank speaks only of its own problems."""
     ranks = _check_ranks()
-    rank = _launcher.place_in_job()[0]
+    rank = launcher.place_in_job()[0]
     checks = [ranks, _check_mpi(), *([_check_writer()] if rank == 0 else []), _check_kernel()]
     problems = [check for check in checks if check.problem]
     if rank == 0:
@@ -53,7 +54,7 @@ def doctor() -> int:
 
 def _check_ranks() -> _Check:
     """Opens a real Summary, which shows that all ranks reach each other."""
-    launch = _launcher.parallel_launch()
+    launch = launcher.parallel_launch()
     try:
         with _job(launch) as comm, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The writer has a check of its own.
@@ -67,7 +68,7 @@ def _check_ranks() -> _Check:
 
 
 @contextlib.contextmanager
-def _job(launch: _launcher.Launch | None) -> Iterator[Any]:
+def _job(launch: launcher.Launch | None) -> Iterator[Any]:
     if launch is None or launch.is_mpi:
         yield default_comm()
         return
@@ -81,7 +82,7 @@ def _job(launch: _launcher.Launch | None) -> Iterator[Any]:
 
 
 def _check_mpi() -> _Check:
-    launch = _launcher.parallel_launch()
+    launch = launcher.parallel_launch()
     if launch is not None and not launch.is_mpi:
         return _Check("MPI", "not needed under torchrun")
     try:
@@ -94,7 +95,7 @@ def _check_mpi() -> _Check:
         return _Check("MPI", "no library", problem)
     library = f"{name} {'.'.join(map(str, version))}"
     mpirun = shutil.which("mpirun")
-    if _launcher.started_by_mpi() or mpirun is None:
+    if launcher.started_by_mpi() or mpirun is None:
         return _Check("MPI", library)
     family = _family_of(mpirun)
     if family is None or (family == "Open MPI") == (name == "Open MPI"):
@@ -122,7 +123,13 @@ def _check_writer() -> _Check:
 
 
 def _check_kernel() -> _Check:
-    name, cause = kernel_status()
-    if name == "numba":
-        return _Check("kernel", f"Numba {sys.modules['numba'].__version__}")
-    return _Check("kernel", f"NumPy; `pip install numba` makes large tensors about ten times faster ({cause})")
+    try:
+        forced, (name, cause) = forced_kernel(), host_kernel_status()
+    except SummaryError as error:
+        return _Check("kernel", "none", str(error))
+    host = f"Numba {sys.modules['numba'].__version__}" if name == "numba" else "NumPy"
+    if forced:
+        state = host if forced == name else f"{forced} for every torch tensor, and {host} for other arrays"
+        return _Check("kernel", f"{state} (LBSUMMARY_KERNEL={forced})")
+    advice = f"; `pip install numba` makes large tensors about ten times faster ({cause})" if cause else ""
+    return _Check("kernel", host + advice)

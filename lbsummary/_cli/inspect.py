@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._buckets import join_bins
-from .._display import number, position_text, printable, shape_text, table
-from .._measure import Array, measure
-from .._measurement import Measurement, Need
+from .._backends import measure
+from .._base.display import number, position_text, printable, shape_text, table
+from .._kernels import Array
+from .._stats import Measurement, Need
+from .._stats.buckets import join_bins
 from .sources import entries_of
 from .terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._measure import Array, as_array
+from .._backends import as_array
+from .._kernels import Array
 from ..debug._trace_reader import TraceError, records_in
 from .terminal import InputError
 

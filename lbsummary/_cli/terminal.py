@@ -4,7 +4,7 @@ import shutil
 import sys
 import time
 
-from .._display import printable
+from .._base.display import printable
 
 FINE, FOUND, COULD_NOT_RUN = 0, 1, 2
 _DELAY = 0.5

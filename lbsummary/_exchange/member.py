@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from .. import _wire
-from .._notices import Notices
-from .._records import Batch, merge_batches
+from .._base.notices import Notices
+from .._records import Batch, merge_batches, wire
 from .._transport import Transport
 from . import role
 from .messages import Blame, Note, Nudge, Report, RollCall, Verdict
@@ -138,13 +137,13 @@ class Member(Role):
 
     def _report_up(self, mail: _Mail, leaving: bool) -> None:
         reports = [mail.reports.pop(child) for child in self._place.children]
-        merged = merge_batches([self._own, *(_wire.decode(report.records) for report in reports)])
+        merged = merge_batches([self._own, *(wire.decode(report.records) for report in reports)])
         leavers = (self.rank,) * leaving + tuple(rank for report in reports for rank in report.leaving)
         assert self._place.parent is not None
-        self._send([self._place.parent], Report(self._round, False, _wire.encode(merged), leavers, {}))
+        self._send([self._place.parent], Report(self._round, False, wire.encode(merged), leavers, {}))
 
     def _report_directly(self, leaving: bool, blame: Blame) -> None:
-        self._send([0], Report(self._round, True, _wire.encode(self._own), (self.rank,) * leaving, blame))
+        self._send([0], Report(self._round, True, wire.encode(self._own), (self.rank,) * leaving, blame))
 
     def _read_mail(self) -> _Mail:
         for sender, message in self._arrivals():

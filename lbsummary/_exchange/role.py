@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .._errors import RankError, name_ranks
-from .._notices import Notices
+from .._base.errors import RankError, name_ranks
+from .._base.notices import Notices
 from .._records import Batch
 from .._transport import Transport
 from . import messages
@@ -23,6 +23,8 @@ _yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(
 
 
 class Role(abc.ABC):
+    """One rank's side of the exchange."""
+
     def __init__(self, transport: Transport, timeout: float, notices: Notices) -> None:
         self.timeout = timeout
         self.rank = transport.rank

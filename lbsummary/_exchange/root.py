@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .. import _wire
-from .._errors import name_ranks
-from .._notices import Notices
-from .._records import Batch, merge_batches
+from .._base.errors import name_ranks
+from .._base.notices import Notices
+from .._records import Batch, merge_batches, wire
 from .._transport import Transport
 from . import role
 from .messages import Blame, Note, Nudge, Report, RollCall, Verdict
@@ -109,11 +108,11 @@ class Root(Role):
             # A rank that leaves does not send again, so its report counts even if it comes after its round.
             is_due = report.leaving and report.round >= self._late_since.get(sender, self._round)
             if sender not in tally.heard and (is_due or report.round == self._round):
-                self._add(sender, _wire.decode(report.records))
+                self._add(sender, wire.decode(report.records))
             if report.leaving or report.round == self._round:
                 tally.heard.add(sender)
         elif report.round == self._round and tally.heard.isdisjoint(subtree := self._place.children[sender]):
-            self._add(sender, _wire.decode(report.records))
+            self._add(sender, wire.decode(report.records))
             tally.heard.update(subtree)
             tally.leaving.update(report.leaving)
 

@@ -5,8 +5,8 @@ import os
 import sys
 from typing import Any
 
-from .. import _launcher
-from .._errors import SummaryError
+from .._base import launcher
+from .._base.errors import SummaryError
 from .base import Transport
 
 MPI_REMEDY = "Load your site's MPI (`module load ...`), or `pip install mpich` on a machine that has none."
@@ -14,19 +14,19 @@ MPI_REMEDY = "Load your site's MPI (`module load ...`), or `pip install mpich` o
 
 def default_comm() -> Any:
     """The communicator that `comm=None` stands for, which is None for a single process."""
-    comm, launch = _launcher.torch_world(), _launcher.parallel_launch()
+    comm, launch = launcher.torch_world(), launcher.parallel_launch()
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # MPI's variables would then be those of torchrun itself.
-    if comm is None and _launcher.started_by_mpi() and not under_torchrun:
+    if comm is None and launcher.started_by_mpi() and not under_torchrun:
         try:
             importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError) as error:
-            if launch is not None or not _launcher.launches():
+            if launch is not None or not launcher.launches():
                 cause = str(error).partition("\n")[0]
                 raise SummaryError(
                     f"an MPI launcher started this process, but mpi4py finds no MPI library ({cause}). {MPI_REMEDY}"
                 ) from error
     if comm is None:
-        comm = _launcher.mpi_world()
+        comm = launcher.mpi_world()
     if launch is not None and place_in(comm)[1] == 1:
         raise SummaryError(_explain_lone_rank(launch, comm))
     return comm
@@ -37,7 +37,7 @@ def place_in(comm: Any) -> tuple[int, int]:
     if comm is None:
         return 0, 1
     if _is_mpi(comm):
-        if _launcher.mpi_world() is None:
+        if launcher.mpi_world() is None:
             raise SummaryError("MPI is not initialised, or is finalised already")
         if not comm:
             raise ValueError("comm is MPI.COMM_NULL: this process is not a member")
@@ -71,7 +71,7 @@ def _is_process_group(comm: Any) -> bool:
     return isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ()))
 
 
-def _explain_lone_rank(launch: _launcher.Launch, comm: Any) -> str:
+def _explain_lone_rank(launch: launcher.Launch, comm: Any) -> str:
     if _is_process_group(comm):
         remedy = "The default torch.distributed group has one member: initialise it with the whole job, or pass comm=."
     elif not launch.is_mpi:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._display import number, printable, shape_text, table
-from .._measure import as_array, measure, tensors
-from .._measurement import Need
-from .._moments import Moments
+from .._backends import local_shard
+from .._base.display import number, printable, shape_text, table
+from .._kernels import resolved
+from .._stats import Moments, Need
 
 
 class BlobType(enum.Enum):
@@ -184,5 +184,5 @@ def _fill(
 
 
 def _look_at(value: Any) -> tuple[tuple[int, ...], Moments]:
-    viewed = tensors.local_share(value).tensor if tensors.is_tensor(value) else as_array(value)
-    return tuple(viewed.shape), measure(viewed, Need.RANGE).moments
+    shard = local_shard(value)
+    return shard.shape, resolved(shard.measure(Need.RANGE)).moments

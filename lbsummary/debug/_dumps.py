@@ -8,11 +8,12 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 
-from .._launcher import place_in_job
-from .._measure import Array
+from .._base.launcher import place_in_job
+from .._kernels import Array
 
 _LONGEST_STEM = 200  # Bytes. File systems allow 255 for the whole name.
 _BLOCK = 2**18
@@ -58,12 +59,10 @@ def _publish(draft: Path, path: Path) -> bool:
 
 def _stem(tag: str) -> str:
     """One visible file name for each tag, with percent escapes as in URLs."""
-
-    def escape(character: str) -> str:
-        return "".join(f"%{byte:02X}" for byte in character.encode(errors="surrogatepass"))
-
-    stem = "".join(c if c.isprintable() and c not in '%/\\:*?"<>|' else escape(c) for c in tag)
-    stem = re.sub(r"^[.-]", lambda first: escape(first[0]), stem)
+    stem = "".join(
+        c if c.isprintable() and c not in '%/\\:*?"<>|' else quote(c, "", errors="surrogatepass") for c in tag
+    )
+    stem = re.sub(r"^[.-]", lambda first: f"%{ord(first[0]):02X}", stem)
     if len(encoded := stem.encode()) > _LONGEST_STEM:
         return encoded[: _LONGEST_STEM - 17].decode(errors="ignore") + "~" + hashlib.sha256(encoded).hexdigest()[:16]
     return stem

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._display import position_text, printable
-from .._launcher import place_in_job
-from .._measure import Array, as_array
+from .._backends import as_array
+from .._base.display import position_text, printable
+from .._base.launcher import place_in_job
+from .._kernels import Array
 from ._dumps import write_dump
 from ._keyboard import ask
 from ._manager import InspectorManager, count_visit

@@ -1,6 +1,5 @@
 """Reads layer traces: those of `debug_tensor`, and what Arm NN prints."""
 
-import codecs
 import io
 import json
 import math
@@ -21,12 +20,6 @@ _START = re.compile(r'\{\s*"(?:' + "|".join(_KEYS) + ')"')
 _ARM_NN_NAME = re.compile(r'(\{\s*"layerGuid":\s*\d+,\s*"layerName":\s*)"(.*?)"(,\s*"outputSlot":)')
 _STRING_OR_BARE_WORD = re.compile(r'("(?:[^"\\]|\\.)*"?)|(-?(?:nan|inf))\b(?:\(\w*\))?')
 _TOO_DEEP = re.compile(r"(?:\[\s*){" + str(_MOST_AXES + 1) + "}")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class TraceError(ValueError):
@@ -59,7 +52,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceRecord]:
 
 
 def records_in(raw: io.BufferedReader, name: str) -> Iterator[TraceRecord]:
-    with io.TextIOWrapper(raw, _encoding_of(raw.peek(64)[:64]), errors="replace") as lines:
+    with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 if _IS_RECORD.search(line):
@@ -70,16 +63,6 @@ def records_in(raw: io.BufferedReader, name: str) -> Iterator[TraceRecord]:
                 too_deep = isinstance(error, RecursionError) or _TOO_DEEP.search(line)
                 cause = f"lists are nested deeper than the limit of {_MOST_AXES}" if too_deep else error
                 raise TraceError(f"{name}, line {number}: {cause}") from None
-
-
-def _encoding_of(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
 
 
 def _parse(line: str) -> TraceRecord:

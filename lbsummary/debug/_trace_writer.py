@@ -13,9 +13,10 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from .._arguments import whole_number
-from .._measure import Array, as_array, measure_array
-from .._measurement import Need
+from .._backends import as_array, measure
+from .._kernels import Array
+from .._session.arguments import whole_number
+from .._stats import Need
 
 _BLOCK = 2**14
 _NONFINITE = re.compile(r"nan|-?inf")
@@ -35,7 +36,7 @@ def debug_tensor(
     if not isinstance(layer_name, str):
         raise TypeError(f"layer_name must be a string, not {type(layer_name).__name__}")
     array = as_array(value)
-    moments = measure_array(array, Need.RANGE).moments
+    moments = measure(array, Need.RANGE).moments
     integral = array.pattern_values is None and array.data.dtype.kind != "f"
     least, greatest = (
         "null" if end is None else _to_json(int(end) if integral else end)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._arguments import markdown_of
-from .._display import printable
-from .._notices import Notices
-from .._recorder import Recorder
-from .._records import Batch, Chosen, Key, Record
+from .._base.display import printable
+from .._records import Batch, Key
+from .._records.findings import Findings
+from .._records.text import Text
+from .._session import Recorder
+from .._session.arguments import markdown_of
 
 _TEXT_TAG = "lbsummary/first_nonfinite"
 _MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
@@ -38,6 +39,8 @@ class Stage(enum.IntEnum):
 
 
 class Sighting(NamedTuple):
+    """The first NaN or Inf that one rank saw in one step."""
+
     stage: Stage
     position: int  # In execution order, within the stage.
     module: str
@@ -63,36 +66,46 @@ class NonFinite:
 
 
 class Judge:
-    def __init__(self, name: str, recorder: Recorder, notices: Notices) -> None:
+    """Turns each rank's sightings into records, and on rank 0 weighs them in the order of steps and stages."""
+
+    def __init__(self, recorder: Recorder) -> None:
         self.first: NonFinite | None = None
         self.optimizer_has_stepped = False
-        self._name, self._recorder, self._notices = name, recorder, notices
+        self._recorder = recorder
+        self._call = recorder.listen("sightings", self._read)
         self._settled = False
         # A run of steps with bad gradients that have not reached the weights: its cause, last step and length.
         self._suspect: NonFinite | None = None
         self._last_bad_step: int | None = None
         self._bad_steps = 0
 
-    def to_record(self, sighting: Sighting, step: int, previous_step: int | None) -> tuple[Key, Record]:
-        """On any rank. Of each step and stage, the exchange keeps the earliest sighting."""
-        value = (sighting.module, sighting.phase, previous_step)
-        record = Chosen(time.time(), (sighting.position, self._recorder.rank), value)
-        return ("sighting", self._name, step, str(int(sighting.stage))), record
+    def key(self, step: int) -> Key:
+        return Key(self._call, _TEXT_TAG, step)
 
-    def read(self, batch: Batch) -> Batch:
-        """On rank 0. Takes the sightings out of the batch, and puts a verdict's text in."""
+    def to_record(self, sighting: Sighting, step: int, previous_step: int | None) -> Findings:
+        """On any rank. Of each step and stage, the exchange keeps the earliest sighting."""
+        rank = self._recorder.rank
+        finding = (sighting.position, rank, sighting.module, sighting.phase, previous_step)
+        alone = NonFinite(step, rank, sighting.module, sighting.phase)
+        return Findings(
+            time.time(),
+            {int(sighting.stage): finding},
+            f"find_nan must be set on every rank, and rank 0 lacks it. As far as rank {rank} saw, {alone}",
+        )
+
+    def _read(self, sightings: Batch) -> Batch:
+        """On rank 0. Returns the text of a new verdict."""
         before = self.first
-        for key in sorted(key for key in batch if key[:2] == ("sighting", self._name)):
-            record = batch.pop(key)
-            assert isinstance(record, Chosen) and key[3] is not None
-            module, phase, previous_step = record.value
-            if not self._settled:
-                self._weigh(NonFinite(key[2], record.priority[1], module, phase), Stage(int(key[3])), previous_step)
-        if self.first is not None and self.first != before:
-            self._notices.warn(str(self.first))
-            text = Chosen(time.time(), (0, 0), markdown_of(str(self.first), is_markdown=False))
-            batch[self._recorder.key("text", _TEXT_TAG, self.first.step)] = text
-        return batch
+        for key, record in sorted(sightings.items()):
+            assert isinstance(record, Findings)
+            for stage, (_, rank, module, phase, previous_step) in sorted(record.first.items()):
+                if not self._settled:
+                    self._weigh(NonFinite(key.step, rank, module, phase), Stage(stage), previous_step)
+        if self.first is None or self.first == before:
+            return {}
+        self._recorder.notices.warn(str(self.first))
+        text = Text(time.time(), (0, 0), markdown_of(str(self.first), is_markdown=False))
+        return {self._recorder.key("text", _TEXT_TAG, self.first.step): text}
 
     def _weigh(self, found: NonFinite, stage: Stage, previous_step: int | None) -> None:
         same_step = self._last_bad_step == found.step

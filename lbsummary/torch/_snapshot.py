@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._measure import Deferred, measure_soon, resolved, tensors
-from .._measurement import Measurement, Need
-from .._moments import Moments
-from .._notices import Notices
-from .._recorder import Recorder, tolerance_of
+from .._backends import torch as tensors
+from .._base.notices import Notices
+from .._kernels import Soon, resolved, then, together
+from .._records.tensors import tolerance_of
+from .._session import Recorder
+from .._stats import Measurement, Moments, Need
 from ..debug._blobs import BlobType, DebugInformation, Location, blob_of_moments
 from ._model import Layer, Model, Weight, is_transformed, tensors_in, unobserved
 
@@ -37,11 +38,13 @@ class _Blob:
     name: str
     size: tuple[int, ...]
     location: Location
-    data: Measurement | Deferred
-    diff: Measurement | Deferred | None = None
+    data: Soon[Measurement]
+    diff: Soon[Measurement] | None = None
 
 
 class Snapshot:
+    """Measures outputs as they appear and parameters when they are final, and hands each to the recorder."""
+
     def __init__(self, model: Model, step: int, choices: Choices, recorder: Recorder, notices: Notices) -> None:
         self.handles: list[RemovableHandle] = []
         self._model, self._step, self._choices = model, step, choices
@@ -49,7 +52,7 @@ class Snapshot:
         self._outputs: list[tuple[str, _Blob]] = []
         self._parameters: dict[str, tuple[str, _Blob]] = {}
         self._recorded: set[str] = set()
-        self._gradients: list[tuple[str | None, float, Measurement | Deferred]] = []
+        self._gradients: list[tuple[str | None, float, Soon[Measurement]]] = []
         self._total_is_known = True
         # Beside DTensors, a plain parameter is one that the plan left whole on every rank.
         is_parallel = model.is_data_parallel or any(tensors.is_dtensor(w.parameter) for w in model.weights())
@@ -70,8 +73,8 @@ class Snapshot:
             if share is None or not share.owned:
                 continue
             with unobserved():
-                blob = _Blob(name, tuple(share.tensor.shape), Location.TOP, measure_soon(share.tensor, Need.HISTOGRAM))
-            self._recorder.measured(self._recorder.key("stats", tag, self._step), blob.data, Need.HISTOGRAM, 0.0)
+                blob = _Blob(name, tuple(share.tensor.shape), Location.TOP, share.measure(Need.HISTOGRAM))
+            self._recorder.measured(self._recorder.key("stats", tag, self._step), blob.data)
             self._outputs.append((name, blob))
             self._await_gradient(tensor, blob)
 
@@ -122,33 +125,32 @@ class Snapshot:
                 self._total_is_known = False
             else:
                 part = self._part(gradient)
-                counted = diff if tensors.local_share(gradient).owned else Measurement()
-                self._gradients.append((None if part is None else f"{name}@{part}", tolerance_of(gradient), counted))
+                counted = diff if tensors.local(gradient).owned else Measurement()
+                self._gradients.append(
+                    (None if part is None else f"{name}@{part}", tolerance_of(str(gradient.dtype)), counted)
+                )
                 diff = diff if shown else None
         if data is not None or diff is not None:
-            size = tuple(tensors.local_share(weight.parameter).tensor.shape)
+            size = tuple(tensors.local(weight.parameter).tensor.shape)
             self._parameters[name] = (weight.layer, _Blob(name, size, Location.NONE, data or Measurement(), diff))
 
-    def _record(self, tag: str, tensor: Tensor, shown: bool) -> Measurement | Deferred | None:
+    def _record(self, tag: str, tensor: Tensor, shown: bool) -> Soon[Measurement] | None:
         share = self._share(tag, tensor)
         if share is None:
             return None
         need = Need.HISTOGRAM if shown and share.owned else Need.MOMENTS
-        measured = measure_soon(share.tensor, need)
+        measured = share.measure(need)
         if shown and share.owned:
             key = self._recorder.key("stats", tag, self._step, self._part(tensor))
             # A step's later blocks (micro-batches) see the same weights, and gradients that include the earlier ones.
-            self._recorder.measured(key, measured, need, tolerance_of(tensor), replace=True)
+            self._recorder.measured(key, measured, tolerance_of(share.type_name), replace=True)
         return measured
 
     def _record_total(self) -> None:
-        def record(part: str | None, tolerance: float, parts: list[Measurement | Deferred]) -> None:
-            def merged() -> Measurement:
-                return Measurement.merge([Measurement(resolved(measured).moments) for measured in parts])
-
-            is_ready = all(isinstance(measured, Measurement) for measured in parts)
+        def record(part: str | None, tolerance: float, parts: list[Soon[Measurement]]) -> None:
+            merged = then(together(parts), lambda ready: Measurement.merge([Measurement(one.moments) for one in ready]))
             key = self._recorder.key("2norm", _TOTAL, self._step, part)
-            self._recorder.measured(key, merged() if is_ready else merged, Need.MOMENTS, tolerance, replace=True)
+            self._recorder.measured(key, merged, tolerance, replace=True)
 
         if shards := [measured for part, _, measured in self._gradients if part is None]:
             record(None, 0.0, shards)
@@ -159,12 +161,12 @@ class Snapshot:
     def _part(self, tensor: Tensor) -> str | None:
         """A mesh may hide data-parallel copies, so a DTensor's shards count once for each position."""
         if tensors.is_dtensor(tensor):
-            return None if self._choices.replicated is False else tensors.local_share(tensor).position
+            return None if self._choices.replicated is False else tensors.local(tensor).position
         return "" if self._plain_are_copies else None
 
-    def _share(self, tag: str, tensor: Tensor) -> tensors.Share | None:
+    def _share(self, tag: str, tensor: Tensor) -> tensors.TensorShard | None:
         try:
-            return tensors.local_share(tensor)
+            return tensors.local(tensor)
         except (TypeError, ValueError) as error:
             total = f", and so is {_TOTAL}" if tag.startswith("gradients/") else ""
             self._notices.warn_once(tag, f"'{tag}' is left out{total}: {error}")
@@ -180,6 +182,6 @@ class Snapshot:
 
         def measure_gradient(gradients: tuple[Tensor | None, ...]) -> None:
             if (gradient := gradients[index]) is not None and not is_transformed(gradient):
-                blob.diff = measure_soon(tensors.local_tensor(gradient), Need.RANGE)
+                blob.diff = tensors.TensorShard(tensors.local_tensor(gradient)).measure(Need.RANGE)
 
         self.handles.append(source.grad_fn.register_prehook(measure_gradient))

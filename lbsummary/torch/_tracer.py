@@ -7,11 +7,10 @@ accelerator at the flush, so checking never waits.
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._measure import tensors
+from .._backends.torch import local_tensor
+from .._kernels import Soon, then
+from .._kernels.screen import Flagged, Screen
 from ._judge import Sighting, Stage
 from ._model import Layer, Weight, is_recomputing, is_transformed, tensors_in, unobserved
 
@@ -43,49 +44,35 @@ class Checks:
 
     def __init__(self) -> None:
         self.made: list[_Check] = []
-        self._extremes: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+        self._screen = Screen()
         self._lock = threading.Lock()  # DataParallel and autograd have a thread for each device.
 
-    def add(self, tensor: Tensor, check: _Check) -> int | None:
+    def add(self, tensors: Iterable[tuple[Tensor, _Check]]) -> int | None:
+        """The number of the first of these checks, or None if no tensor has floats to check."""
         with unobserved():
-            values = _real_values(tensor)
-            if values is None:
-                return None
-            # On the host a look costs no wait, and a sum is three times quicker.
-            is_clear = values.is_cpu and not tensors.on_accelerator(values) and math.isfinite(values.sum())
-            ends = None if is_clear else torch.aminmax(values)
-        with self._lock:
-            if ends is not None:
-                indices, extremes = self._extremes.setdefault(values.device, ([], []))
-                indices.append(len(self.made))
-                extremes.extend(ends)
-            self.made.append(check)
-            return len(self.made) - 1
+            found = [(values, check) for tensor, check in tensors if (values := _real_values(tensor)) is not None]
+            with self._lock:
+                first = len(self.made)
+                self.made += [check for _, check in found]
+                self._screen.add([values for values, _ in found], first)
+        return first if found else None
 
     def add_weights(self, weights: Iterable[Weight], stage: Stage) -> None:
-        for position, weight in enumerate(weights):
-            self.add(weight.parameter, _Check(stage, position, weight.layer, "weights", None))
+        self.add((w.parameter, _Check(stage, position, w.layer, "weights", None)) for position, w in enumerate(weights))
 
     def add_gradients(self, weights: list[Weight]) -> None:
-        for position, weight in enumerate(reversed(weights)):
-            if weight.parameter.grad is not None:
-                self.add(weight.parameter.grad, _Check(Stage.REDUCED, position, weight.layer, "backward", None))
+        self.add(
+            (weight.parameter.grad, _Check(Stage.REDUCED, position, weight.layer, "backward", None))
+            for position, weight in enumerate(reversed(weights))
+            if weight.parameter.grad is not None
+        )
 
-    def seal(self) -> tuple[Callable[[], Sighting | None], bool]:
-        """A function that gives the first sighting, and whether calling it would wait for an accelerator."""
-        stacks = [(indices, torch.stack(extremes)) for indices, extremes in self._extremes.values()]
-        self._extremes = {}
-        waits = any(tensors.on_accelerator(stack) for _, stack in stacks)
-        return functools.partial(_first_sighting, self.made, stacks), waits
+    def seal(self) -> Soon[Sighting | None]:
+        """The first sighting among the checks since the last call."""
+        return then(self._screen.take(), functools.partial(_first_sighting, self.made))
 
 
-def _first_sighting(made: list[_Check], stacks: list[tuple[list[int], Tensor]]) -> Sighting | None:
-    odd: dict[int, bool] = {}  # The checks that met NaN or Inf, and whether it was only -inf.
-    for indices, stack in stacks:
-        tensors.wait_for(stack.device)
-        for index, (least, greatest) in zip(indices, stack.view(-1, 2).tolist(), strict=True):
-            if not (math.isfinite(least) and math.isfinite(greatest)):
-                odd[index] = greatest < math.inf
+def _first_sighting(made: list[_Check], odd: Flagged) -> Sighting | None:
     for index in sorted(odd):
         check = made[index]
         if check.stage == Stage.FORWARD and odd[index]:
@@ -102,15 +89,11 @@ def _first_sighting(made: list[_Check], stacks: list[tuple[list[int], Tensor]]) 
 def _real_values(tensor: Tensor) -> Tensor | None:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta or is_transformed(tensor):
         return None
-    values = tensors.local_tensor(tensor)
+    values = local_tensor(tensor)
     if values.layout != torch.strided:
         values = values._values() if values.is_sparse else values.values()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    if not values.is_contiguous():  # The order does not matter, and a transposed tensor would be copied.
-        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
-    if values.element_size() == 1:
-        values = values.float()
     return values if values.numel() else None
 
 
@@ -185,7 +168,7 @@ class Tracer:
         # An input that awaits a gradient comes from an earlier pipeline stage, whose own finding must win.
         is_handed_on = phase == "input" and tensor.requires_grad and tensor.is_leaf
         position = self._forward_position + _AFTER_ALL_LAYERS * is_handed_on
-        index = self.checks.add(tensor, _Check(Stage.FORWARD, position, module, phase, source))
+        index = self.checks.add([(tensor, _Check(Stage.FORWARD, position, module, phase, source))])
         self._checked[id(tensor)] = (weakref.ref(tensor), version, index)
         return index
 
@@ -221,4 +204,6 @@ class Tracer:
         self._backward_position += 1
         for gradient in {id(gradients[index]): gradients[index] for index in which}.values():
             if gradient is not None:
-                self.checks.add(gradient, _Check(Stage.BACKWARD, self._backward_position, module, "backward", source))
+                self.checks.add(
+                    [(gradient, _Check(Stage.BACKWARD, self._backward_position, module, "backward", source))]
+                )

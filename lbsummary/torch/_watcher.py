@@ -13,18 +13,18 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._arguments import whole_number
-from .._notices import Notices
-from .._records import Key, Record
-from .._summary import Summary
+from .._base.notices import Notices
+from .._kernels import then
+from .._records import Record
+from .._session.arguments import whole_number
+from .._summary import Summary, recorder_of
 from ..debug import DebugInformation
 from ._hooks import Hooks
-from ._judge import Judge, NonFinite, Stage
+from ._judge import Judge, NonFinite, Sighting, Stage
 from ._model import Layer, Model, is_recomputing, may_run_fused
 from ._snapshot import Choices, Snapshot
 from ._tracer import Checks, Tracer
 
-_BYTES_A_CHECK = 150
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
@@ -82,9 +82,8 @@ class Watcher:
         self._ran: set[str] = set()
         self._judge: Judge | None = None
         self._searching = False  # Until this rank has seen something that nothing later can come before.
-        if find_nan and (session := summary._session) is not None:
-            self._judge, self._searching = Judge(str(len(session.readers)), summary._recorder, session.notices), True
-            session.readers.append(self._judge.read)
+        if find_nan and (recorder := recorder_of(summary)) is not None:
+            self._judge, self._searching = Judge(recorder), True
             self._lifelong_hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         elif find_nan and summary.rank == 0:
             with self._notices.delivered():
@@ -144,8 +143,8 @@ class Watcher:
 
     def _begin(self, model: Model, step: int, recording: bool) -> None:
         self._in_step, self._ran = True, set()
-        if recording:
-            self._snapshot = Snapshot(model, step, self._choices, self._summary._recorder, self._notices)
+        if recording and (recorder := recorder_of(self._summary)) is not None:
+            self._snapshot = Snapshot(model, step, self._choices, recorder, self._notices)
             self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         if self._searching:
             self._tracer = Tracer()
@@ -224,23 +223,17 @@ class Watcher:
 
     def _report(self, checks: Checks) -> None:
         judge, step, previous_step = self._judge, self._step, self._previous_step
-        session = self._summary._session
-        if judge is None or step is None or session is None or session.ended:
+        recorder = recorder_of(self._summary)
+        if judge is None or step is None or recorder is None or recorder.closed:
             return
-        first_sighting, waits = checks.seal()
 
-        def fetch() -> list[tuple[Key, Record]]:
-            sighting = first_sighting()
+        def to_record(sighting: Sighting | None) -> Record | None:
             if sighting is None:
-                return []
+                return None
             self._searching &= sighting.stage in (Stage.BACKWARD, Stage.REDUCED)
-            return [judge.to_record(sighting, step, previous_step)]
+            return judge.to_record(sighting, step, previous_step)
 
-        if waits:
-            session.pending.add_later(fetch, _BYTES_A_CHECK * len(checks.made))
-        else:
-            for key, record in fetch():
-                session.pending.add(key, record)
+        recorder.add(judge.key(step), then(checks.seal(), to_record))
 
     def _say_what_was_not_seen(self, model: Model) -> None:
         snapshot, warn = self._snapshot, self._notices.warn_once

@@ -5,13 +5,14 @@ import os
 import sys
 
 import job
-from lbsummary import Summary, _process
+from lbsummary import Summary
+from lbsummary._session import exits
 
 
 def leftovers():
     retired = getattr(sys.modules.get("lbsummary._transport.mpi"), "_retired", ())
     keys = job.dist.distributed_c10d._get_default_store().num_keys() if hasattr(job, "dist") else 0
-    return [len(os.listdir("/dev/fd")), atexit._ncallbacks(), len(_process._open), len(retired), keys]
+    return [len(os.listdir("/dev/fd")), atexit._ncallbacks(), len(exits._open), len(retired), keys]
 
 
 counts = []

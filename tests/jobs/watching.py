@@ -113,6 +113,16 @@ with scenario("pipeline") as facts, Summary("pipeline", comm) as summary:
     summary.flush()
     facts["found"] = watcher.first_nonfinite and dataclasses.astuple(watcher.first_nonfinite)
 
+with scenario("rank_1_alone"), Summary("rank_1_alone", comm) as summary:
+    stage = torch.nn.Sequential(torch.nn.Linear(2, 2), Trap())
+    stage[1].armed = "forward"
+    with watch(stage, summary, gradients=False, find_nan=rank == 1) as watcher:
+        for step in (1, 2):
+            with watcher.step(step):
+                stage(torch.ones(2))
+            summary.sum_reduce_scalar("ranks", 1, step)
+            summary.flush()
+
 with scenario("dtensors") as facts, Summary("dtensors", comm) as summary:
     whole = torch.arange(10.0).reshape(2, 5) - 3
     layouts = [(line, [Shard(0)]), (line, [Shard(1)]), (line, [Replicate()]), (DeviceMesh("cpu", [1, 2]), [Shard(1)])]

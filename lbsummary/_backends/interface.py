@@ -1,0 +1,48 @@
+"""What the rest of lbsummary needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from .._kernels import Array, Soon, resolved
+from .._stats import Measurement, Need
+
+
+class Shard(abc.ABC):
+    """Elements of a user's value that this rank holds. It views them, so use it before the recording call returns."""
+
+    shape: tuple[int, ...]
+    type_name: str
+    owned = True  # False where another rank answers for the same elements.
+    position = ""  # Which shard of a distributed tensor this is. Copies of one shard have the same position.
+
+    @abc.abstractmethod
+    def measure(self, need: Need) -> Soon[Measurement]:
+        """Never waits for a device."""
+
+    @abc.abstractmethod
+    def on_host(self) -> Soon[Array]:
+        """The elements as they are now. Never waits for a device."""
+
+    @abc.abstractmethod
+    def head(self, rows: int) -> Shard:
+        """The first rows along the first axis."""
+
+    def fetched(self) -> Array:
+        """The elements on the host, for a caller that may wait."""
+        return resolved(self.on_host())
+
+
+class Backend(Protocol):
+    """A module for one array library. Both conversions raise TypeError or ValueError unless given real numbers."""
+
+    def takes(self, value: object, /) -> bool:
+        """Whether the value is this library's. It must not import the library."""
+
+    def shards(self, value: Any, /) -> Sequence[Shard]:
+        """This rank's shards, for statistics."""
+
+    def local(self, value: Any, /) -> Shard:
+        """What this rank sees of the value, in one piece: for numbers, images and the debugging tools."""

@@ -1,0 +1,1 @@
+"""What every part may use: errors, warnings, terminal text, and what the environment says about the job."""

@@ -1,0 +1,100 @@
+"""Turns one record at a time into a TensorBoard event."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.types_pb2 import DT_STRING
+
+from .._base.errors import name_ranks
+from .._base.notices import Notices
+from .._records import Key, Pixels, Record
+from .._stats import Measurement, Moments
+from .._stats.buckets import join_bins
+from . import pictures
+from .catalogue import Series
+
+_FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
+
+
+class EventCanvas:
+    """The Canvas that builds protos, and warns of what TensorBoard cannot show."""
+
+    _key: Key
+    _series: Series
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._event = Event()
+        self._values = self._event.summary.value
+        self._data_is_finite = True
+
+    def draw(self, key: Key, record: Record, series: Series) -> bytes:
+        """The record's serialised event, or nothing if it shows nothing. One that fails costs only itself."""
+        self._key, self._series, self._data_is_finite = key, series, True
+        del self._values[:]
+        try:
+            record.render(key, self)
+        except Exception as error:
+            self.warn("render", f"'{key.tag}' cannot be shown at step {key.step}, and is left out: {error!r}")
+            del self._values[:]
+        if not self._values:
+            return b""
+        self._event.step, self._event.wall_time = key.step, record.wall_time
+        event: bytes = self._event.SerializeToString()
+        return event
+
+    def tags_drawn(self) -> list[str]:
+        """Those in the last event."""
+        return [value.tag for value in self._values]
+
+    def scalar(self, suffix: str, value: float | None) -> None:
+        tag = self._series[suffix]
+        if value is not None:
+            self._values.add(tag=tag, simple_value=self._beyond_float32(value) if abs(value) > _FLOAT32_MAX else value)
+
+    def histogram(self, suffix: str, measurement: Measurement) -> None:
+        tag, moments = self._series[suffix], measurement.moments
+        if not moments.finite:
+            return
+        histo = self._values.add(tag=tag).histo
+        histo.min, histo.max, histo.num = moments.least, moments.greatest, moments.finite
+        histo.sum = moments.center * moments.finite
+        histo.sum_squares = moments.root_mean_square * moments.root_mean_square * moments.finite
+        limits, counts = join_bins(measurement.histogram, histo.min, histo.max)
+        histo.bucket_limit.extend(limits)
+        histo.bucket.extend(counts)
+
+    def picture(self, suffix: str, tiles: Sequence[Pixels], encoding: str) -> None:
+        tag = self._series[suffix]
+        if not tiles:
+            return
+        picture, count = pictures.tile(tiles)
+        if count < len(tiles):
+            self.warn(
+                "pixels", f"'{tag}' shows {count} of its {len(tiles)} images: more would pass the limit of 64 Mi pixels"
+            )
+        image = self._values.add(tag=tag).image
+        image.width, image.height, image.colorspace = *picture.size, len(picture.getbands())
+        image.encoded_image_string = pictures.encode(picture, encoding)
+
+    def text(self, suffix: str, markdown: bytes) -> None:
+        value = self._values.add(tag=self._series[suffix])
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = DT_STRING
+        value.tensor.tensor_shape.dim.add(size=1)
+        value.tensor.string_val.append(markdown)
+
+    def nonfinite(self, moments: Moments, ranks: Sequence[int]) -> None:
+        self._data_is_finite = False
+        held = f"{moments.nans} NaN and {moments.infs} Inf"
+        self.warn("nonfinite", f"'{self._key.tag}' holds {held} at step {self._key.step}, first on {name_ranks(ranks)}")
+
+    def warn(self, topic: Hashable, message: str) -> None:
+        self._notices.warn_once((topic, self._key.tag), message)
+
+    def _beyond_float32(self, number: float) -> float:
+        if math.isfinite(number) or self._data_is_finite:
+            place = f"'{self._key.tag}' reaches {number:.6g} at step {self._key.step}"
+            self.warn("range", f"{place}, which TensorBoard's float32 cannot hold")
+        return math.copysign(math.inf, number)

@@ -1,0 +1,43 @@
+"""The events that make both of TensorBoard's loaders forget an earlier run from some step on."""
+
+import contextlib
+import os
+import time
+from collections.abc import Container, Iterator
+
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.types_pb2 import DT_DOUBLE
+
+from .file import event_files, read_events
+
+
+class Resume:
+    """Knows which tags of the earlier runs in a folder have points at or after a step."""
+
+    def __init__(self, folder: str, step: int) -> None:
+        self.step = step
+        self._outdated: dict[str, bool] = {}  # The tags that reached the step, and whether each is a scalar.
+        for name in event_files(folder):
+            # What cannot be read here, TensorBoard does not show either.
+            with contextlib.suppress(Exception), open(os.path.join(folder, name), "rb") as file:
+                for event in map(Event.FromString, read_events(file)):
+                    for value in event.summary.value if event.step >= step else ():
+                        is_scalar = (
+                            value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars"
+                        )
+                        self._outdated.setdefault(value.tag, is_scalar)
+
+    def events(self, overwritten: Container[str]) -> Iterator[bytes]:
+        """`overwritten` are the tags that get a new point at exactly this step."""
+        # The Rust loader forgets a tag's later points only when it meets a point of that tag. It is given one of the
+        # wrong type, which it then drops.
+        event = Event(wall_time=time.time(), step=self.step)
+        for tag, is_scalar in self._outdated.items():
+            if tag not in overwritten:
+                blank = {"tensor": {"dtype": DT_DOUBLE, "double_val": [0.0]}} if is_scalar else {"simple_value": 0.0}
+                event.summary.value.add(tag=tag, **blank)
+        if event.summary.value:
+            yield event.SerializeToString()
+        # The Python loader forgets everything from this step on, those points too, at any START but a run's first.
+        start = Event(wall_time=time.time(), step=self.step, session_log=SessionLog(status=SessionLog.START))
+        yield from [start.SerializeToString()] * 2

@@ -1,0 +1,67 @@
+"""The one place that decides which kernel measures what."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from .._base.errors import SummaryError
+from .array import Array
+from .host import SMALL, HostKernel
+from .interface import Kernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VARIABLE = "LBSUMMARY_KERNEL"
+# Each kernel's class, in the module of the kernel's name.
+_FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
+_FOR_TENSORS = {"torch": "TorchKernel"}
+_HOST_DEVICES = ("cpu", "mps")  # MPS has no float64, so its tensors are measured on the host.
+
+
+def forced_kernel() -> str:
+    """The name in LBSUMMARY_KERNEL, if any. Raises SummaryError if there is no such kernel, or it cannot load."""
+    name = os.environ.get(VARIABLE, "").strip().lower()
+    if name and name not in _FOR_ARRAYS and name not in _FOR_TENSORS:
+        raise SummaryError(f"{VARIABLE} must be one of {', '.join(_FOR_ARRAYS | _FOR_TENSORS)}, not {name!r}")
+    if name and isinstance(cause := _load(name), str):
+        raise SummaryError(f"{VARIABLE} asks for the {name} kernel, which cannot be loaded ({cause})")
+    return name
+
+
+def kernel_for_array(array: Array) -> HostKernel:
+    """Small arrays never load Numba, so a program that logs only those compiles nothing."""
+    name = forced_kernel()
+    if name not in _FOR_ARRAYS:
+        name = "numpy" if array.data.size <= SMALL or isinstance(_load("numba"), str) else "numba"
+    kernel: HostKernel = _load(name)
+    return kernel
+
+
+def kernel_for_tensor(tensor: Tensor) -> Kernel[Tensor] | None:
+    """None for a tensor that is to be measured on the host."""
+    name = forced_kernel()
+    if name in _FOR_ARRAYS or (not name and tensor.device.type in _HOST_DEVICES):
+        return None
+    kernel: Kernel[Tensor] = _load(name or "torch")
+    return kernel
+
+
+def host_kernel_status() -> tuple[str, str]:
+    """The name of the kernel for large arrays, and why Numba's is not in use, if it is not."""
+    if forced_kernel() == "numpy":
+        return "numpy", f"{VARIABLE}=numpy"
+    cause = _load("numba")
+    return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    """The kernel, or the reason that it cannot be had."""
+    try:
+        return getattr(importlib.import_module(f".{name}", __package__), (_FOR_ARRAYS | _FOR_TENSORS)[name])()
+    except Exception as error:  # A Numba that does not match NumPy raises all sorts of things.
+        return f"{type(error).__name__}: {error}"

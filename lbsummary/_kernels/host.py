@@ -1,0 +1,140 @@
+"""What the kernels for host memory share: any type and any strides become blocks of two plain kinds."""
+
+import abc
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._stats import Histogram, Measurement, Moments, Need
+from .._stats.keys import bins_of
+from .array import Array, values_by_pattern
+from .threads import spread_over_cores
+
+SMALL = 2**14  # Up to this many elements NumPy is quick, and nothing needs compiling or clearing.
+_BUFFER_BYTES = 2**22  # For elements that must be gathered or converted first.
+_EXACT_INTEGERS = 2**53
+_SAFE_MAGNITUDES = (1e-130, 1e130)  # Between these, squared deviations neither overflow nor vanish.
+
+
+class HostKernel(abc.ABC):
+    """A Kernel for an Array. A subclass supplies the two inner loops."""
+
+    name: str
+
+    @abc.abstractmethod
+    def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
+        """Measure a contiguous vector of native float32 or float64."""
+
+    @abc.abstractmethod
+    def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
+        """How often each value occurs in a vector of uint8 or uint16."""
+
+    def measure(self, array: Array, need: Need) -> Measurement:
+        with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
+            if array.data.itemsize <= 2 and array.data.size > SMALL:
+                return _measure_patterns(array, need, self)
+            if array.pattern_values is not None:
+                array = Array(array.widen(), array.type_name, None, array.mask)
+            dtype = array.data.dtype
+            if dtype.itemsize <= (4 if dtype.kind == "f" else 2):
+                return _merge_blocks(array, "f4", lambda block: self.measure_floats(block, need))
+            if dtype.kind != "f" and dtype.itemsize == 8:
+                return _merge_blocks(array, dtype.kind + "8", lambda block: _measure_int64(block, need, self))
+            return _merge_blocks(array, "f8", lambda block: _measure_float64(block, need, self))
+
+
+def _blocks(array: Array, dtype: str) -> Iterator[NDArray[Any]]:
+    """Contiguous vectors of `dtype` that together hold the unmasked elements. Each is valid until the next."""
+    data = array.data
+    if array.mask is None and data.flags.aligned:
+        data = data if data.flags.c_contiguous else data.transpose(np.argsort(data.strides)[::-1])
+        # 64-bit integers are converted later, so they too must come in bounded blocks.
+        if data.size <= SMALL or (data.flags.c_contiguous and data.dtype == dtype and dtype not in ("i8", "u8")):
+            yield data.astype(dtype, order="C", copy=False).reshape(-1)
+            return
+    operands: list[NDArray[Any]] = [data] if array.mask is None else [data, array.mask]
+    flags: Any = [["readonly", "contig", "aligned"]] * len(operands)
+    iterator = np.nditer(
+        operands,
+        ["external_loop", "buffered", "zerosize_ok"],
+        flags,
+        [dtype, "?"][: len(operands)],
+        casting="unsafe",
+        buffersize=min(_BUFFER_BYTES // 8, max(data.size, 1)),
+    )
+    block: Any
+    for block in iterator:
+        yield block if array.mask is None else block[0][~block[1]]
+
+
+def _merge_blocks(array: Array, dtype: str, measure: Callable[[NDArray[Any]], Measurement]) -> Measurement:
+    merged: list[Measurement] = []
+    for block in _blocks(array, dtype):
+        merged = [Measurement.merge(merged + spread_over_cores(measure, block))]
+    return Measurement.merge(merged)
+
+
+def _measure_patterns(array: Array, need: Need, kernel: HostKernel) -> Measurement:
+    """For 8- and 16-bit types, one count for each bit pattern yields every statistic."""
+    dtype = array.data.dtype
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    values = values_by_pattern(dtype.newbyteorder("=")) if array.pattern_values is None else array.pattern_values
+    patterns = array._replace(data=array.data.view(unsigned.newbyteorder(dtype.byteorder)))
+    counts = np.zeros(len(values), np.int64)
+    for block in _blocks(patterns, unsigned.str):
+        for part in spread_over_cores(kernel.count_patterns, block):
+            counts += part
+    return _measure_counted(values, counts, need)
+
+
+def _measure_counted(values: NDArray[Any], counts: NDArray[np.int64], need: Need) -> Measurement:
+    """Measure a tensor in which `values[i]`, a float32, occurs `counts[i]` times."""
+    occurring = (counts != 0).nonzero()[0]
+    values, counts = values[occurring].astype(np.float64), counts[occurring]
+    nans, above, below = (int(counts[where].sum()) for where in (values != values, values == np.inf, values == -np.inf))
+    if nans or above or below:
+        finite = np.isfinite(values)
+        values, counts = values[finite], counts[finite]
+    size = int(counts.sum())
+    if not size:
+        return Measurement(Moments(nans=nans, positive_infs=above, negative_infs=below))
+    mean = float((values * counts).sum()) / size
+    spread = math.sqrt(float((np.square(values - mean) * counts).sum()) / size)
+    zeros = int(counts[values == 0].sum())
+    moments = Moments(size, mean, 0.0, spread, float(values.min()), float(values.max()), nans, above, below, zeros)
+    if need < Need.HISTOGRAM:
+        return Measurement(moments)
+    return Measurement(moments, Histogram.of_unsorted(bins_of(values), counts))
+
+
+def _measure_float64(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
+    measured = kernel.measure_floats(values, need)
+    moments = measured.moments
+    peak = max(moments.greatest, -moments.least)
+    if need == Need.RANGE or peak <= 0 or _SAFE_MAGNITUDES[0] < peak < _SAFE_MAGNITUDES[1]:
+        return measured
+    factor = math.ldexp(1.0, math.frexp(peak)[1] - 1)
+    length = _BUFFER_BYTES // 32
+    parts = [
+        kernel.measure_floats(values[at : at + length] / factor, Need.MOMENTS) for at in range(0, len(values), length)
+    ]
+    scaled = Measurement.merge(parts).moments.rescaled(factor)
+    return measured._replace(moments=moments._replace(origin=scaled.origin, offset=scaled.offset, spread=scaled.spread))
+
+
+def _measure_int64(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
+    measured = kernel.measure_floats(values.astype(np.float64), need)
+    moments = measured.moments
+    if max(moments.greatest, -moments.least) < _EXACT_INTEGERS:
+        return measured
+    least, greatest = int(values.min()), int(values.max())
+    moments = moments._replace(least=least, greatest=greatest)
+    if need > Need.RANGE and greatest - least < _EXACT_INTEGERS:
+        # The values are close together and far from zero, so float64 has rounded their differences away.
+        origin = least >> 11 << 11
+        near = kernel.measure_floats((values - values.dtype.type(origin)).astype(np.float64), Need.MOMENTS).moments
+        moments = moments._replace(origin=float(origin), offset=near.center, spread=near.spread)
+    return measured._replace(moments=moments)

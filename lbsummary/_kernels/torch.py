@@ -1,0 +1,137 @@
+"""The portable kernel for torch tensors: torch's own operations, on any device, with the host's results.
+
+No shape here depends on the data and no value is read, so nothing waits for the device until the result is fetched.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._stats import MOST_BINS, Histogram, Measurement, Moments, Need
+from .._stats.keys import MAGNITUDE_BITS, reordered
+from .interface import Later, Soon
+
+_BLOCK = 2**21  # Bounds the scratch memory, at about 100 bytes an element.
+_EXPONENT_BITS = 0x7FF << 52
+
+
+class TorchKernel:
+    """Widens each block to float64 and sorts it, which is slow but needs nothing that a device might lack."""
+
+    name = "torch"
+
+    def measure(self, tensor: Tensor, need: Need) -> Soon[Measurement]:
+        return _start_measuring(tensor, need)
+
+
+def hold(tensor: Tensor) -> Later[Tensor]:
+    """Keep a tensor's present values on its device, and bring them to the host when they are asked for."""
+    kept = tensor.clone()
+
+    def fetch() -> Tensor:
+        _wait_for(kept.device)
+        return kept.cpu()
+
+    return Later(fetch, kept.numel() * kept.element_size())
+
+
+def _wait_for(device: torch.device) -> None:
+    """A copy to the host waits only for the current stream, and the work may have been queued on another."""
+    synchronize = getattr(getattr(torch, device.type, None), "synchronize", None)
+    if synchronize is not None:
+        synchronize(device)
+
+
+def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
+    rows: list[Tensor] = []
+    tally = _Tally(tensor.device) if need == Need.HISTOGRAM else None
+    for block in _blocks(tensor):
+        values = block.to(torch.float64)
+        finite = values.isfinite()
+        least = values.where(finite, torch.inf).amin()
+        rows.append(_moments_row(block, values, finite, least, need))
+        if tally is not None:
+            tally.add(values, finite, least)
+    if not rows:
+        return Measurement()
+    device, table = tensor.device, torch.stack(rows)
+    counted = None if tally is None else torch.cat((tally.shift[None], tally.keys, tally.counts))
+
+    def fetch() -> Measurement:
+        _wait_for(device)
+        moments = Measurement.merge([Measurement(_moments_of(row)) for row in table.tolist()]).moments
+        if counted is None:
+            return Measurement(moments)
+        numbers = counted.cpu().numpy()
+        shift, (keys, counts) = int(numbers[0]), numbers[1:].reshape(2, -1)
+        return Measurement(moments, Histogram(shift, keys[counts > 0] >> shift, counts[counts > 0]))
+
+    return Later(fetch, table.nbytes + (0 if counted is None else counted.nbytes))
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.numel() > _BLOCK:
+        rows = _BLOCK // (tensor.numel() // len(tensor))
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from _blocks(part)
+    elif tensor.numel():
+        yield tensor.reshape(-1)
+
+
+def _moments_row(block: Tensor, values: Tensor, finite: Tensor, least: Tensor, need: Need) -> Tensor:
+    """The fields of Moments, then the factor by which the mean and spread were scaled down."""
+    size, greatest = finite.sum(), values.where(finite, -torch.inf).amax()
+    origin = offset = spread = zeros = torch.zeros_like(least)
+    factor = torch.ones_like(least)
+    if need >= Need.MOMENTS:
+        if block.dtype == torch.int64:  # Split into upper and lower bits, each of which float64 holds exactly.
+            upper = (block >> 11 << 11).to(torch.float64)
+            origin = upper.amin()
+            deviations = (upper - origin) + (block & 0x7FF)
+        else:  # A power of two that keeps squares within range.
+            peak = torch.maximum(greatest, -least).clamp(2.0**-1022, 2.0**1023)
+            factor = (peak.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+            origin = least.nan_to_num(posinf=0.0) / factor
+            deviations = (values / factor - origin).where(finite, 0.0)
+        offset = deviations.sum() / size.clamp(min=1)
+        spread = ((deviations - offset).where(finite, 0.0).square().sum() / size.clamp(min=1)).sqrt()
+    if need == Need.HISTOGRAM:
+        zeros = (values == 0).sum()
+    others = (values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum(), zeros)
+    fields = (size, origin, offset, spread, least, greatest, *others, factor)
+    return torch.stack([field.to(torch.float64) for field in fields])
+
+
+def _moments_of(row: list[float]) -> Moments:
+    size, origin, offset, spread, least, greatest, *counts, factor = row
+    return Moments(int(size), origin, offset, spread, least, greatest, *map(int, counts)).rescaled(factor)
+
+
+def _keys_of(values: Tensor) -> Tensor:
+    return reordered(values.where(values != 0, 0.0).view(torch.int64))
+
+
+class _Tally:
+    """A Histogram in tensors of fixed size. A bin is held as the key of one of its values; unused ones count 0."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.shift = torch.zeros((), dtype=torch.int64, device=device)
+        self.keys = torch.zeros(MOST_BINS, dtype=torch.int64, device=device)
+        self.counts = torch.zeros_like(self.keys)
+        self._least = torch.full((), torch.inf, dtype=torch.float64, device=device)
+        self._positions = torch.arange(MOST_BINS, device=device)
+
+    def add(self, values: Tensor, finite: Tensor, least: Tensor) -> None:
+        self._least = torch.minimum(self._least, least)
+        counts = torch.cat((self.counts, finite.to(torch.int64)))
+        # Unused bins and non-finite values count 0. They take the least value's key, so they occupy no bin themselves.
+        keys, order = torch.cat((self.keys, _keys_of(values))).where(counts > 0, _keys_of(self._least)).sort()
+        differences = keys[1:] ^ keys[:-1]
+        differences = differences.where(differences >= 0, MAGNITUDE_BITS)
+        one_too_many = differences.topk(MOST_BINS, sorted=False).values.amin()
+        self.shift = torch.maximum(self.shift, ((one_too_many >> self._positions[:63]) != 0).sum())
+        bin_after = ((differences >> self.shift) != 0).cumsum(0)
+        last_of_bin = torch.searchsorted(bin_after, self._positions, right=True)
+        totals = counts[order].cumsum(0)[last_of_bin]
+        self.keys, self.counts = keys[last_of_bin], totals.diff(prepend=totals.new_zeros(1))

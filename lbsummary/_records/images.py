@@ -1,0 +1,44 @@
+"""The records of images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .base import OVERHEAD, Canvas, Key, Pixels, Plain
+from .chosen import Chosen
+
+
+@dataclass(slots=True)
+class Picture(Chosen):
+    """One rank's image."""
+
+    pixels: Pixels
+    encoding: str
+
+    def footprint(self) -> int:
+        return OVERHEAD + len(self.pixels[3])
+
+    def render(self, _key: Key, canvas: Canvas) -> None:
+        canvas.picture("", [self.pixels], self.encoding)
+
+
+@dataclass(slots=True)
+class Gallery(Plain):
+    """The first `most` images, in the order of ranks and calls."""
+
+    wall_time: float
+    most: int
+    images: tuple[tuple[tuple[int, int, int], Pixels], ...]  # Each with its rank, call and place in the batch.
+
+    @classmethod
+    def merge(cls, parts: Sequence[Gallery]) -> Gallery:
+        most = min(part.most for part in parts)
+        images = sorted(image for part in parts for image in part.images)
+        return cls(parts[0].wall_time, most, tuple(images[:most]))
+
+    def footprint(self) -> int:
+        return OVERHEAD + sum(len(pixels[3]) for _, pixels in self.images)
+
+    def render(self, _key: Key, canvas: Canvas) -> None:
+        canvas.picture("", [pixels for _, pixels in self.images], "PNG")

@@ -1,0 +1,155 @@
+"""The records of tensors: shards that add up, and copies of which one stands for all."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._stats import STATISTICS, Histogram, Measurement, Moments, Need
+from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
+
+STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
+_SHOWN_BY_STATS = ("mean", "stdev", "min", "max", "2norm", "nan_count", "inf_count", "zero_fraction", "histogram")
+# Two steps of rounding in each narrow type. Wider ones get the accuracy of the statistics themselves.
+_TOLERANCES = (("float8", 0.25), ("bfloat16", 2.0**-7), ("float16", 2.0**-10))
+
+
+@functools.cache
+def need_of(call: str, replicated: bool = False) -> Need:
+    """How much to measure for a call. Copies are compared by their moments, so they need at least those."""
+    needs = [STATISTICS[name].need for name in (_SHOWN_BY_STATS if call == STATS else [call])]
+    return max(*needs, Need.MOMENTS if replicated else Need.RANGE)
+
+
+@functools.cache
+def tolerance_of(type_name: str) -> float:
+    """How far rounding may move a value of this type, relative to its tensor's scale."""
+    return next((tolerance for name, tolerance in _TOLERANCES if name in type_name), 1e-6)
+
+
+@functools.cache
+def _series_of(call: str) -> list[tuple[str, Callable[[Moments], float | None] | None]]:
+    if call == STATS:
+        return [(f"/{name}", STATISTICS[name].value) for name in _SHOWN_BY_STATS]
+    return [("", STATISTICS[call].value)]
+
+
+class Shards(NamedTuple):
+    """Parts of one tensor."""
+
+    wall_time: float
+    measurement: Measurement
+    nonfinite_ranks: tuple[int, ...] = ()
+
+    @classmethod
+    def merge(cls, parts: Sequence[Shards]) -> Shards:
+        times, measurements, holders = zip(*parts, strict=True)
+        return cls(times[0], Measurement.merge(measurements), first_ranks(holders))
+
+    def footprint(self) -> int:
+        return 2 * OVERHEAD + 2 * self.measurement.histogram.bins.nbytes
+
+    def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
+        return (self.wall_time, tuple(self.measurement.moments), self.nonfinite_ranks), self.measurement.histogram
+
+    @classmethod
+    def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Shards:
+        return cls(fields[0], Measurement(Moments._make(fields[1]), histogram), fields[2])
+
+    def render(self, key: Key, canvas: Canvas) -> None:
+        moments = self.measurement.moments
+        if moments.nonfinite:
+            canvas.nonfinite(moments, self.nonfinite_ranks)
+        for suffix, value_of in _series_of(key.call):
+            if value_of is None:
+                canvas.histogram(suffix, self.measurement)
+            else:
+                canvas.scalar(suffix, value_of(moments))
+
+
+class Copy(NamedTuple):
+    """A tensor, or one piece of it, that several ranks hold. The lowest rank's stands for all."""
+
+    shards: Shards
+    rank: int
+    tolerance: float
+    disagreeing: tuple[int, ...] = ()  # Two ranks whose copies differ.
+
+    @property
+    def wall_time(self) -> float:
+        return self.shards.wall_time
+
+    @classmethod
+    def merge(cls, parts: Sequence[Copy]) -> Copy:
+        by_rank: dict[int, list[Copy]] = {}
+        for part in parts:
+            by_rank.setdefault(part.rank, []).append(part)
+        copies = [cls._join(by_rank[rank]) for rank in sorted(by_rank)]
+        first, *others = [copy for copy in copies if copy.shards.measurement.moments.size] or copies
+        pairs = [part.disagreeing for part in parts if part.disagreeing]
+        pairs += [(first.rank, other.rank) for other in others if not first._agrees_with(other)]
+        return first._replace(disagreeing=min(pairs, default=()))
+
+    def footprint(self) -> int:
+        return self.shards.footprint()
+
+    def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
+        fields, histogram = self.shards.to_wire()
+        return (fields, *self[1:]), histogram
+
+    @classmethod
+    def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Copy:
+        return cls(Shards.from_wire(fields[0], histogram), *fields[1:])
+
+    def render(self, key: Key, canvas: Canvas) -> None:
+        if self.disagreeing:
+            canvas.warn(
+                "copies",
+                f"'{key.tag}' is logged as replicated, but at step {key.step} the copies of rank {self.disagreeing[0]} "
+                f"and rank {self.disagreeing[1]} differ; that of rank {self.rank} is written",
+            )
+        self.shards.render(key, canvas)
+
+    @classmethod
+    def _join(cls, calls: list[Copy]) -> Copy:
+        """One rank's several calls are shards of its copy."""
+        if len(calls) == 1:
+            return calls[0]
+        return cls(Shards.merge([call.shards for call in calls]), calls[0].rank, max(call.tolerance for call in calls))
+
+    def _agrees_with(self, other: Copy) -> bool:
+        mine, theirs = self.shards.measurement.moments, other.shards.measurement.moments
+        if mine == theirs:
+            return True
+        if (mine.nans, mine.positive_infs, mine.negative_infs) != (
+            theirs.nans,
+            theirs.positive_infs,
+            theirs.negative_infs,
+        ):
+            return False
+        if not math.isclose(mine.finite, theirs.finite, rel_tol=1e-12):
+            return False
+        tolerance = max(self.tolerance, other.tolerance)
+        typical, peak = mine.root_mean_square, max(mine.greatest, -mine.least)
+        return (
+            max(abs(mine.center - theirs.center), abs(mine.spread - theirs.spread)) <= tolerance * typical
+            and max(abs(mine.least - theirs.least), abs(mine.greatest - theirs.greatest)) <= tolerance * peak
+        )
+
+
+def with_pieces_joined(batch: Batch) -> Batch:
+    """Once all ranks' records are merged, each piece is there once, and a tensor's pieces add up like shards."""
+    if all(key.piece is None for key in batch):
+        return batch
+    points: dict[Key, list[Any]] = {}
+    for key, record in batch.items():
+        points.setdefault(Key(*key[:3]), []).append(record)
+    return {key: pieces[0] if len(pieces) == 1 else _join_pieces(pieces) for key, pieces in points.items()}
+
+
+def _join_pieces(pieces: list[Shards | Copy]) -> Copy:
+    whole = Shards.merge([piece.shards if isinstance(piece, Copy) else piece for piece in pieces])
+    copies = [piece for piece in pieces if isinstance(piece, Copy)]
+    return max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)

@@ -1,0 +1,116 @@
+"""Turns the arguments of each public call into a record."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .._backends import Shard, local_shard, shards_of
+from .._kernels import Array, Soon, then, together
+from .._records import Key, Record, pixels
+from .._records.images import Gallery, Picture
+from .._records.scalars import Scalar, Total
+from .._records.tensors import need_of, tolerance_of
+from .._records.text import Text
+from .._stats import Measurement, Moments, Need
+from . import arguments
+from .recorder import Recorder
+
+
+def tensor(recorder: Recorder, tag: Any, call: str, value: Any, step: Any, replicated: Any, weight: Any = None) -> None:
+    key, need = recorder.key(call, tag, step), need_of(call, bool(replicated))
+    factor = None if weight is None else then(_number(weight, "weight: "), arguments.weight_of)
+    if type(value) is float and need < Need.HISTOGRAM and not replicated:  # A loss, say: no array need be made.
+        recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor))
+        return
+    for shard in shards_of(value):
+        measured = _weighted(shard.measure(need) if shard.owned else Measurement(), factor)
+        if replicated:
+            recorder.measured(key._replace(piece=shard.position), measured, tolerance_of(shard.type_name))
+        else:
+            recorder.measured(key, measured)
+
+
+def scalar(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
+    _add_scalar(recorder, recorder.key("scalar", tag, step), value)
+
+
+def scalar_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
+    key, prefix = recorder.key("scalar", tag, step), recorder.prefix
+    _add_scalar(recorder, key._replace(tag=f"{prefix}rank{recorder.rank}/{key.tag[len(prefix) :]}"), value)
+
+
+def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
+    key, now = recorder.key("sum", tag, step), time.time()
+    if not (type(value) in (float, int) or any(shard.owned for shard in shards_of(value))):
+        value = 0
+    recorder.add(key, then(_number(value), lambda number: Total.of_number(now, number, recorder.rank)))
+
+
+def text(recorder: Recorder, tag: Any, value: Any, step: Any, markdown: bool) -> None:
+    key = recorder.key("text", tag, step)
+    recorder.add(key, Text(time.time(), recorder.priority(), arguments.markdown_of(value, markdown)))
+
+
+def image(recorder: Recorder, tag: Any, img_format: Any, value: Any, dims: Any, step: Any) -> None:
+    key, now, priority = recorder.key("image", tag, step), time.time(), recorder.priority()
+    shape = arguments.dims_of(dims)
+    encoding = arguments.image_format_of(img_format, shape)
+    if shape[0] not in (1, 3, 4):
+        raise ValueError(f"dims {shape} must be (channels, height, width), with 1, 3 or 4 channels")
+    pixels.check_size(shape, "CHW")
+    shard = local_shard(value)
+    if math.prod(shard.shape) != math.prod(shape):
+        raise ValueError(f"an image of shape {shard.shape} does not fit dims {shape}")
+
+    def to_record(array: Array) -> Record:
+        planes = array.view(lambda data: data.reshape(shape))
+        return Picture(now, priority, pixels.to_pixels(planes, "CHW", None, stretch=True)[0], encoding)
+
+    recorder.add(key, then(shard.on_host(), to_record))
+
+
+def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, value_range: Any, limit: Any) -> None:
+    key, now, (rank, countdown) = recorder.key("images", tag, step), time.time(), recorder.priority()
+    most, ends = arguments.whole_number(limit, "max_images", 1), arguments.value_range_of(value_range)
+    shard = local_shard(value)
+    if 0 in shard.shape or not shard.owned:
+        recorder.add(key, Gallery(now, most, ()))
+        return
+    axes = pixels.resolve_layout(shard.shape, layout)
+    shard = shard.head(most) if axes[0] == "N" else shard
+    pixels.check_size(shard.shape, axes)
+
+    def to_record(array: Array) -> Record:
+        batch = pixels.to_pixels(array, axes, ends)
+        return Gallery(now, most, tuple(((rank, -countdown, index), one) for index, one in enumerate(batch)))
+
+    recorder.add(key, then(shard.on_host(), to_record))
+
+
+def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:
+    now, priority = time.time(), recorder.priority()
+    if type(value) is float:
+        recorder.add(key, Scalar(now, priority, value))
+    else:
+        recorder.add(key, then(_number(value), lambda number: Scalar(now, priority, float(number))))
+
+
+def _number(value: Any, subject: str = "") -> Soon[float]:
+    """The one element of a value, without waiting for its device."""
+    if type(value) is float or (type(value) is int and abs(value) < 2**1023):
+        return value
+    try:
+        shard: Shard = local_shard(value)
+        if math.prod(shard.shape) != 1:
+            raise ValueError(f"expected one element, got shape {shard.shape}")
+        return then(shard.on_host(), Array.number)
+    except (TypeError, ValueError) as error:
+        raise arguments.renamed(error, f"{subject}{error}") from None
+
+
+def _weighted(measured: Soon[Measurement], factor: Soon[float] | None) -> Soon[Measurement]:
+    def weigh(ready: Sequence[Any]) -> Measurement:
+        return Measurement(ready[0].moments.weighted(ready[1]))
+
+    return measured if factor is None else then(together([measured, factor]), weigh)

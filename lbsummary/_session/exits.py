@@ -1,0 +1,68 @@
+"""Looks after open sessions when the process exits, finalises MPI or forks."""
+
+import atexit
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+from .null import NullSession
+from .session import Session
+
+LONGEST_WAIT_AT_EXIT = 15.0
+
+# In the order of opening, which all ranks share. Each has a function that silences its Summary.
+_open: dict[Session, Callable[[], None]] = {}
+
+
+def watch_over(session: Session, silence: Callable[[], None]) -> None:
+    _install_handlers()
+    _install_process_handler(os.getpid())
+    if session.uses_mpi:
+        _install_mpi_handler()
+    _open[session] = silence
+
+
+def release(session: Session | NullSession) -> None:
+    if isinstance(session, Session) and session.ended:
+        _open.pop(session, None)
+
+
+@functools.cache
+def _install_handlers() -> None:
+    atexit.register(_close_all)
+    os.register_at_fork(after_in_child=_silence_all)
+
+
+@functools.cache
+def _install_process_handler(_process_id: int) -> None:
+    """A process that multiprocessing forked skips atexit."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
+        sys.modules["multiprocessing.util"].Finalize(None, _close_all, exitpriority=0)
+
+
+@functools.cache
+def _install_mpi_handler() -> None:
+    from .._transport.mpi import call_before_finalize
+
+    call_before_finalize(functools.partial(_close_all, only_mpi=True))
+
+
+def _close_all(only_mpi: bool = False) -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for session in list(_open):
+        if only_mpi and not session.uses_mpi:
+            continue
+        del _open[session]
+        try:
+            if uncaught is None:
+                session.close(LONGEST_WAIT_AT_EXIT)
+            else:
+                session.abandon(uncaught)
+        except Exception as error:  # Nobody is left to catch it.
+            print(f"lbsummary: {type(error).__name__} while closing the log at exit: {error}", file=sys.stderr)
+
+
+def _silence_all() -> None:
+    while _open:
+        _open.popitem()[1]()

@@ -1,0 +1,70 @@
+"""The internal recording interface. Nothing here communicates or waits for a device."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._kernels import Soon, then
+from .._records import Key, Record
+from .._records.tensors import Copy, Shards
+from .._stats import Measurement
+from . import arguments
+from .listeners import Listener
+from .session import Session
+
+_MOST_CHECKED_TAGS = 2**16
+
+
+class Recorder:
+    """What the public calls, `watch` and other clients record through."""
+
+    def __init__(self, session: Session, rank: int, prefix: str) -> None:
+        self.rank, self.prefix = rank, prefix
+        self.notices = session.notices
+        self.add = session.pending.add
+        self._session = session
+        self._checked_tags: dict[str, str] = {}
+        self._calls = itertools.count()
+
+    @property
+    def closed(self) -> bool:
+        return self._session.ended
+
+    def call(self, function: Callable[..., None], tag: Any, *others: Any) -> None:
+        """Run one of `calls`, and name the tag in its complaint about bad input."""
+        try:
+            function(self, tag, *others)
+        except (TypeError, ValueError) as error:
+            name = tag.encode(errors="backslashreplace").decode() if isinstance(tag, str) else repr(tag)
+            shown = name if len(name) <= 200 else name[:200] + "..."
+            raise arguments.renamed(error, f"tag '{shown}': {error}") from None
+
+    def key(self, call: str, tag: Any, step: Any, piece: str | None = None) -> Key:
+        """Checks a user's tag and step, and puts the trainer's prefix before the tag."""
+        full_tag = self._checked_tags.get(tag) if type(tag) is str else None
+        if full_tag is None:
+            full_tag = self.prefix + arguments.tag_of(tag)
+            if type(tag) is str and len(self._checked_tags) < _MOST_CHECKED_TAGS:
+                self._checked_tags[tag] = full_tag
+        if type(step) is not int or not 0 <= step < 2**63:
+            step = arguments.whole_number(step, "step")
+        return Key(call, full_tag, step, piece)
+
+    def priority(self) -> tuple[int, int]:
+        """For a record of which only one is kept: it beats this rank's earlier ones, and those of higher ranks."""
+        return self.rank, -next(self._calls)
+
+    def measured(self, key: Key, measured: Soon[Measurement], tolerance: float = 0.0, replace: bool = False) -> None:
+        """Record shards of a tensor, or a copy if the key names a piece."""
+        now = time.time()
+
+        def to_record(measurement: Measurement) -> Record:
+            shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else ())
+            return shards if key.piece is None else Copy(shards, self.rank, tolerance)
+
+        self.add(key, then(measured, to_record), replace)
+
+    def listen(self, name: str, listener: Listener) -> str:
+        """A new call, whose merged records go to `listener` on rank 0."""
+        return self._session.listeners.add(name, listener)

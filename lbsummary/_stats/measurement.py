@@ -1,0 +1,34 @@
+"""What one look at a tensor yields."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .histogram import EMPTY_HISTOGRAM, Histogram
+from .moments import Moments
+
+
+class Need(enum.IntEnum):
+    """How much to compute. Each level includes those before it."""
+
+    RANGE = 0  # Size, least, greatest, and the counts of NaN and Inf.
+    MOMENTS = 1  # Mean and spread.
+    HISTOGRAM = 2  # The histogram, and the count of zeros.
+
+
+class Measurement(NamedTuple):
+    """The moments and histogram of some elements. Merging two gives those of all their elements."""
+
+    moments: Moments = Moments()
+    histogram: Histogram = EMPTY_HISTOGRAM
+
+    @classmethod
+    def merge(cls, parts: Sequence[Measurement]) -> Measurement:
+        if len(parts) == 1:
+            return parts[0]
+        moments = functools.reduce(Moments.merge, [part.moments for part in parts] or [Moments()])
+        histograms = [part.histogram for part in parts if len(part.histogram.bins)]
+        return cls(moments, Histogram.merge(histograms) if histograms else EMPTY_HISTOGRAM)
