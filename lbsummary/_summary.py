@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ._base import launcher
 from ._kernels import forced_kernel
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
-from ._transport import default_comm, open_transport, place_in
+from ._transport import open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
 
@@ -27,8 +26,9 @@ class Summary:
 
     Args:
         logdir: The run's folder, created if missing. Only rank 0's is used.
-        comm: An mpi4py communicator or a torch.distributed process group. By default, the initialised default group,
-            else MPI.COMM_WORLD if an MPI launcher started the process or MPI is loaded, else this process alone.
+        comm: An mpi4py communicator, a torch.distributed process group, or "self" for this process alone, whatever
+            launched it. None and "world" mean the initialised default group, else MPI.COMM_WORLD if an MPI launcher
+            started the process or MPI is loaded, else this process alone.
         trainer: Ranks that give the same number N reduce together, under tags that start with `modelN/`.
         resume_step: TensorBoard shows the folder's earlier runs up to the step before this one, and then this run.
         timeout: Seconds to wait for other ranks before raising RankError.
@@ -54,7 +54,7 @@ class Summary:
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
         timeout = arguments.seconds_of(timeout)
         forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
-        transport = open_transport(default_comm() if comm is None else comm)
+        transport = open_transport(comm)
         session = Session(transport, timeout)
         has_writer = session.open(logdir, resume_step)
         self._rank, self._world_size = transport.rank, transport.size
@@ -212,7 +212,7 @@ class DummySummary(Summary):
         resume_step: int | None = None,
         timeout: float = 1800.0,
     ) -> None:
-        self._rank, self._world_size = launcher.place_in_job() if comm is None else place_in(comm)
+        self._rank, self._world_size = place_in(comm)
         self._logdir = None if logdir is None else arguments.folder_of(logdir)
 
 

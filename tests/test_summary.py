@@ -123,7 +123,7 @@ def test_bad_input_names_the_tag_and_costs_no_record(summary, written, call, err
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"comm": "world"}, TypeError),
+        ({"comm": "everyone"}, TypeError),
         ({"trainer": -1}, ValueError),
         ({"timeout": 0}, ValueError),
         ({"resume_step": 0.5}, ValueError),

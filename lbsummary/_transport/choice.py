@@ -27,14 +27,16 @@ def default_comm() -> Any:
                 ) from error
     if comm is None:
         comm = launcher.mpi_world()
-    if launch is not None and place_in(comm)[1] == 1:
+    if launch is not None and (comm is None or place_in(comm)[1] == 1):
         raise SummaryError(_explain_lone_rank(launch, comm))
     return comm
 
 
 def place_in(comm: Any) -> tuple[int, int]:
     """This process's rank in `comm`, and its size. Communicates nothing."""
-    if comm is None:
+    if comm is None or _is_named(comm, "world"):
+        return launcher.place_in_job()
+    if _is_named(comm, "self"):
         return 0, 1
     if _is_mpi(comm):
         if launcher.mpi_world() is None:
@@ -51,7 +53,9 @@ def place_in(comm: Any) -> tuple[int, int]:
 
 
 def open_transport(comm: Any) -> Transport:
-    if place_in(comm)[1] == 1:
+    if comm is None or _is_named(comm, "world"):
+        comm = default_comm()
+    if comm is None or place_in(comm)[1] == 1:
         return Transport()
     if _is_mpi(comm):
         from .mpi import MpiTransport
@@ -60,6 +64,10 @@ def open_transport(comm: Any) -> Transport:
     from .store import StoreTransport
 
     return StoreTransport(comm)
+
+
+def _is_named(comm: Any, name: str) -> bool:
+    return isinstance(comm, str) and comm == name
 
 
 def _is_mpi(comm: Any) -> bool:
