@@ -1,37 +1,78 @@
 """What the environment says about the launcher that started this process."""
 
+import enum
 import os
 import sys
 from typing import Any, NamedTuple
 
 
+class Kind(enum.Enum):
+    """How the processes of a launcher can reach each other."""
+
+    TORCH = enum.auto()
+    HOROVOD = enum.auto()
+    JAX = enum.auto()
+    MPI = enum.auto()
+    SCHEDULER = enum.auto()  # Starts any program, and may or may not connect it to MPI.
+
+
+class Launcher(NamedTuple):
+    name: str
+    kind: Kind
+    rank_variable: str
+    size_variable: str | None = None  # None where the launcher does not tell the size.
+    local_size_variable: str | None = None
+
+
 class Launch(NamedTuple):
-    launcher: str
-    is_mpi: bool
+    launcher: Launcher
     rank: int
-    size: int
-    size_variable: str
+    size: int  # For a launcher that does not tell it, the least that it can be.
+    evidence: str
+
+    @property
+    def may_be_mpi(self) -> bool:
+        return self.launcher.kind in (Kind.MPI, Kind.SCHEDULER)
 
 
-# Slurm's step variables come last, as a step may run mpirun or torchrun. A batch script's SLURM_NTASKS is no evidence.
+# A batch script's SLURM_NTASKS is no evidence of several processes, so this is the variable of a step.
+SRUN = Launcher("srun", Kind.SCHEDULER, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+# The schedulers come last, as each of their tasks may run one of the other launchers.
 _LAUNCHERS = (
-    ("torchrun", False, "RANK", "WORLD_SIZE"),
-    ("Open MPI's mpirun", True, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("a PMI launcher (MPICH's or Intel's mpirun, or srun)", True, "PMI_RANK", "PMI_SIZE"),
-    ("MVAPICH's mpirun_rsh", True, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("srun", True, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    Launcher("torchrun (or a launcher like it)", Kind.TORCH, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    Launcher("Horovod's Gloo launcher", Kind.HOROVOD, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    Launcher(
+        "Open MPI's mpirun", Kind.MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ),
+    Launcher("a PMI launcher (such as MPICH's or Intel's mpirun)", Kind.MPI, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    Launcher(
+        "MVAPICH's mpirun_rsh", Kind.MPI, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"
+    ),
+    Launcher("jsrun", Kind.SCHEDULER, "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_SIZE"),
+    Launcher("Flux", Kind.SCHEDULER, "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    SRUN,
+    Launcher("PALS's mpiexec", Kind.SCHEDULER, "PALS_RANKID", None, "PALS_LOCAL_SIZE"),
+    Launcher("aprun", Kind.SCHEDULER, "ALPS_APP_PE"),
+    Launcher("a PMIx launcher", Kind.MPI, "PMIX_RANK"),
+    Launcher("a PMI launcher", Kind.MPI, "PMI_RANK"),
+    Launcher("a PMI launcher", Kind.MPI, "PMI_ID", None, "MPI_LOCALNRANKS"),
 )
-_MPI_RANK_ONLY = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID")  # From launchers that do not tell the size.
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
+_JAX = Launcher("jax.distributed", Kind.JAX, "")
+
+# Two processes that agree in all of these belong to the same rank of the same job.
+IDENTITY = (
+    *(name for launcher in _LAUNCHERS for name in (launcher.rank_variable, launcher.size_variable) if name),
+    *("PMIX_NAMESPACE", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID"),
+)
 
 
 def launches() -> list[Launch]:
     """Every launcher that left its variables, the innermost first."""
-    found = []
-    for launcher, is_mpi, rank_variable, size_variable in _LAUNCHERS:
-        size = _number(size_variable)
-        if size is not None:
-            found.append(Launch(launcher, is_mpi, _number(rank_variable) or 0, size, size_variable))
+    found = [launch for launcher in _LAUNCHERS if (launch := _launch_by(launcher))]
+    # JAX's public process_count() would start its backends, and wait there for the other processes.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is not None and state.client is not None:
+        found.append(Launch(_JAX, state.process_id, state.num_processes, f"num_processes={state.num_processes}"))
     return found
 
 
@@ -40,10 +81,16 @@ def parallel_launch() -> Launch | None:
     return next((launch for launch in launches() if launch.size > 1), None)
 
 
-def started_by_mpi() -> bool:
-    return any(name in os.environ for name in _MPI_RANK_ONLY) or any(
-        launch.is_mpi and (launch.size > 1 or launch.launcher != "srun") for launch in launches()
-    )
+def may_have_mpi_peers() -> bool:
+    """Whether a launcher that can serve MPI started several processes, or does not say how many."""
+    found = [launch for launch in launches() if launch.may_be_mpi]
+    if any(launch.size > 1 for launch in found):
+        return True
+    # A launcher that tells the size also sets the variables of those that do not. But a step of Slurm may run them.
+    sized = {launch.launcher for launch in found if launch.launcher.size_variable}
+    if sized == {SRUN}:
+        return len(found) > 1 and not os.environ.get("PMIX_NAMESPACE", "").startswith("slurm")
+    return bool(found) and not sized
 
 
 def torch_world() -> Any:
@@ -72,12 +119,26 @@ def place_in_job() -> tuple[int, int]:
 
 def ranks_on_this_host() -> int | None:
     """None in a job of several ranks whose launcher does not say."""
-    told = [size for name in _LOCAL_SIZES if (size := _number(name))]
+    told = [size for launcher in _LAUNCHERS if (size := _number(launcher.local_size_variable))]
     if told:
         return max(told)
-    return 1 if place_in_job()[1] == 1 and not started_by_mpi() else None
+    return 1 if place_in_job()[1] == 1 and not may_have_mpi_peers() else None
 
 
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "")
+def _launch_by(launcher: Launcher) -> Launch | None:
+    rank, size = _number(launcher.rank_variable), _number(launcher.size_variable)
+    if launcher.size_variable is not None:
+        # Batch scripts export a scheduler's size by hand; only its tasks have a rank too.
+        if size is None or (rank is None and launcher.kind is Kind.SCHEDULER and launcher is not SRUN):
+            return None
+        return Launch(launcher, rank or 0, size, f"{launcher.size_variable}={size}")
+    if rank is None:
+        return None
+    if (local_size := _number(launcher.local_size_variable) or 0) > rank:
+        return Launch(launcher, rank, local_size, f"{launcher.local_size_variable}={local_size}")
+    return Launch(launcher, rank, rank + 1, f"{launcher.rank_variable}={rank}")
+
+
+def _number(name: str | None) -> int | None:
+    text = os.environ.get(name, "") if name else ""
     return int(text) if text.isdecimal() else None

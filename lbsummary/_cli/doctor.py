@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import importlib
 import os
 import platform
 import shutil
@@ -11,16 +10,16 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import __version__
-from .._base import launcher
+from .._base import ancestry, launcher
 from .._base.display import printable
 from .._base.errors import SummaryError
 from .._kernels import forced_kernel, host_kernel_status
 from .._session.session import import_writer
 from .._summary import Summary
-from .._transport import MPI_REMEDY, default_comm
+from .._transport import mpi_library, remedies
 from .terminal import FINE, FOUND
 
 _TIMEOUT = 60.0
@@ -56,49 +55,53 @@ def _check_ranks() -> _Check:
     """Opens a real Summary, which shows that all ranks reach each other."""
     launch = launcher.parallel_launch()
     try:
-        with _job(launch) as comm, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        with _job(launch), tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The writer has a check of its own.
-            with Summary(folder, comm, timeout=_TIMEOUT) as summary:
+            with Summary(folder, timeout=_TIMEOUT) as summary:
                 size = summary.world_size
     except (SummaryError, ImportError, OSError, RuntimeError, ValueError) as error:
         return _Check("ranks", "do not form one job", str(error))
     if size == 1:
-        return _Check("ranks", "1 (a single process)")
-    return _Check("ranks", f"{size}, all answering" + (f", started by {launch.launcher}" if launch else ""))
+        return _Check("ranks", "1 (a child of a rank, which logs alone)" if launch else "1 (a single process)")
+    return _Check("ranks", f"{size}, all answering" + (f", started by {launch.launcher.name}" if launch else ""))
 
 
 @contextlib.contextmanager
-def _job(launch: launcher.Launch | None) -> Iterator[Any]:
-    if launch is None or launch.is_mpi:
-        yield default_comm()
+def _job(launch: launcher.Launch | None) -> Iterator[None]:
+    """Does what a program under torchrun does before it opens a Summary."""
+    if launch is None or launch.launcher.kind is not launcher.Kind.TORCH or ancestry.ancestor_is_python():
+        yield
         return
     import torch.distributed
 
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=_TIMEOUT))
     try:
-        yield torch.distributed.group.WORLD
+        yield
     finally:
         torch.distributed.destroy_process_group()
 
 
 def _check_mpi() -> _Check:
     launch = launcher.parallel_launch()
-    if launch is not None and not launch.is_mpi:
+    if launch is not None and launch.launcher.kind is launcher.Kind.TORCH:
         return _Check("MPI", "not needed under torchrun")
     try:
-        if "mpi4py.MPI" not in sys.modules:
-            importlib.import_module("mpi4py").rc.initialize = False
-        name, version = importlib.import_module("mpi4py.MPI").get_vendor()
-    except (ImportError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        problem = f"mpi4py finds no MPI library ({cause}), so only one process or torchrun will work. {MPI_REMEDY}"
-        return _Check("MPI", "no library", problem)
-    library = f"{name} {'.'.join(map(str, version))}"
-    mpirun = shutil.which("mpirun")
-    if launcher.started_by_mpi() or mpirun is None:
+        mpi_library.load()
+    except mpi_library.NoLibraryError as cause:
+        problem = f"mpi4py finds no MPI library ({cause}), so only one process or torch.distributed will work."
+        # Under a launcher, the check of the ranks has given the remedy that fits it.
+        return _Check("MPI", "no library", "" if launch else f"{problem} {remedies.MPI_REMEDY}")
+    library, mpirun = mpi_library.name(), shutil.which("mpirun")
+    if launch is None and mpi_library.lacks_pmix():
+        return _Check("MPI", library, remedies.mismatch())
+    if (
+        launch is not None
+        or mpirun is None
+        or any(found.launcher.kind is launcher.Kind.MPI for found in launcher.launches())
+    ):
         return _Check("MPI", library)
     family = _family_of(mpirun)
-    if family is None or (family == "Open MPI") == (name == "Open MPI"):
+    if family is None or (family == "Open MPI") == library.startswith("Open MPI"):
         return _Check("MPI", f"{library}, with {mpirun}")
     beside = os.path.join(os.path.dirname(sys.executable), "mpirun")
     remedy = f"Use {beside}." if os.path.exists(beside) and beside != mpirun else f"Use the mpirun of {library}."

@@ -1,35 +1,32 @@
 """Finds out which processes make up the job."""
 
-import importlib
 import os
 import sys
 from typing import Any
 
-from .._base import launcher
+from .._base import ancestry, launcher
 from .._base.errors import SummaryError
+from .._base.launcher import Kind, Launch
+from .._base.notices import Notices
+from . import mpi_library, remedies
 from .base import Transport
 
-MPI_REMEDY = "Load your site's MPI (`module load ...`), or `pip install mpich` on a machine that has none."
 
+def open_transport(comm: Any) -> Transport:
+    """`comm` is what the user gave: None or "world", "self", a communicator or a process group."""
+    if comm is None or _is_named(comm, "world"):
+        comm = _default_comm()
+    if place_in(comm)[1] == 1:
+        return Transport()
+    if _is_process_group(comm) and sys.modules["torch.distributed"].get_backend(comm) == "mpi":
+        comm = _communicator_behind(comm)
+    if _is_mpi(comm):
+        from .mpi import MpiTransport
 
-def default_comm() -> Any:
-    """The communicator that `comm=None` stands for, which is None for a single process."""
-    comm, launch = launcher.torch_world(), launcher.parallel_launch()
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # MPI's variables would then be those of torchrun itself.
-    if comm is None and launcher.started_by_mpi() and not under_torchrun:
-        try:
-            importlib.import_module("mpi4py.MPI")
-        except (ImportError, RuntimeError) as error:
-            if launch is not None or not launcher.launches():
-                cause = str(error).partition("\n")[0]
-                raise SummaryError(
-                    f"an MPI launcher started this process, but mpi4py finds no MPI library ({cause}). {MPI_REMEDY}"
-                ) from error
-    if comm is None:
-        comm = launcher.mpi_world()
-    if launch is not None and (comm is None or place_in(comm)[1] == 1):
-        raise SummaryError(_explain_lone_rank(launch, comm))
-    return comm
+        return MpiTransport(comm)
+    from .store import StoreTransport
+
+    return StoreTransport(comm)
 
 
 def place_in(comm: Any) -> tuple[int, int]:
@@ -47,23 +44,87 @@ def place_in(comm: Any) -> tuple[int, int]:
     if _is_process_group(comm):
         return comm.rank(), comm.size()
     raise TypeError(
-        "comm must be an mpi4py intracommunicator or a torch.distributed process group that this process belongs to, "
-        f"not {comm!r}"
+        'comm must be "world", "self", an mpi4py intracommunicator or a torch.distributed process group that this '
+        f"process belongs to, not {comm!r}"
     )
 
 
-def open_transport(comm: Any) -> Transport:
-    if comm is None or _is_named(comm, "world"):
-        comm = default_comm()
-    if comm is None or place_in(comm)[1] == 1:
-        return Transport()
-    if _is_mpi(comm):
-        from .mpi import MpiTransport
+def _default_comm() -> Any:
+    """The whole job, or "self" for a process that is no rank of one. Raises where ranks cannot reach each other."""
+    launch, group = launcher.parallel_launch(), launcher.torch_world()
+    world = launcher.mpi_world() if group is None else group
+    if world is not None and ancestry.came_by_fork(world):
+        return _alone()
+    if world is not None and place_in(world)[1] > 1:
+        return world
+    if group is not None:
+        return _refuse_unless_single(launch, remedies.GROUP_OF_ONE)
+    # Under torchrun, MPI's variables are those of torchrun itself.
+    if launcher.may_have_mpi_peers() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return _join_mpi(launch)
+    return _without_peers(launch)
 
-        return MpiTransport(comm)
-    from .store import StoreTransport
 
-    return StoreTransport(comm)
+def _join_mpi(launch: Launch | None) -> Any:
+    if launch is not None and remedies.in_srun_terminal(launch) and ancestry.ancestor_is_interactive():
+        return _without_peers(launch)  # MPI_Init would wait for tasks that never come.
+    if ancestry.ancestor_uses_mpi() or ancestry.lost_pmi_socket():
+        return _alone()
+    if ancestry.spent_pmi_socket() and "mpi4py.MPI" not in sys.modules:
+        return _refuse_unless_single(launch, remedies.SECOND_PROGRAM)
+    try:
+        mpi_library.start()
+    except mpi_library.NoLibraryError as error:
+        if launch is None and not any(found.launcher.size_variable for found in launcher.launches()):
+            problem = f"an MPI launcher started this process, but mpi4py finds no MPI library ({error})"
+            raise SummaryError(f'{problem}. {remedies.MPI_REMEDY} For one process, pass comm="self".') from error
+        return _without_peers(launch, str(error))
+    if (world := launcher.mpi_world()) is not None and world.Get_size() > 1:
+        return world
+    if launch is None and world is None and mpi_library.lacks_pmix():
+        raise SummaryError(f'{remedies.mismatch()} For one process, pass comm="self".')
+    return _without_peers(launch)
+
+
+def _without_peers(launch: Launch | None, missing_library: str = "") -> str:
+    if launch is None:
+        return "self"
+    if launch.launcher.kind not in (Kind.MPI, Kind.JAX) and ancestry.ancestor_is_python():
+        return _alone()
+    return _refuse_unless_single(launch, remedies.for_launch(launch, missing_library))
+
+
+def _refuse_unless_single(launch: Launch | None, remedy: str) -> str:
+    if launch is not None:
+        raise SummaryError(remedies.lone_rank(launch, remedy))
+    return "self"
+
+
+def _alone() -> str:
+    """For a rank's child. Every rank may have one that was meant to stand in for it, so this is never silent."""
+    rank, size = launcher.place_in_job()
+    if size > 1:
+        notices = Notices()
+        with notices.delivered():
+            notices.warn(remedies.child_of_rank(rank, size))
+    return "self"
+
+
+def _communicator_behind(group: Any) -> Any:
+    """A group with the `mpi` backend has no store to carry messages, but the default one is MPI.COMM_WORLD."""
+    problem = "a torch.distributed group with the mpi backend has no store for lbsummary to use"
+    if group is not launcher.torch_world():
+        raise SummaryError(f"{problem}: pass comm= an mpi4py communicator of the same ranks")
+    try:
+        mpi_library.load()
+    except mpi_library.NoLibraryError as error:
+        raise SummaryError(f"{problem}, and mpi4py finds no MPI library ({error}): build it against torch's") from error
+    if (world := launcher.mpi_world()) is None or place_in(world) != place_in(group):
+        raise SummaryError(
+            f"{problem}, and mpi4py has loaded another MPI library ({mpi_library.name()}) than torch: build mpi4py "
+            "against torch's, or pass comm= an MPI communicator or a gloo group"
+        )
+    return world
 
 
 def _is_named(comm: Any, name: str) -> bool:
@@ -77,22 +138,3 @@ def _is_mpi(comm: Any) -> bool:
 
 def _is_process_group(comm: Any) -> bool:
     return isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ()))
-
-
-def _explain_lone_rank(launch: launcher.Launch, comm: Any) -> str:
-    if _is_process_group(comm):
-        remedy = "The default torch.distributed group has one member: initialise it with the whole job, or pass comm=."
-    elif not launch.is_mpi:
-        remedy = "Call torch.distributed.init_process_group() before Summary(...)."
-    elif comm is None:
-        remedy = "MPI is not running: construct the Summary between MPI.Init() and MPI.Finalize()."
-    else:
-        library = sys.modules["mpi4py.MPI"].get_vendor()[0]
-        remedy = (
-            f"The launcher does not match the MPI library that mpi4py loaded ({library}): "
-            "use the mpirun that came with that library, or load the launcher's library."
-        )
-    return (
-        f"{launch.launcher} started {launch.size} processes ({launch.size_variable}={launch.size}), but this one "
-        f"sees a world of 1, so each would write a log of its own. {remedy}"
-    )
