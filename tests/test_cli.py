@@ -1,6 +1,7 @@
 """`lbsummary inspect` and `diff`. The doctor is tested with the environments that it examines."""
 
 import io
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -142,3 +143,88 @@ def test_unmatched_dumps_hold_no_descriptors(tmp_path):
             np.save(tmp_path / folder / f"x_{index}.npy", [1])
     program = "from resource import *; setrlimit(RLIMIT_NOFILE, (64, 64)); from lbsummary._cli import main; main()"
     assert "199 only in a" in run(tmp_path, "-c", program, "diff", "a", "b", check=False).out
+
+
+def rows_of(out):
+    """Each row's label, with its least and greatest value."""
+    cells = [re.split(r" {2,}", line) for line in out.partition("\n\n")[0].splitlines()[1:]]
+    return {row[0]: (row[3], row[4]) for row in cells}
+
+
+def save_all(path, *arrays):
+    with open(path, "wb") as file:
+        for array in arrays:
+            np.save(file, array)
+
+
+def mixed_folder(name, last):
+    (folder := Path(name)).mkdir()
+    np.save(folder / "a.npy", np.array([(1, (2, 3), "x")], [("n", "i4"), ("xy", "f4", 2), ("label", "U1")]))
+    (folder / "broken.npy").write_bytes(b"\x93NUMPY\x01")
+    save_all(folder / "b.NPY", [4, 5])
+    np.savez(folder / "c.npz", z=[1j], w=[6], o=np.array([{}]))
+    save_all(folder / "no_suffix", [7])
+    trace(folder / "t.jsonl", fc=[8, last])
+    (folder / "notes.txt").write_text("text")
+    (folder / "inner").mkdir()
+
+
+def test_all_of_a_folder_is_read_or_named(cli):
+    mixed_folder("f", 9), mixed_folder("g", 10)
+    status, out, err = cli("inspect", "f")
+    assert status == 2 and rows_of(out) == {
+        "a: n": ("1", "1"),
+        "a: xy": ("2", "3"),
+        "b": ("4", "5"),
+        "c: w": ("6", "6"),
+        "no_suffix": ("7", "7"),
+        "t: fc": ("8", "9"),
+    }
+    unread = ["a.npy: 'label'", "broken.npy", "c.npz: 'z'", "c.npz: 'o'", "notes.txt: not read", "inner: not read"]
+    assert all(f"f/{name}" in err for name in unread) and err.count("\n") == len(unread)
+    status, out, err = cli("diff", "f", "g")
+    assert status == 2 and out.startswith("First difference: t: fc: largest error 1 at [1]") and "1 of the 6" in out
+    assert err.count("\n") == 2 * len(unread)
+
+
+def test_files_that_are_no_tensors_do_not_fail_a_folder(cli):
+    TensorInspector([1]).dump_to_file("x", "f")
+    Path("f/README").write_text("text")
+    for arguments in (("inspect", "f"), ("diff", "f", "f")):
+        status, _, err = cli(*arguments)
+        assert status == 0 and "f/README: not read" in err
+
+
+def test_arm_nn_writes_a_file_for_each_layer(cli):
+    Path("armnn").mkdir()
+    line = (
+        '{{ "layerGuid": 1, "layerName": "{}", "outputSlot": 0, "shape": [2], "min": 1, "max": 1, "data": [1, {}] }}\n'
+    )
+    Path("armnn/conv_1.numpy").write_text(line.format("conv/1", 2))
+    Path("armnn/relu.numpy").write_text(line.format("relu", "nan"))
+    status, out, err = cli("inspect", "armnn")
+    assert (status, err) == (1, "") and rows_of(out)["conv/1"] == ("1", "2") and "nan at [1] in relu" in out
+    trace("t", **{"conv/1": [1, 2], "relu": [1, np.nan]})
+    assert cli("diff", "armnn", "t")[:2] == (0, "No difference in 2 layers (rtol 0, atol 0).\n")
+
+
+def test_several_arrays_in_one_file(cli):
+    columns = np.asfortranarray([[3, 4], [np.inf, 5]])
+    save_all("a.npy", [1, 2], np.zeros(0), columns, 6)
+    save_all("b.npy", [1, 2], np.zeros(0), columns.copy("C"), 7)
+    status, out, err = cli("inspect", "a.npy")
+    assert (status, err) == (1, "") and "inf at [1, 0] in array 3" in out
+    assert rows_of(out) == {"a.npy": ("1", "2"), "array 2": ("-", "-"), "array 3": ("3", "5"), "array 4": ("6", "6")}
+    assert cli("diff", "a.npy", "b.npy")[1].startswith("First difference: array 4: largest error 1")
+    whole = Path("a.npy").read_bytes()
+    for content, words in ((whole[:-1], "array 4: is cut off"), (whole + b"more", "not read: the last 4 bytes")):
+        Path("a.npy").write_bytes(content)
+        _, out, err = cli("inspect", "a.npy")
+        assert "array 3" in out and words in err
+
+
+def test_two_archives_in_one_file(cli):
+    np.savez("x.npz", x=[1]), np.savez("y.npz", y=[2])
+    Path("a.npz").write_bytes(Path("x.npz").read_bytes() + Path("y.npz").read_bytes())
+    status, out, err = cli("inspect", "a.npz")
+    assert status == 2 and rows_of(out) == {"y": ("2", "2")} and "an earlier archive" in err

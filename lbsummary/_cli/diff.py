@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from .._base.display import number, position_text, printable, table
 from .._kernels import Array
-from .sources import Entry, entries_of
-from .terminal import FINE, FOUND, InputError, Progress
+from .sources import Entry, Source, name_unread
+from .terminal import COULD_NOT_RUN, FINE, FOUND, Progress
 
 _BLOCK = 2**18
 _MOST_ROWS = 40
@@ -27,42 +27,52 @@ class _Difference(NamedTuple):
 
 
 def diff(a: str, b: str, rtol: float, atol: float) -> int:
+    sources = Source(a), Source(b)
+    try:
+        return _diff(sources, rtol, atol)
+    finally:
+        name_unread(sources)
+
+
+def _diff(sources: tuple[Source, Source], rtol: float, atol: float) -> int:
     differences: list[_Difference] = []
     compared = 0
     unmatched: _Unmatched = ({}, {})
-    try:
-        with Progress() as progress:
-            for position, layer, one, other in _matches(a, b, unmatched):
-                compared += 1
-                if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
-                    differences.append(_Difference((position, 0), layer, text))
-    except InputError:
-        if differences:  # A killed run's trace ends in a cut-off line, and what precedes it still tells.
-            print(_headline(min(differences)), flush=True)
-        raise
+    with Progress() as progress:
+        for position, layer, one, other in _matches(*sources, unmatched):
+            compared += 1
+            if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
+                differences.append(_Difference((position, 0), layer, text))
+    if any(source.failures for source in sources):
+        # A killed run's trace ends in a cut-off line. What was read still tells, but not which layers a side lacks.
+        if differences:
+            _show(min(differences), differences)
+        if compared:
+            print(f"{len(differences)} of the {_count(compared)} that could be compared differ.")
+        return COULD_NOT_RUN
     if not differences and not any(unmatched):
         print(f"No difference in {_count(compared)} (rtol {rtol:g}, atol {atol:g}).")
         return FINE
     first = min(differences, default=None)
     summary = f"{len(differences)} of {_count(compared)} in both runs differ (rtol {rtol:g}, atol {atol:g})"
-    for side, path in enumerate((a, b)):
+    for side, path in enumerate(source.path for source in sources):
         lone = [_Difference((at, side), layer, f"only in {path}") for layer, (at, _) in unmatched[side].items()]
         summary += f"; {len(lone)} only in {path}" if lone else ""
         differences += lone
-    differences.sort()
-    print(_headline(first or differences[0]), end="\n\n")
-    if len(differences) > 1:
-        print(table(("layer", "difference"), [(_label(d.layer), d.text) for d in differences[:_MOST_ROWS]], "<<"))
-        print(f"and {len(differences) - _MOST_ROWS} more\n" if len(differences) > _MOST_ROWS else "")
+    _show(first or min(differences), differences)
     print(printable(summary + "."))
     return FOUND
 
 
-def _headline(first: _Difference) -> str:
-    return printable(f"First difference: {_label(first.layer)}: {first.text}")
+def _show(first: _Difference, differences: list[_Difference]) -> None:
+    print(printable(f"First difference: {_label(first.layer)}: {first.text}"), end="\n\n")
+    if len(differences) > 1:
+        rows = [(_label(difference.layer), difference.text) for difference in sorted(differences)[:_MOST_ROWS]]
+        print(table(("layer", "difference"), rows, "<<"))
+        print(f"and {len(differences) - _MOST_ROWS} more\n" if len(differences) > _MOST_ROWS else "")
 
 
-def _matches(a: str, b: str, unmatched: _Unmatched) -> Iterator[tuple[int, _Layer, Array, Array]]:
+def _matches(a: Source, b: Source, unmatched: _Unmatched) -> Iterator[tuple[int, _Layer, Array, Array]]:
     """The layers of both runs. They are read in step, so that only those out of order wait in `unmatched`."""
     for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
         for side, (layer, entry) in ((side, found) for side, found in enumerate(pair) if found):
@@ -72,9 +82,9 @@ def _matches(a: str, b: str, unmatched: _Unmatched) -> Iterator[tuple[int, _Laye
                 yield position, layer, one(), other()
 
 
-def _layers(path: str) -> Iterator[tuple[_Layer, Entry]]:
+def _layers(source: Source) -> Iterator[tuple[_Layer, Entry]]:
     visits: Counter[str] = Counter()
-    for entry in entries_of(path):
+    for entry in source:
         visits[entry.name] += 1
         yield (entry.name, visits[entry.name]), entry
 

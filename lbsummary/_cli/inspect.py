@@ -11,8 +11,8 @@ from .._base.display import number, position_text, printable, shape_text, table
 from .._kernels import Array
 from .._stats import Measurement, Need
 from .._stats.buckets import join_bins
-from .sources import entries_of
-from .terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
+from .sources import Source, name_unread
+from .terminal import COULD_NOT_RUN, FINE, FOUND, Progress
 
 _BLOCK = 2**20
 _CELLS = 16
@@ -33,26 +33,21 @@ _HEADER = (
 
 
 def inspect(paths: Sequence[str]) -> int:
-    rows, first, errors = [], "", []
+    rows, first, sources = [], "", [Source(path) for path in paths]
     with Progress() as progress:
-        for path in paths:
-            try:
-                for name, array, _ in entries_of(path):
-                    label = path if not name else name if len(paths) == 1 else f"{path}: {name}"
-                    measured, nonfinite = _survey(array, label, progress)
-                    rows.append([label, array.type_name, shape_text(array.shape), *_cells(measured), nonfinite])
-                    if nonfinite and not first:
-                        first = f"First NaN or Inf: {nonfinite} in {printable(label)}"
-            except InputError as error:
-                errors.append(error)
+        for source in sources:
+            for name, array, _ in source:
+                label = source.path if not name else name if len(paths) == 1 else f"{source.path}: {name}"
+                measured, nonfinite = _survey(array, label, progress)
+                rows.append([label, array.type_name, shape_text(array.shape), *_cells(measured), nonfinite])
+                if nonfinite and not first:
+                    first = f"First NaN or Inf: {nonfinite} in {printable(label)}"
     if rows:
         print(table(_HEADER, rows, "<<<>>>>>>><<"))
     if first:
         print(f"\n{first}. The statistics are those of the finite values.")
-    sys.stdout.flush()
-    for failure in errors:
-        complain(failure)
-    return COULD_NOT_RUN if errors else FOUND if first else FINE
+    name_unread(sources)
+    return COULD_NOT_RUN if any(source.failures for source in sources) else FOUND if first else FINE
 
 
 def _survey(array: Array, label: str, progress: Progress) -> tuple[Measurement, str]:

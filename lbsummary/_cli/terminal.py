@@ -14,8 +14,8 @@ class InputError(Exception):
     """A file cannot be used. The message names it and the cause."""
 
 
-def complain(error: InputError) -> None:
-    print(f"lbsummary: {printable(str(error))}", file=sys.stderr)
+def complain(problem: InputError | str) -> None:
+    print(f"lbsummary: {printable(str(problem))}", file=sys.stderr)
 
 
 class Progress:
