@@ -60,7 +60,7 @@ class Summary:
         self._rank, self._world_size = transport.rank, transport.size
         self._logdir: str | None = session.logdir
         if has_writer:
-            self._session, self._recorder = session, Recorder(session, transport.rank, prefix)
+            self._session, self._recorder = session, Recorder(session, transport.rank, transport.size, prefix)
             exits.watch_over(session, self._silence)
         else:
             self._silence()

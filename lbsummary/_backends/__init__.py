@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from .._kernels import Array, resolved, together
 from .._stats import Measurement, Need
-from . import numpy, torch
+from . import jax, lists, numpy, torch
 from .interface import Backend, Shard
 
 __all__ = ["Shard", "as_array", "as_number", "local_shard", "measure", "shards_of"]
 
-_BACKENDS: tuple[Backend, ...] = (torch, numpy)  # NumPy comes last, as it takes anything.
+_BACKENDS: tuple[Backend, ...] = (torch, jax, lists, numpy)  # NumPy comes last, as it takes anything.
 
 
 def shards_of(value: object) -> Sequence[Shard]:

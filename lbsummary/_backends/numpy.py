@@ -17,7 +17,8 @@ from .._stats import Measurement, Need
 from . import torch
 from .interface import Shard
 
-_LISTS = (list, tuple, deque)
+LISTS = (list, tuple, deque)
+RAGGED = "the list is ragged: its rows differ in length"
 
 
 class HostShard(Shard):
@@ -71,7 +72,7 @@ def _is_extension_type(dtype: np.dtype[Any]) -> bool:
 
 
 def _to_ndarray(value: Any) -> NDArray[Any]:
-    if isinstance(value, _LISTS):
+    if isinstance(value, LISTS):
         return _from_nested_lists(value)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
@@ -83,7 +84,7 @@ def _mask_of(value: Any) -> NDArray[np.bool_] | None:
     """NumPy drops the masks of arrays in a list."""
     if isinstance(value, np.ndarray):
         return np.ma.getmaskarray(value) if hasattr(value, "mask") and np.ma.is_masked(value) else None
-    if not isinstance(value, _LISTS) or not any(issubclass(t, (np.ndarray, *_LISTS)) for t in set(map(type, value))):
+    if not isinstance(value, LISTS) or not any(issubclass(t, (np.ndarray, *LISTS)) for t in set(map(type, value))):
         return None
     masks = [_mask_of(item) for item in value]
     shape = next((mask.shape for mask in masks if mask is not None), None)
@@ -99,7 +100,7 @@ def _from_nested_lists(items: Sequence[Any]) -> NDArray[Any]:
     except ValueError as error:
         if "inhomogeneous" not in str(error):
             raise
-        raise ValueError("the list is ragged: its rows differ in length") from None
+        raise ValueError(RAGGED) from None
     return _from_objects(data) if data.dtype == object else data
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .base import OVERHEAD, Canvas, Key, Pixels, Plain
 from .chosen import Chosen
+from .pixels import Tile, on_one_scale
 
 
 @dataclass(slots=True)
@@ -29,16 +31,18 @@ class Gallery(Plain):
 
     wall_time: float
     most: int
-    images: tuple[tuple[tuple[int, int, int], Pixels], ...]  # Each with its rank, call and place in the batch.
+    images: tuple[
+        tuple[tuple[int, int, int], tuple[Any, ...]], ...
+    ]  # Rank, call and place in the batch; a Tile's fields.
 
     @classmethod
     def merge(cls, parts: Sequence[Gallery]) -> Gallery:
         most = min(part.most for part in parts)
-        images = sorted(image for part in parts for image in part.images)
+        images = sorted((image for part in parts for image in part.images), key=lambda image: image[0])
         return cls(parts[0].wall_time, most, tuple(images[:most]))
 
     def footprint(self) -> int:
-        return OVERHEAD + sum(len(pixels[3]) for _, pixels in self.images)
+        return OVERHEAD + sum(Tile(*fields).footprint() for _, fields in self.images)
 
     def render(self, _key: Key, canvas: Canvas) -> None:
-        canvas.picture("", [pixels for _, pixels in self.images], "PNG")
+        canvas.picture("", on_one_scale([Tile(*fields) for _, fields in self.images]), "PNG")

@@ -1,8 +1,11 @@
 """From a user's tensor to 8-bit pixels."""
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._backends import measure
 from .._kernels import Array
@@ -41,34 +44,114 @@ def check_size(shape: tuple[int, ...], layout: str) -> None:
         raise ValueError(f"shape {shape} has {pixels:,} pixels; the limit for one call is {MOST_PIXELS:,} (64 Mi)")
 
 
-def to_pixels(array: Array, layout: str, value_range: ValueRange | None, *, stretch: bool = False) -> list[Pixels]:
-    """NaN and masked elements become black. `stretch` uses the full brightness whatever the values are."""
-    low, high = value_range or _choose_range(array, stretch)
+class Scale(NamedTuple):
+    """How one call's values became pixels."""
+
+    shown: ValueRange  # The values of black and of white.
+    held: ValueRange  # The least finite value and the greatest.
+    stretched: bool
+
+
+class Tile(NamedTuple):
+    """One image of a gallery, with what it takes to put it on another scale."""
+
+    pixels: Pixels
+    scale: tuple[Any, ...] = ()  # The fields of a Scale. Without one, the pixels are final.
+    detail: bytes = b""  # Where the values fill little of their scale: the image stretched over them.
+    fixed: bytes = b""  # A bit for each element that is not finite or is masked, if there are any.
+
+    def footprint(self) -> int:
+        return len(self.pixels[3]) + len(self.detail) + len(self.fixed)
+
+
+def stretched_pixels(array: Array, layout: str) -> list[Pixels]:
+    """With the full brightness, whatever the values are."""
+    moments, natural = measure(array, Need.RANGE).moments, _natural_range(array)
+    held = (float(moments.least), float(moments.greatest)) if moments.finite else (0.0, 1.0)
+    flat = held[0] == held[1] and natural[0] <= held[0] <= natural[1]
+    return [_packed(image) for image in _images(_levels(array, natural if flat else held), layout)]
+
+
+def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: ValueRange | None = None) -> list[Tile]:
+    """NaN and masked elements become black. `look` is the scale of an image that has one of its own."""
+    moments = None if value_range else measure(array, Need.RANGE).moments
+    if moments is None or not moments.finite:
+        return [Tile(_packed(image)) for image in _images(_levels(array, value_range or (0.0, 1.0)), layout)]
+    held, natural = look or (float(moments.least), float(moments.greatest)), _natural_range(array)
+    stretched = held[0] < 0 or held[1] > natural[1]
+    scale = Scale(held if stretched else natural, held, stretched)
+    tiles = [Tile(_packed(image), tuple(scale)) for image in _images(_levels(array, scale.shown), layout)]
+    # A dim image has few levels, which would show as bands if a shared scale brightened it.
+    if not stretched and "float" in array.type_name and held[1] - held[0] < 0.5:
+        details = _images(_levels(array, held), layout)
+        tiles = [tile._replace(detail=image.tobytes()) for tile, image in zip(tiles, details, strict=True)]
+    if moments.nonfinite or array.mask is not None:
+        fixed = ~np.isfinite(array.widen()) | (False if array.mask is None else array.mask)
+        marks = _images(fixed, layout)
+        tiles = [tile._replace(fixed=np.packbits(mark).tobytes()) for tile, mark in zip(tiles, marks, strict=True)]
+    return tiles
+
+
+def on_one_scale(tiles: Sequence[Tile]) -> list[Pixels]:
+    """If any tile was stretched, all are, over the values of all. Each pixel is then within one level of exact."""
+    scales = [Scale(*tile.scale) for tile in tiles if tile.scale]
+    if not any(scale.stretched for scale in scales):
+        return [tile.pixels for tile in tiles]
+    shared = min(scale.held[0] for scale in scales), max(scale.held[1] for scale in scales)
+    return [_rescaled(tile, shared) if tile.scale else tile.pixels for tile in tiles]
+
+
+def _rescaled(tile: Tile, shared: ValueRange) -> Pixels:
+    scale, (height, width, channels, data) = Scale(*tile.scale), tile.pixels
+    if scale.shown == shared:
+        return tile.pixels
+    # The clip keeps a tiny shared range from turning the ends of a wide scale into Inf.
+    low, high = _shares(np.array(scale.held if tile.detail else scale.shown), shared).clip(-1e300, 1e300)
+    table = _rounded(np.linspace(low, high, 256))
+    levels = table[np.frombuffer(tile.detail or data, np.uint8)]
+    if tile.fixed:
+        fixed = np.unpackbits(np.frombuffer(tile.fixed, np.uint8), count=len(levels)).view(bool)
+        levels[fixed] = np.frombuffer(data, np.uint8)[fixed]
+    return height, width, channels, levels.tobytes()
+
+
+def _natural_range(array: Array) -> ValueRange:
+    return 0.0, 255.0 if "int" in array.type_name else 1.0
+
+
+def _levels(array: Array, shown: ValueRange) -> NDArray[np.uint8]:
     flat = np.empty(array.data.size, np.uint8)
     start = 0
-    # In halves, as the width of a float64 range may overflow.
-    scale = 0.5 if math.isinf(high - low) else 1.0
-    width = high * scale - low * scale or 1.0
-    with np.errstate(all="ignore"):
-        for block in array.in_order(_BLOCK):
-            shares = (block.astype(np.float64) * scale - low * scale) / width
-            flat[start : start + len(block)] = np.rint(np.fmin(np.fmax(shares, 0.0), 1.0) * 255)
-            start += len(block)
-    pixels = flat.reshape(array.shape)
+    for block in array.in_order(_BLOCK):
+        flat[start : start + len(block)] = _rounded(_shares(block, shown))
+        start += len(block)
+    levels = flat.reshape(array.shape)
     if array.mask is not None:
-        pixels[array.mask] = 0
+        levels[array.mask] = 0
+    return levels
+
+
+def _shares(values: NDArray[Any], shown: ValueRange) -> NDArray[np.float64]:
+    """0 for black and 1 for white."""
+    low, high = shown
+    factor = 0.5 if math.isinf(high - low) else 1.0  # In halves, as the width of a float64 range may overflow.
+    with np.errstate(all="ignore"):
+        return (values.astype(np.float64) * factor - low * factor) / (high * factor - low * factor or 1.0)
+
+
+def _rounded(shares: NDArray[np.float64]) -> NDArray[np.uint8]:
+    with np.errstate(all="ignore"):
+        levels: NDArray[np.uint8] = np.rint(np.fmin(np.fmax(shares, 0.0), 1.0) * 255).astype(np.uint8)
+    return levels
+
+
+def _images(elements: NDArray[Any], layout: str) -> NDArray[Any]:
+    """The same in the layout NHWC."""
     missing = [axis for axis in "NC" if axis not in layout]
     axes = layout + "".join(missing)
-    batch = pixels.reshape(pixels.shape + (1,) * len(missing)).transpose([axes.index(axis) for axis in "NHWC"])
-    return [(*image.shape, image.tobytes()) for image in batch]
+    return elements.reshape(elements.shape + (1,) * len(missing)).transpose([axes.index(axis) for axis in "NHWC"])
 
 
-def _choose_range(array: Array, stretch: bool) -> ValueRange:
-    moments = measure(array, Need.RANGE).moments
-    if not moments.finite:
-        return 0.0, 1.0
-    natural = 255.0 if "int" in array.type_name else 1.0
-    fits = moments.least >= 0 and moments.greatest <= natural
-    if fits and (not stretch or moments.least == moments.greatest):
-        return 0.0, natural
-    return float(moments.least), float(moments.greatest)
+def _packed(image: NDArray[np.uint8]) -> Pixels:
+    height, width, channels = image.shape
+    return height, width, channels, image.tobytes()

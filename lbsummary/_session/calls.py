@@ -13,7 +13,7 @@ from .._records.scalars import Scalar, Total
 from .._records.tensors import need_of, tolerance_of
 from .._records.text import Text
 from .._stats import Measurement, Moments, Need
-from . import arguments
+from . import arguments, pillow
 from .recorder import Recorder
 
 
@@ -24,7 +24,7 @@ def tensor(recorder: Recorder, tag: Any, call: str, value: Any, step: Any, repli
         recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor))
         return
     for shard in shards_of(value):
-        measured = _weighted(shard.measure(need) if shard.owned else Measurement(), factor)
+        measured = _weighted(shard.measure(need) if _counts(recorder, shard) else Measurement(), factor)
         if replicated:
             recorder.measured(key._replace(piece=shard.position), measured, tolerance_of(shard.type_name))
         else:
@@ -42,7 +42,7 @@ def scalar_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
 
 def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("sum", tag, step), time.time()
-    if not (type(value) in (float, int) or any(shard.owned for shard in shards_of(value))):
+    if not (type(value) in (float, int) or any(_counts(recorder, shard) for shard in shards_of(value))):
         value = 0
     recorder.add(key, then(_number(value), lambda number: Total.of_number(now, number, recorder.rank)))
 
@@ -59,13 +59,13 @@ def image(recorder: Recorder, tag: Any, img_format: Any, value: Any, dims: Any, 
     if shape[0] not in (1, 3, 4):
         raise ValueError(f"dims {shape} must be (channels, height, width), with 1, 3 or 4 channels")
     pixels.check_size(shape, "CHW")
-    shard = local_shard(value)
+    shard = local_shard(pillow.planes(value, shape) if pillow.is_image(value) else value)
     if math.prod(shard.shape) != math.prod(shape):
         raise ValueError(f"an image of shape {shard.shape} does not fit dims {shape}")
 
     def to_record(array: Array) -> Record:
         planes = array.view(lambda data: data.reshape(shape))
-        return Picture(now, priority, pixels.to_pixels(planes, "CHW", None, stretch=True)[0], encoding)
+        return Picture(now, priority, pixels.stretched_pixels(planes, "CHW")[0], encoding)
 
     recorder.add(key, then(shard.on_host(), to_record))
 
@@ -73,8 +73,9 @@ def image(recorder: Recorder, tag: Any, img_format: Any, value: Any, dims: Any, 
 def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, value_range: Any, limit: Any) -> None:
     key, now, (rank, countdown) = recorder.key("images", tag, step), time.time(), recorder.priority()
     most, ends = arguments.whole_number(limit, "max_images", 1), arguments.value_range_of(value_range)
+    value, layout, look = pillow.as_it_looks(value, layout)
     shard = local_shard(value)
-    if 0 in shard.shape or not shard.owned:
+    if 0 in shard.shape or not _counts(recorder, shard):
         recorder.add(key, Gallery(now, most, ()))
         return
     axes = pixels.resolve_layout(shard.shape, layout)
@@ -82,10 +83,15 @@ def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, va
     pixels.check_size(shard.shape, axes)
 
     def to_record(array: Array) -> Record:
-        batch = pixels.to_pixels(array, axes, ends)
-        return Gallery(now, most, tuple(((rank, -countdown, index), one) for index, one in enumerate(batch)))
+        batch = pixels.to_tiles(array, axes, ends, look)
+        return Gallery(now, most, tuple(((rank, -countdown, index), tuple(one)) for index, one in enumerate(batch)))
 
     recorder.add(key, then(shard.on_host(), to_record))
+
+
+def _counts(recorder: Recorder, shard: Shard) -> bool:
+    """A copy is left to the rank that owns it, but a Summary of one process has no other rank to leave it to."""
+    return shard.owned or (recorder.size == 1 and 0 not in shard.shape)
 
 
 def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:

@@ -19,8 +19,8 @@ _MOST_CHECKED_TAGS = 2**16
 class Recorder:
     """What the public calls, `watch` and other clients record through."""
 
-    def __init__(self, session: Session, rank: int, prefix: str) -> None:
-        self.rank, self.prefix = rank, prefix
+    def __init__(self, session: Session, rank: int, size: int, prefix: str) -> None:
+        self.rank, self.size, self.prefix = rank, size, prefix
         self.notices = session.notices
         self.add = session.pending.add
         self._session = session
