@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import. `make test-gpu` sets it to 0.
 pytest.register_assert_rewrite("launching", "reading")
 
 from lbsummary import Summary  # noqa: E402

@@ -41,7 +41,7 @@ def test_imports_point_down():
 
 def test_only_the_seams_import_a_framework():
     allowed = {
-        "torch": ("torch/", "_backends/torch", "_kernels/t", "_kernels/screen", "_transport/", "_cli/doctor"),
+        "torch": ("torch/", "_backends/torch", "_kernels/t", "_kernels/s", "_transport/", "_cli/doctor"),
         "numba": "_kernels/numba/",
     }
     for path in (ROOT / "lbsummary").rglob("*.py"):
