@@ -8,17 +8,20 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import SummaryError
+from .._base.notices import Notices
 from .array import Array
 from .host import SMALL, HostKernel
-from .interface import Kernel
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .torch import TorchKernel
+    from .triton import TritonKernel
+
 VARIABLE = "LBSUMMARY_KERNEL"
 # Each kernel's class, in the module of the kernel's name.
 _FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
-_FOR_TENSORS = {"torch": "TorchKernel"}
+_FOR_TENSORS = {"torch": "TorchKernel", "triton": "TritonKernel"}
 _HOST_DEVICES = ("cpu", "mps")  # MPS has no float64, so its tensors are measured on the host.
 
 
@@ -41,13 +44,29 @@ def kernel_for_array(array: Array) -> HostKernel:
     return kernel
 
 
-def kernel_for_tensor(tensor: Tensor) -> Kernel[Tensor] | None:
+def kernel_for_tensor(tensor: Tensor) -> TorchKernel | TritonKernel | None:
     """None for a tensor that is to be measured on the host."""
     name = forced_kernel()
     if name in _FOR_ARRAYS or (not name and tensor.device.type in _HOST_DEVICES):
         return None
-    kernel: Kernel[Tensor] = _load(name or "torch")
+    kernel: TorchKernel | TritonKernel = _load(name or _best_for(tensor.device.type))
+    if name == "triton" and tensor.device.type != (takes := _load(name).device_type):
+        raise SummaryError(
+            f"{VARIABLE}=triton takes only {takes} tensors here, and this one is on {tensor.device}. It takes CPU "
+            f"tensors if TRITON_INTERPRET=1 is set before Python starts, and else CUDA tensors. Unset {VARIABLE} to "
+            "measure each tensor where it is"
+        )
     return kernel
+
+
+def warn_of_fallback(cause: str) -> None:
+    """Printed where warnings are errors, as raising it would lose the record that is being made."""
+    notices = Notices()
+    with notices.delivered(may_raise=False):
+        notices.warn(
+            f"the Triton kernel cannot be used ({cause.strip()[:500]}). Torch's own operations measure GPU tensors "
+            f"instead, with the same results but more slowly. {VARIABLE}=torch chooses them without this warning"
+        )
 
 
 def host_kernel_status() -> tuple[str, str]:
@@ -56,6 +75,16 @@ def host_kernel_status() -> tuple[str, str]:
         return "numpy", f"{VARIABLE}=numpy"
     cause = _load("numba")
     return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+
+
+@functools.cache
+def _best_for(device_type: str) -> str:
+    if device_type != "cuda":  # ROCm's devices are "cuda" too.
+        return "torch"
+    if isinstance(triton := _load("triton"), str):
+        warn_of_fallback(triton)
+        return "torch"
+    return "triton" if triton.device_type == device_type else "torch"  # The interpreter cannot read a GPU's memory.
 
 
 @functools.cache

@@ -8,43 +8,62 @@ from torch import Tensor
 
 from .choice import kernel_for_tensor
 from .interface import Soon, then, together
-from .torch import hold
+from .streams import Queue, current_queue
+from .torch import Flaw, flaws_between, hold
 
 # For each tensor that is not all finite, by its number: whether -inf is all that is wrong with it.
 Flagged = dict[int, bool]
 
 
 class Screen:
-    """Keeps only each tensor's least and greatest value, on its device. It is not thread-safe."""
+    """Keeps only a number or two for each tensor, on its device. It is not thread-safe."""
 
     def __init__(self) -> None:
-        self._by_device: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+        self._batches: list[tuple[list[int], Soon[list[int]]]] = []
+        # The tensors that came alone: their numbers, and the least and greatest value of each.
+        self._singles: dict[Queue, tuple[list[int], list[Tensor]]] = {}
 
     def add(self, tensors: Sequence[Tensor], first_number: int) -> None:
         """Look at plain, dense, non-empty tensors of real floats as they are now. They are numbered consecutively."""
+        alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         for number, tensor in enumerate(tensors, first_number):
             if not tensor.is_contiguous():  # The order does not matter, and a transposed tensor would be copied.
                 tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-            if tensor.element_size() == 1:
-                tensor = tensor.float()
-            # On the host the result can be read at once, so a sum, which is three times quicker, clears most tensors.
-            if not (tensor.is_cpu and kernel_for_tensor(tensor) is None and math.isfinite(tensor.sum())):
-                numbers, extremes = self._by_device.setdefault(tensor.device, ([], []))
-                numbers.append(number)
-                extremes.extend(torch.aminmax(tensor))
+            if len(tensors) > 1 and tensor.is_contiguous() and tensor.element_size() > 1:
+                alike.setdefault((tensor.device, tensor.dtype), {})[number] = tensor
+            else:
+                self._add_single(number, tensor)
+        for by_number in alike.values():
+            batch = list(by_number.values())
+            if (kernel := kernel_for_tensor(batch[0])) is not None:
+                self._batches.append((list(by_number), kernel.screen(batch)))
+            else:
+                for number, tensor in by_number.items():
+                    self._add_single(number, tensor)
 
     def take(self) -> Soon[Flagged]:
         """The result for the tensors that were added since the last call."""
-        by_device, self._by_device = self._by_device.values(), {}
-        numbers = [number for of_device, _ in by_device for number in of_device]
-        stacks = [torch.stack(extremes) for _, extremes in by_device]
+        batches, singles, self._batches, self._singles = self._batches, self._singles, [], {}
+        for queue, (numbers, extremes) in singles.items():
+            with queue.entered():  # Only on their own stream are they sure to be computed before they are read.
+                stack = torch.stack(extremes).view(-1, 2)
+                ends: Soon[Tensor] = stack if kernel_for_tensor(stack) is None else hold(stack)
+            batches.append((numbers, then(ends, lambda pairs: flaws_between(pairs.tolist()))))
+        all_numbers = [number for numbers, _ in batches for number in numbers]
 
-        def flagged(fetched: Sequence[Tensor]) -> Flagged:
-            ends = [pair for stack in fetched for pair in stack.view(-1, 2).tolist()]
-            return {
-                number: greatest < math.inf
-                for number, (least, greatest) in zip(numbers, ends, strict=True)
-                if not (math.isfinite(least) and math.isfinite(greatest))
-            }
+        def flagged(fetched: Sequence[list[int]]) -> Flagged:
+            flaws = zip(all_numbers, (flaw for of_batch in fetched for flaw in of_batch), strict=True)
+            return {number: flaw == Flaw.NEGATIVE_INF for number, flaw in flaws if flaw}
 
-        return then(together([stack if kernel_for_tensor(stack) is None else hold(stack) for stack in stacks]), flagged)
+        return then(together([flaws for _, flaws in batches]), flagged)
+
+    def _add_single(self, number: int, tensor: Tensor) -> None:
+        queue = current_queue(tensor.device)
+        if tensor.element_size() == 1:
+            tensor = tensor.float()
+        # On the host the result can be read at once, so a sum, which is three times quicker, clears most tensors.
+        if not (tensor.is_cpu and kernel_for_tensor(tensor) is None and math.isfinite(tensor.sum())):
+            ends = torch.aminmax(tensor)
+            numbers, extremes = self._singles.setdefault(queue, ([], []))
+            numbers.append(number)
+            extremes.extend(ends)

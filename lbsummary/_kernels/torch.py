@@ -3,17 +3,30 @@
 No shape here depends on the data and no value is read, so nothing waits for the device until the result is fetched.
 """
 
-from collections.abc import Iterator
+import enum
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._stats import MOST_BINS, Histogram, Measurement, Moments, Need
 from .._stats.keys import MAGNITUDE_BITS, reordered
 from .interface import Later, Soon
+from .streams import current_queue
+from .transfer import is_plain, post
 
 _BLOCK = 2**21  # Bounds the scratch memory, at about 100 bytes an element.
 _EXPONENT_BITS = 0x7FF << 52
+
+
+class Flaw(enum.IntEnum):
+    """The worst that is wrong with a tensor."""
+
+    NONE = 0
+    NEGATIVE_INF = 1  # Which may be an attention mask.
+    NAN_OR_INF = 2
 
 
 class TorchKernel:
@@ -22,25 +35,42 @@ class TorchKernel:
     name = "torch"
 
     def measure(self, tensor: Tensor, need: Need) -> Soon[Measurement]:
+        current_queue(tensor.device)  # Refuses a graph capture before anything is queued.
         return _start_measuring(tensor, need)
+
+    def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
+        """The Flaw of each of these float tensors, which share their device and type, and are not empty."""
+        current_queue(tensors[0].device)
+        # Torch has no multi-tensor minimum. The greatest magnitude tells as well whether all is finite.
+        peaks, greatest = torch._foreach_norm(list(tensors), math.inf), torch._foreach_max(list(tensors))
+        ends = hold(torch.stack([*peaks, *greatest]).view(2, -1))
+        return Later(lambda: flaws_between(zip(*ends.fetch().tolist(), strict=True)), ends.size)
+
+
+def flaws_between(ends: Iterable[Sequence[float]]) -> list[int]:
+    """From each tensor's least value, or its greatest magnitude, and its greatest value. NaN must carry into both."""
+    return [
+        Flaw.NAN_OR_INF if not greatest < math.inf else Flaw.NONE if math.isfinite(other) else Flaw.NEGATIVE_INF
+        for other, greatest in ends
+    ]
 
 
 def hold(tensor: Tensor) -> Later[Tensor]:
     """Keep a tensor's present values on its device, and bring them to the host when they are asked for."""
-    kept = tensor.clone()
+    queue, dtype, shape = current_queue(tensor.device), tensor.dtype, tensor.shape
+    kept = tensor.to_dense().clone(memory_format=torch.contiguous_format)
+    if not is_plain(kept):
+        return Later(lambda: _after_all_work(kept).cpu(), kept.numel() * kept.element_size())
+    posted = post(kept, queue)
+    return Later(lambda: torch.from_numpy(posted.fetch()).view(dtype).view(shape), posted.size)
 
-    def fetch() -> Tensor:
-        _wait_for(kept.device)
-        return kept.cpu()
 
-    return Later(fetch, kept.numel() * kept.element_size())
-
-
-def _wait_for(device: torch.device) -> None:
+def _after_all_work(tensor: Tensor) -> Tensor:
     """A copy to the host waits only for the current stream, and the work may have been queued on another."""
-    synchronize = getattr(getattr(torch, device.type, None), "synchronize", None)
-    if synchronize is not None:
-        synchronize(device)
+    synchronize = getattr(getattr(torch, tensor.device.type, None), "synchronize", None)
+    if synchronize is not None and tensor.numel():
+        synchronize(tensor.device)
+    return tensor
 
 
 def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
@@ -55,19 +85,20 @@ def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
             tally.add(values, finite, least)
     if not rows:
         return Measurement()
-    device, table = tensor.device, torch.stack(rows)
-    counted = None if tally is None else torch.cat((tally.shift[None], tally.keys, tally.counts))
+    fields, length = len(rows[0]), len(rows[0]) * len(rows)
+    counted = () if tally is None else (tally.shift[None], tally.keys, tally.counts)
 
-    def fetch() -> Measurement:
-        _wait_for(device)
+    def read(result: Tensor) -> Measurement:
+        words = result.numpy()
+        table = words[:length].view(np.float64).reshape(-1, fields)
         moments = Measurement.merge([Measurement(_moments_of(row)) for row in table.tolist()]).moments
-        if counted is None:
+        if need < Need.HISTOGRAM:
             return Measurement(moments)
-        numbers = counted.cpu().numpy()
-        shift, (keys, counts) = int(numbers[0]), numbers[1:].reshape(2, -1)
+        shift, (keys, counts) = int(words[length]), words[length + 1 :].reshape(2, -1)
         return Measurement(moments, Histogram(shift, keys[counts > 0] >> shift, counts[counts > 0]))
 
-    return Later(fetch, table.nbytes + (0 if counted is None else counted.nbytes))
+    held = hold(torch.cat((torch.cat(rows).view(torch.int64), *counted)))
+    return Later(lambda: read(held.fetch()), held.size)
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
@@ -85,10 +116,12 @@ def _moments_row(block: Tensor, values: Tensor, finite: Tensor, least: Tensor, n
     origin = offset = spread = zeros = torch.zeros_like(least)
     factor = torch.ones_like(least)
     if need >= Need.MOMENTS:
-        if block.dtype == torch.int64:  # Split into upper and lower bits, each of which float64 holds exactly.
-            upper = (block >> 11 << 11).to(torch.float64)
+        if block.element_size() == 8 and not block.is_floating_point():
+            # Split into upper and lower bits, each of which float64 holds exactly. Torch has no arithmetic for uint64.
+            bits = block.view(torch.int64)
+            upper = (bits >> 11 << 11).view(block.dtype).to(torch.float64)
             origin = upper.amin()
-            deviations = (upper - origin) + (block & 0x7FF)
+            deviations = (upper - origin) + (bits & 0x7FF)
         else:  # A power of two that keeps squares within range.
             peak = torch.maximum(greatest, -least).clamp(2.0**-1022, 2.0**1023)
             factor = (peak.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)

@@ -1,0 +1,208 @@
+"""What waits for what on a GPU, with CPU tensors and a stand-in for CUDA's streams and events."""
+
+import contextlib
+import gc
+import math
+import threading
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lbsummary import SummaryWarning
+from lbsummary._kernels import choice, resolved, streams, transfer
+from lbsummary._kernels.screen import Screen
+from lbsummary._kernels.torch import TorchKernel, hold
+from lbsummary._stats import Need
+
+
+class FakeCuda:
+    """Streams are names. No event passes until it is waited for, or until `is_idle` is set."""
+
+    def __init__(self):
+        self.log, self.events = [], []
+        self.is_capturing = self.is_idle = False
+        self._thread = threading.local()
+
+    def current_stream(self, _device=None):
+        return getattr(self._thread, "stream", "default")
+
+    @contextlib.contextmanager
+    def stream(self, name):
+        before, self._thread.stream = self.current_stream(), name
+        try:
+            yield
+        finally:
+            self._thread.stream = before
+
+    def device(self, _device):
+        return contextlib.nullcontext()
+
+    def is_current_stream_capturing(self):
+        return self.is_capturing
+
+    def Stream(self, _device, priority):
+        return "side"
+
+    def Event(self, blocking):
+        event = SimpleNamespace(query=lambda: self.is_idle)
+
+        def record(stream):
+            place = (stream, self.events.count(stream))
+            self.events.append(stream)
+            event.synchronize = lambda: self.log.append(("wait", *place))
+
+        event.record = record
+        return event
+
+
+@pytest.fixture
+def cuda(monkeypatch, accelerator):
+    fake = FakeCuda()
+    monkeypatch.setattr(streams, "has_streams", lambda _: True)
+    monkeypatch.setattr(streams, "_side_queue", streams._side_queue.__wrapped__)
+    monkeypatch.setattr(transfer, "_outboxes", {})
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+
+    def cat(parts):
+        fake.log.append(("join", fake.current_stream(), len(parts)))
+        return torch.cat(parts)
+
+    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=fake, cat=cat))
+    return fake
+
+
+@pytest.fixture
+def interpreted():
+    launch = pytest.importorskip("lbsummary._kernels.triton.launch")
+    if not launch.INTERPRETED:
+        pytest.skip("needs TRITON_INTERPRET=1")
+    return choice._load.__wrapped__("triton")
+
+
+def test_the_first_fetch_waits_for_each_streams_last_event_and_copies_once(cuda):
+    tensors = [torch.tensor([True, False, True]), torch.tensor(2.5).double(), torch.arange(6).view(2, 3).T.bfloat16()]
+    held = [hold(tensor) for tensor in tensors[:2]]
+    with cuda.stream("other"):
+        held.append(hold(tensors[2]))
+    assert cuda.log == []
+    thread = threading.Thread(target=held[0].fetch)
+    thread.start()
+    thread.join()
+    for later, tensor in zip(held * 2, tensors * 2, strict=True):
+        assert torch.equal(later.fetch(), tensor) and later.fetch().data_ptr() % tensor.element_size() == 0
+    assert cuda.log == [("wait", "default", 1), ("wait", "other", 0), ("join", "side", 3), ("wait", "side", 0)]
+
+
+def test_a_flush_makes_one_copy(cuda, summary, written):
+    for step in range(5):
+        summary.reduce_stats("weights", torch.arange(9.0) * step, step)
+        summary.reduce_scalar("loss", torch.tensor(step / 2), step)
+    assert cuda.log == []
+    summary.flush()
+    assert cuda.log == [("wait", "default", 9), ("join", "side", 10), ("wait", "side", 0)]
+    assert [value for _, value in written().series("weights/max")] == [0, 8, 16, 24, 32]
+
+
+def test_a_result_that_is_dropped_frees_its_memory(cuda):
+    kept, dropped = hold(torch.ones(3)), hold(torch.ones(3))
+    content = weakref.ref(transfer._outboxes[torch.device("cpu")].waiting[1]().content)
+    gc.disable()
+    try:
+        del dropped
+        assert content() is None
+    finally:
+        gc.enable()
+    assert kept.fetch().tolist() == [1, 1, 1] and ("join", "side", 1) in cuda.log
+
+
+def test_an_interrupted_copy_loses_nothing(cuda, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    held = [hold(torch.tensor(number)) for number in range(3)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(transfer, "joined_on_host", interrupt)
+        held[0].fetch()
+    assert [later.fetch().item() for later in held] == [0, 1, 2]
+
+
+def test_recording_goes_on_while_a_fetch_waits(cuda, monkeypatch):
+    first, meanwhile, join = hold(torch.tensor(1)), [], transfer.joined_on_host
+
+    def record_and_join(parts):
+        thread = threading.Thread(target=lambda: meanwhile.append(hold(torch.tensor(2))), daemon=True)
+        thread.start()
+        thread.join(30)
+        return join(parts)
+
+    monkeypatch.setattr(transfer, "joined_on_host", record_and_join)
+    assert first.fetch().item() == 1 and meanwhile[0].fetch().item() == 2
+
+
+def test_graph_capture_is_refused(cuda, summary):
+    cuda.is_capturing = True
+    for call in (summary.reduce_stats, summary.reduce_scalar):
+        with pytest.raises(ValueError, match=r"tag 'x': .* during CUDA graph capture"):
+            call("x", torch.ones(1), 0)
+    for count in (1, 2):
+        with pytest.raises(ValueError, match="graph capture"):
+            Screen().add([torch.ones(3)] * count, 0)
+    assert cuda.events == []
+
+
+def test_a_refusal_is_no_fault_of_the_triton_kernel(cuda, interpreted):
+    cuda.is_capturing = True
+    with pytest.raises(ValueError, match="graph capture"):
+        interpreted.measure(torch.ones(9000), Need.MOMENTS)
+    assert cuda.events == [] and not interpreted._has_failed
+
+
+def test_a_screen_gathers_on_the_streams_that_computed(cuda):
+    screen = Screen()
+    screen.add([torch.tensor([-math.inf])], 0)
+    with cuda.stream("backward"):
+        screen.add([torch.tensor([math.nan])], 1)
+    with cuda.stream("third"):
+        flagged = screen.take()
+    assert cuda.events == ["default", "backward"] and resolved(flagged) == {0: True, 1: False}
+
+
+def test_the_portable_kernel_measures_until_the_trial_has_passed(cuda, interpreted, monkeypatch):
+    def unlogged(expected):
+        """The sample's expected result is computed on the CPU, which here passes for the GPU."""
+        with monkeypatch.context() as patch:
+            patch.setattr(cuda, "log", [])
+            return resolved(expected)
+
+    portable, tensor = [], torch.arange(9000.0).half()
+    monkeypatch.setattr(interpreted._portable, "measure", lambda *given: portable.append(given))
+    monkeypatch.setattr("lbsummary._kernels.triton.trials.resolved", unlogged)
+    for _ in range(2):
+        interpreted.measure(tensor, Need.MOMENTS)
+    assert len(portable) == 2
+    cuda.is_idle = True
+    later = interpreted.measure(tensor, Need.MOMENTS)
+    assert len(portable) == 2 and cuda.log == []
+    assert later.fetch().moments.center == pytest.approx(
+        resolved(TorchKernel().measure(tensor, Need.MOMENTS)).moments.center
+    )
+
+
+def test_two_streams_never_share_scratch_memory(cuda, interpreted):
+    cuda.is_idle, used = True, []
+    for name in ("default", "default", "other", "default"):
+        with cuda.stream(name):
+            interpreted.measure(torch.ones(9000).half(), Need.MOMENTS)
+        used.append(interpreted._idle_scratch[torch.device("cpu")][1])
+    assert used[0] is used[1] and used[2] is not used[1] and used[3] is not used[2]
+
+
+def test_a_gpu_gets_triton_or_else_a_warning(monkeypatch):
+    best_for = choice._best_for.__wrapped__
+    monkeypatch.setattr(choice, "_load", lambda _: SimpleNamespace(device_type="cuda"))
+    assert (best_for("cuda"), best_for("xpu")) == ("triton", "torch")
+    monkeypatch.setattr(choice, "_load", lambda _: "ModuleNotFoundError: No module named 'triton'")
+    with pytest.warns(SummaryWarning, match="No module named 'triton'"):
+        assert best_for("cuda") == "torch"
