@@ -118,7 +118,7 @@ def test_a_result_that_is_dropped_frees_its_memory(cuda):
 
 
 def test_an_interrupted_copy_loses_nothing(cuda, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     held = [hold(torch.tensor(number)) for number in range(3)]
@@ -131,11 +131,11 @@ def test_an_interrupted_copy_loses_nothing(cuda, monkeypatch):
 def test_recording_goes_on_while_a_fetch_waits(cuda, monkeypatch):
     first, meanwhile, join = hold(torch.tensor(1)), [], transfer.joined_on_host
 
-    def record_and_join(parts):
+    def record_and_join(*given):
         thread = threading.Thread(target=lambda: meanwhile.append(hold(torch.tensor(2))), daemon=True)
         thread.start()
         thread.join(30)
-        return join(parts)
+        return join(*given)
 
     monkeypatch.setattr(transfer, "joined_on_host", record_and_join)
     assert first.fetch().item() == 1 and meanwhile[0].fetch().item() == 2

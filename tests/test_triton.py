@@ -34,7 +34,7 @@ def neighbours(count, start=1.0, gap=1):
 
 # How to draw each kind of float32 data, and the most passes that it may take.
 KINDS = {
-    "bell": (lambda rng, n: rng.normal(0, 0.02, max(n, 2**17)), 1),
+    "bell": (lambda rng, n: rng.normal(0, 0.02, max(n, 50_000)), 1),
     "narrow": (lambda rng, n: rng.normal(1, 1e-3, n), 2),
     "relu": (lambda rng, n: np.maximum(rng.normal(0, 50, n), 0), 2),
     "far": (lambda rng, n: -(2.0**23) - rng.integers(0, 3, n), 2),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,12 +74,14 @@ def has_streams(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_initialized()  # A fake tensor may name a GPU that is not there.
 
 
-def joined_on_host(parts: Sequence[Tensor]) -> Tensor:
-    """Finished vectors, end to end, in one copy. It has its own stream, so it does not wait behind training."""
+def joined_on_host(parts: Sequence[Tensor], events: Iterable[Any]) -> Tensor:
+    """Vectors that are finished after `events`, end to end, in one copy. Its own stream lets it pass later work."""
     queue = _side_queue(parts[0].device)
-    with queue.entered():
+    with queue.entered():  # Also for the waits: a new thread is on GPU 0, where CUDA could take memory for a context.
+        for event in events:
+            event.synchronize()
         joined, arrival = queue.download(torch.cat(list(parts)))
-    arrival.synchronize()
+        arrival.synchronize()
     return joined
 
 

@@ -88,8 +88,7 @@ def _deliver(parcels: set[_Parcel]) -> None:
     contents = {parcel: content for parcel in ordered if isinstance(content := parcel.content, Tensor)}
     if not contents:
         return
-    for event in {parcel.queue: parcel.event for parcel in by_ticket}.values():
-        event.synchronize()
-    joined, start = joined_on_host(list(contents.values())).numpy(), 0
+    last_events = {parcel.queue: parcel.event for parcel in by_ticket}.values()
+    joined, start = joined_on_host(list(contents.values()), last_events).numpy(), 0
     for parcel, content in contents.items():
         parcel.content = joined[start : (start := start + content.numel())]
