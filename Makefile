@@ -6,7 +6,7 @@ OPENMPI_VENV = .venv-openmpi
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: demo test test-openmpi test-install bench soak
+.PHONY: demo test test-gpu test-openmpi test-install bench bench-gpu soak
 
 demo: $(VENV)/demo-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
@@ -18,6 +18,10 @@ test: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-gpu: $(VENV)/dev-installed
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/test_triton.py tests/test_gpu.py
 
 test-openmpi: $(OPENMPI_VENV)/installed
 	$(OPENMPI_VENV)/bin/pytest -m mpi
@@ -31,6 +35,9 @@ bench: $(VENV)/dev-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/sharded_model.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/watch_overhead.py
+
+bench-gpu: $(VENV)/dev-installed
+	$(BIN)/python benchmarks/gpu.py
 
 soak: $(VENV)/dev-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/soak.py
