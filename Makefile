@@ -33,6 +33,7 @@ bench: $(VENV)/dev-installed
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/sharded_model.py
+	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/flushing.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/watch_overhead.py
 

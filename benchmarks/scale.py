@@ -61,7 +61,7 @@ def simulated() -> None:
         merged, received, path, depth = simulate(range(size), batches)
         with tempfile.TemporaryDirectory() as folder:
             writer = Writer(folder, None, Notices())
-            writing = seconds(lambda writer=writer, merged=merged: writer.write(merged))
+            writing = seconds(lambda writer=writer, merged=merged: (writer.add(merged), writer.commit()))
             writer.close()
         rows.append([f"{size:,}", depth, f"{received / 1e6:.1f} MB", duration(path + writing)])
     print_table("SIMULATED flush of 300 tensors.", ["Ranks", "Levels", "Bytes into rank 0", "Critical path"], rows)

@@ -21,8 +21,8 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def memory_growth(root_delay: float) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
+def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | None = None) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder, Summary(folder, flush_secs=flush_secs) as summary:
         for step in range(STEPS):
             if step == WARM_UP:
                 before = resident_mib()
@@ -32,7 +32,10 @@ def memory_growth(root_delay: float) -> list[float]:
                 summary.reduce_stats("stats", VALUES, step)
             if root_delay and comm.rank == 0:
                 time.sleep(root_delay)
-            summary.flush()
+            if not wait:
+                comm.Barrier()  # As in training, the ranks keep in step by themselves.
+            if flush_secs is None:
+                summary.flush(wait=wait)
         return comm.allgather(resident_mib() - before)
 
 
@@ -47,12 +50,17 @@ def time_for(tags: int) -> float:
 
 
 def main() -> bool:
-    growth = {"even": memory_growth(0), "rank 0 slower": memory_growth(1e-4)}
+    growth = {
+        "flush()": memory_growth(),
+        "flush(), rank 0 slower": memory_growth(1e-4),
+        "flush(wait=False)": memory_growth(1e-4, wait=False),
+        "flush_secs=0.2": memory_growth(1e-4, wait=False, flush_secs=0.2),
+    }
     times = {tags: time_for(tags) for tags in (100, 1000, 10000)}
     flat, linear = max(map(max, growth.values())) < 2, times[10000] < 15 * times[1000]
     if comm.rank == 0:
         rows = [[pace, *(f"{mib:+.1f} MiB" for mib in ranks)] for pace, ranks in growth.items()]
-        header = ["Pace", *(f"Rank {rank}" for rank in range(comm.size))]
+        header = ["Flushing", *(f"Rank {rank}" for rank in range(comm.size))]
         print_table(f"Memory from step {WARM_UP:,} to {STEPS:,}. Flat: {verdict(flat)}.", header, rows)
         print_table(
             f"Linear in the tags: {verdict(linear)}.", ["Tags", "A step"], [[n, duration(t)] for n, t in times.items()]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from ._kernels import forced_kernel
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
+from ._session.session import is_orderly
 from ._transport import open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
@@ -32,6 +33,8 @@ class Summary:
         trainer: Ranks that give the same number N reduce together, under tags that start with `modelN/`.
         resume_step: TensorBoard shows the folder's earlier runs up to the step before this one, and then this run.
         timeout: Seconds to wait for other ranks before raising RankError.
+        flush_secs: Flush in the background, this many seconds apart, so that no rank need call `flush()`. A point is
+            written once it is whole. Give it on every rank.
 
     If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
     pickle of a Summary is a dummy too.
@@ -49,13 +52,16 @@ class Summary:
         trainer: int | None = None,
         resume_step: int | None = None,
         timeout: float = 1800.0,
+        flush_secs: float | None = None,
     ) -> None:
         prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
-        timeout = arguments.seconds_of(timeout)
+        timeout = arguments.seconds_of(timeout, "timeout")
+        flush_secs = None if flush_secs is None else arguments.seconds_of(flush_secs, "flush_secs")
+        self._prefix, self._automatic = prefix, flush_secs is not None
         forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
         transport = open_transport(comm)
-        session = Session(transport, timeout)
+        session = Session(transport, timeout, flush_secs)
         has_writer = session.open(logdir, resume_step)
         self._rank, self._world_size = transport.rank, transport.size
         self._logdir: str | None = session.logdir
@@ -154,12 +160,29 @@ class Summary:
         """The lowest rank's text, shown as typed unless `markdown` is set."""
         self._recorder.call(calls.text, tag, text, step, markdown)
 
-    def flush(self) -> None:
-        """Merge all ranks' records and write them. Once this returns, they survive a `kill -9`.
+    @overload
+    def flush(self, *, wait: bool = True, read: None = None) -> None: ...
+
+    @overload
+    def flush(self, *, wait: bool = True, read: Iterable[str]) -> dict[str, float | None]: ...
+
+    def flush(self, *, wait: bool = True, read: Iterable[str] | None = None) -> dict[str, float | None] | None:
+        """Merge all ranks' records and write them. Once a waiting flush returns, they survive a `kill -9`.
+
+        With `wait=False` the flush is finished in the background, and its warnings and errors surface in a later
+        `flush()` or in `close()`. With `flush_secs`, a flush never waits for another rank; that of a single process
+        writes everything.
+
+        `read` lists scalar tags. The result has each one's last value in this flush, in float64, or None.
 
         Raises RankError if another rank has failed, or does not arrive within the timeout.
         """
-        self._session.flush()
+        if read is None:
+            self._session.flush(wait, ())
+            return None
+        tags = arguments.tags_to_read(read, wait, self._automatic)
+        values = self._session.flush(wait, [*tags, *(self._prefix + tag for tag in tags)])
+        return {tag: values.get(self._prefix + tag, values.get(tag)) for tag in tags}
 
     def close(self) -> None:
         """Flush and leave the job; the other ranks may go on. Calling it again does nothing.
@@ -174,8 +197,7 @@ class Summary:
     def __exit__(
         self, _type: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
     ) -> None:
-        orderly = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-        self._leave(None if orderly else error)
+        self._leave(None if error is None or is_orderly(error) else error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""
@@ -211,8 +233,10 @@ class DummySummary(Summary):
         trainer: int | None = None,
         resume_step: int | None = None,
         timeout: float = 1800.0,
+        flush_secs: float | None = None,
     ) -> None:
         self._rank, self._world_size = place_in(comm)
+        self._prefix, self._automatic = "", flush_secs is not None
         self._logdir = None if logdir is None else arguments.folder_of(logdir)
 
 

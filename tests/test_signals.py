@@ -1,62 +1,120 @@
 """Signal handlers that run in the middle of lbsummary's own work."""
 
 import contextlib
+import itertools
+import os
 import signal
 import sys
+import threading
 
-import numpy as np
 import pytest
-import torch
 
-from lbsummary import Summary
-from lbsummary._events import canvas
-from lbsummary._kernels import torch as device
-from lbsummary._session import pending
+from lbsummary import Summary, SummaryError
+from lbsummary._kernels import Later
+from lbsummary._records.scalars import Scalar
+from lbsummary._summary import recorder_of
 from reading import Log
 
 
-@pytest.fixture
-def interrupt(monkeypatch):
-    """Has a real signal arrive during the third call of a function."""
-
-    def arrange(module, name, handler):
-        function, calls = getattr(module, name), []
-
-        def interrupted(*arguments):
-            calls.append(name)
-            if len(calls) == 3:
-                signal.raise_signal(signal.SIGUSR1)
-            return function(*arguments)
-
-        signal.signal(signal.SIGUSR1, lambda *_: handler())
-        monkeypatch.setattr(module, name, interrupted)
-
-    yield arrange
-    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+class Alarm(Exception):
+    pass
 
 
-@pytest.mark.parametrize("status", [0, 1])
-@pytest.mark.parametrize("place", [(canvas, "join_bins"), (device, "_wait_for")], ids=["writing", "fetching"])
-def test_an_exit_during_a_flush_loses_nothing(tmp_path, interrupt, accelerator, place, status):
-    interrupt(*place, lambda: sys.exit(status))
-    with pytest.raises(SystemExit), Summary(tmp_path) as summary:
+def raise_alarm():
+    raise Alarm
+
+
+@contextlib.contextmanager
+def at_instruction(number, handler):
+    """Runs `handler` before that instruction of lbsummary's on this thread, as a signal would. Yields if it ran."""
+    counter, ran = itertools.count(), []
+
+    def trace(frame, event, _argument):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(counter) == number:
+            ran.append(True)
+            handler()
+        return trace if f"{os.sep}lbsummary{os.sep}" in frame.f_code.co_filename else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield ran
+    finally:
+        sys.settrace(earlier)
+
+
+@pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
+@pytest.mark.parametrize("action", ["raise", "record", "flush", "close"])
+def test_a_handler_at_every_instruction_of_a_call_and_a_flush(tmp_path, action):
+    for number in itertools.count():
+        with Summary(tmp_path / str(number)) as summary:
+            handler = {
+                "raise": raise_alarm,
+                "record": lambda summary=summary: summary.sum_reduce_scalar("sum", 100, 0),
+                "flush": summary.flush,
+                "close": lambda summary=summary: (summary.close(), raise_alarm()),
+            }[action]
+            summary.sum_reduce_scalar("sum", 1, 0)
+            returned = False
+            with contextlib.suppress(Alarm), at_instruction(number, handler) as ran:
+                summary.sum_reduce_scalar("sum", 10, 0)
+                returned = True
+                summary.flush()
+        if not ran:
+            break
+        total = sum(value for _, value in Log(summary.logdir).series("sum")) - 100 * (action == "record")
+        assert total == 11 or (total == 1 and not returned), number
+    assert number > 100
+
+
+@pytest.mark.parametrize("error", [Alarm(), SystemExit(0), SystemExit(1)], ids=repr)
+@pytest.mark.parametrize("place", ["writing", "fetching"])
+def test_a_handlers_exception_reaches_the_caller_and_loses_nothing(tmp_path, monkeypatch, place, error):
+    handled, pwrite = threading.Event(), os.pwrite
+
+    def handler(*_):
+        handled.set()
+        raise error
+
+    def interrupt():
+        if not handled.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return handled.wait(30)
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    with pytest.raises(type(error)), Summary(tmp_path) as summary:
+        recorder = recorder_of(summary)
         for step in range(9):
-            summary.reduce_stats("w", torch.full((5,), step), step)
+            record = Scalar(0.0, (0, 0), step)
+            later = Later(lambda record=record: interrupt() and record, 0)
+            recorder.add(recorder.key("scalar", "s", step), later if place == "fetching" else record)
+        monkeypatch.setattr(os, "pwrite", lambda *arguments: interrupt() and pwrite(*arguments))
         summary.flush()
-    assert Log(tmp_path).series("w/mean") == [(step, step) for step in range(9)]
+    signal.signal(signal.SIGUSR1, earlier)
+    assert Log(tmp_path).series("s") == [(step, step) for step in range(9)]
 
 
-def test_a_handler_may_close_during_a_recording_call(tmp_path, interrupt):
-    summary = Summary(tmp_path)
-    interrupt(pending, "merge_records", lambda: (summary.close(), sys.exit(0)))
-    with contextlib.suppress(SystemExit):
-        for _ in range(9):
-            summary.reduce_histogram("w", np.ones(5), 0)
-    assert Log(tmp_path).histogram("w").num == 15
+def test_a_stalled_device_does_not_hold_up_an_exception(tmp_path, monkeypatch):
+    monkeypatch.setattr("lbsummary._exchange.limits.PATIENCE", 0.3)
+    thaw = threading.Event()
+    with pytest.warns(UserWarning, match="stalled device"), pytest.raises(Alarm), Summary(tmp_path) as summary:
+        recorder = recorder_of(summary)
+        recorder.add(recorder.key("scalar", "stuck", 0), Later(lambda: thaw.wait(60) and None, 0))
+        summary.reduce_scalar("s", 1, 0)
+        raise Alarm
+    thaw.set()
+    assert Log(tmp_path).tags == {"s"}
 
 
-def test_a_handler_that_records_during_a_recording_call_is_counted(summary, written, interrupt):
-    interrupt(pending, "merge_records", lambda: summary.sum_reduce_scalar("sum", 100, 0))
-    for _ in range(9):
-        summary.sum_reduce_scalar("sum", 1, 0)
-    assert written().scalar("sum") == 109
+def test_without_threads_a_waiting_flush_still_works(tmp_path, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with Summary(tmp_path) as summary:
+        summary.reduce_scalar("s", 1, 0)
+        assert summary.flush(read=["s"]) == {"s": 1}
+        with pytest.raises(SummaryError, match="no thread can be started"):
+            summary.flush(wait=False)
+    assert Log(tmp_path).series("s") == [(0, 1)]

@@ -19,6 +19,7 @@ LAYERS = [
     "__init__",
     "_summary",
     "_session",
+    "_flushing",
     "_exchange _events",
     "_transport _records",
     "_backends",

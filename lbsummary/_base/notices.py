@@ -4,43 +4,71 @@ import contextlib
 import os
 import sys
 import warnings
+from collections import deque
 from collections.abc import Hashable, Iterator
 from types import FrameType
+from typing import TypeVar
 
 from .errors import SummaryWarning
 
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_Item = TypeVar("_Item")
 
 
 class Notices:
-    """Issues SummaryWarnings that point at the user's line, each topic at most once."""
+    """Issues SummaryWarnings that point at the user's line. Any thread may call `warn`."""
 
-    def __init__(self) -> None:
+    def __init__(self, postponed: bool = False) -> None:
+        """`postponed` warnings wait for `show()`, so that those of a background thread reach the user's thread."""
+        self.postponed = postponed
         self._topics: set[Hashable] = set()
-        self._raised: list[Exception] = []
+        self._unshown: deque[str] = deque()
+        self._raised: deque[Exception] = deque()
 
     def warn(self, message: str) -> None:
-        """Shown at once. If a filter raises it instead, that is put off until the end of `delivered()`."""
-        try:
-            warnings.warn(message, SummaryWarning, stacklevel=_user_level())
-        except SummaryWarning as raised:
-            self._raised.append(raised)
+        self._unshown.append(message)
+        if not self.postponed:
+            self.show()
 
     def warn_once(self, topic: Hashable, message: str) -> None:
-        if topic not in self._topics:
-            self._topics.add(topic)
+        if self.is_new(topic):
             self.warn(message)
+
+    def is_new(self, topic: Hashable) -> bool:
+        """True the first time, after which the topic counts as warned of."""
+        new = topic not in self._topics
+        self._topics.add(topic)
+        return new
+
+    def show(self) -> None:
+        """If a filter raises a warning instead, that is put off until the end of `delivered()`."""
+        for message in drained(self._unshown):
+            try:
+                warnings.warn(message, SummaryWarning, stacklevel=_user_level())
+            except SummaryWarning as raised:
+                self._raised.append(raised)
 
     @contextlib.contextmanager
     def delivered(self, may_raise: bool = True) -> Iterator[None]:
         """Only one exception can leave the block: the warnings that have to give way to it are printed."""
         try:
             yield
-            if self._raised and may_raise:
-                raise self._raised.pop(0)
+            self.show()
+            for raised in drained(self._raised) if may_raise else ():
+                raise raised
         finally:
-            while self._raised:
-                print(f"SummaryWarning: {self._raised.pop(0)}", file=sys.stderr)
+            self.show()
+            for raised in drained(self._raised):
+                print(f"SummaryWarning: {raised}", file=sys.stderr)
+
+
+def drained(items: deque[_Item]) -> Iterator[_Item]:
+    """Each item goes to one caller, also if several threads drain at once."""
+    while items:
+        try:
+            yield items.popleft()
+        except IndexError:
+            return
 
 
 def _user_level() -> int:

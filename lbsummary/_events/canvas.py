@@ -1,7 +1,7 @@
 """Turns one record at a time into a TensorBoard event."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
@@ -28,6 +28,13 @@ class EventCanvas:
         self._event = Event()
         self._values = self._event.summary.value
         self._data_is_finite = True
+        self._asked: Collection[str] = ()
+        self._answers: dict[str, float] = {}
+
+    def watch_for(self, tags: Collection[str]) -> dict[str, float]:
+        """A dict that from now on gets the last value drawn under each of these tags, before it is cut to float32."""
+        self._asked, self._answers = tags, {}
+        return self._answers
 
     def draw(self, key: Key, record: Record, series: Series) -> bytes:
         """The record's serialised event, or nothing if it shows nothing. One that fails costs only itself."""
@@ -51,6 +58,8 @@ class EventCanvas:
     def scalar(self, suffix: str, value: float | None) -> None:
         tag = self._series[suffix]
         if value is not None:
+            if tag in self._asked:
+                self._answers[tag] = float(value)
             self._values.add(tag=tag, simple_value=self._beyond_float32(value) if abs(value) > _FLOAT32_MAX else value)
 
     def histogram(self, suffix: str, measurement: Measurement) -> None:

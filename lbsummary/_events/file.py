@@ -1,11 +1,14 @@
-"""An event file that is appended to without a thread or a buffer, and survives a full disk."""
+"""An event file that is appended to in whole records, and survives a full disk and its own deletion."""
 
+import contextlib
+import errno
+import functools
 import os
 import re
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from google_crc32c import value as crc32c
@@ -14,6 +17,7 @@ from .._base.errors import SummaryError
 from .._base.notices import Notices
 
 MOST_HELD = 2**30
+_BUFFER = 2**24
 _PREFIX = "events.out.tfevents."
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
@@ -21,30 +25,36 @@ _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 class EventFile:
     """One run's file. Bytes that the disk refuses are held, and written in order once it takes them again."""
 
-    def __init__(self, folder: str, notices: Notices) -> None:
-        os.makedirs(folder, exist_ok=True)
-        self.path, self._descriptor = _create_last(folder)
-        self._notices = notices
-        self._written = 0
-        self._held = bytearray()
+    def __init__(self, folder: str, first_event: Callable[[], bytes], notices: Notices) -> None:
+        self._folder = os.path.abspath(folder)  # The program may change its working folder.
+        self._first_event, self._notices = first_event, notices
+        self._held = bytearray()  # Whole records.
+        self._sent = 0  # How much of them is in the file.
+        self._dropped = 0
         self._failure: OSError | None = None
+        self._descriptor = -1
+        self._begin(folder)
+        self._can_check = False
+        self._drain()
+        self._can_check = self._is_intact()  # Some mounts report sizes and identities that would fail every check.
 
-    def append(self, events: Iterable[bytes]) -> None:
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._held)
+
+    def add(self, event: bytes) -> None:
+        held = self._held
+        if len(held) + len(event) > (_BUFFER if self._failure is None else MOST_HELD):
+            self._drain()
+            if len(held) + len(event) > MOST_HELD and self._failure is not None:
+                self._dropped += 1
+                return
+        held += _framed(event)
+
+    def commit(self) -> None:
         """What cannot be written now is held. Raises SummaryError only if events had to be dropped."""
         self._drain()
-        held, headers, dropped = self._held, dict[int, bytes](), 0
-        for event in events:
-            if len(held) + len(event) > MOST_HELD:
-                self._drain()
-                if self._failure is not None:
-                    dropped += 1
-                    continue
-            header = headers.get(len(event))
-            if header is None:
-                length = _LENGTH.pack(len(event))
-                header = headers[len(event)] = length + _checksum(length)
-            held += header + event + _checksum(event)
-        self._drain()
+        dropped, self._dropped = self._dropped, 0
         if dropped:
             raise SummaryError(
                 f"the limit of 1 GiB of held events is reached, and {dropped:,} more were dropped: "
@@ -52,29 +62,49 @@ class EventFile:
             )
 
     def close(self) -> None:
-        self._drain()
         try:
             os.close(self._descriptor)
         except OSError as error:  # A network file system may report a failed write only now.
             raise SummaryError(f"cannot write {self.path} ({error})") from error
-        if self._held:
-            raise SummaryError(
-                f"{len(self._held):,} bytes of events are lost: cannot write {self.path} ({self._failure})"
-            )
+        if lost := len(self._held) - self._sent:
+            raise SummaryError(f"{lost:,} bytes of events are lost: cannot write {self.path} ({self._failure})")
+
+    def _begin(self, folder: str) -> None:
+        """Go on in a new file, with all the records that are held."""
+        os.makedirs(folder, exist_ok=True)
+        earlier = self._descriptor
+        path, self._descriptor = _create_last(folder)
+        self.path = os.path.abspath(path)
+        self._held[:0] = _framed(self._first_event())
+        self._size = self._sent = 0
+        with contextlib.suppress(OSError):
+            os.close(earlier)
+
+    def _is_intact(self) -> bool:
+        try:
+            opened = os.fstat(self._descriptor)
+            return opened.st_size == self._size and os.path.samestat(opened, os.stat(self.path))
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _drain(self) -> None:
         """A torn record is finished byte for byte, since TensorBoard reads nothing past a damaged one."""
         try:
-            while self._held:
-                count = os.pwrite(self._descriptor, self._held, self._written)
-                self._written += count
-                del self._held[:count]
+            if self._held and self._can_check and not self._is_intact():
+                message = f"{self.path} was deleted, replaced or truncated; later points go to a new file"
+                self._notices.warn_once("gone", message)
+                self._begin(self._folder)
+            while self._sent < len(self._held):
+                with memoryview(self._held)[self._sent :] as unsent:
+                    count = os.pwrite(self._descriptor, unsent, self._size)
+                self._size, self._sent = self._size + count, self._sent + count
         except OSError as error:
             if self._failure is None:
                 self._notices.warn(f"cannot write {self.path} ({error}); events are held until that is possible again")
             self._failure = error
         else:
-            self._failure = None
+            self._held.clear()
+            self._sent, self._failure = 0, None
 
 
 def event_files(folder: str) -> list[str]:
@@ -89,6 +119,16 @@ def read_events(file: BinaryIO) -> Iterator[bytes]:
         if file.read(4) != _checksum(event):
             return
         yield event
+
+
+def _framed(event: bytes) -> bytes:
+    return _header(len(event)) + event + _checksum(event)
+
+
+@functools.lru_cache(4096)
+def _header(length: int) -> bytes:
+    packed = _LENGTH.pack(length)
+    return packed + _checksum(packed)
 
 
 def _checksum(data: bytes) -> bytes:

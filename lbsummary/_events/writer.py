@@ -1,8 +1,7 @@
 """Puts the events of merged records into the file, in an order that TensorBoard keeps."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection
 
 from tensorboardX.proto.event_pb2 import Event
 
@@ -15,61 +14,69 @@ from .file import EventFile
 from .resume import Resume
 
 _Point = tuple[Key, Record, Series]
+_REPEATS = {
+    False: "Each point holds only what its own flush brought, so the values are partial if a step was cut in two, or "
+    "if ranks flush at different paces. Flush on all ranks once a step is complete, or pass flush_secs=",
+    True: "The earlier point is too old to be added to, so the values are partial if both are parts of one",
+}
 
 
 class Writer:
     """Rank 0's log of one run."""
 
-    def __init__(self, folder: str, resume_step: int | None, notices: Notices) -> None:
-        self._file = EventFile(folder, notices)
-        self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
-        # A signal handler may raise in the middle of a write. The next write, or close(), takes up what is left.
-        self._unwritten: deque[Batch] = deque()
-        self._points_done = 0
+    def __init__(self, folder: str, resume_step: int | None, notices: Notices, automatic: bool = False) -> None:
+        self.points = 0
         self._resume = None if resume_step is None else Resume(folder, resume_step)
-        self._file.append([Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()])
+        self._file = EventFile(folder, _first_event, notices)
+        self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
+        self._on_repeats = _REPEATS[automatic]
 
-    def write(self, batch: Batch) -> None:
-        if batch:
-            self._unwritten.append(batch)
-        self._file.append(self._unwritten_events())
+    @property
+    def has_backlog(self) -> bool:
+        return self._file.has_backlog
+
+    def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
+        """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
+        catalogue, canvas = self._catalogue, self._canvas
+        points = [(key, record, catalogue[key[:2]]) for key, record in with_pieces_joined(batch).items() if key.tag]
+        points.sort(key=lambda point: point[0].step)  # The Rust loader drops what is followed by an earlier step.
+        if points:
+            self._hide_earlier_runs(points)
+        values = canvas.watch_for(asked)
+        for key, record, series in points:
+            if event := canvas.draw(key, record, series):
+                if series.last_step is not None and key.step <= series.last_step:
+                    repeat = f"'{key.tag}' is written for step {key.step} after step {series.last_step}"
+                    canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
+                self._file.add(event)
+                series.last_step = key.step
+            self.points += 1
+        return values
+
+    def commit(self) -> None:
+        """Bring what was added into the file. Raises SummaryError if events had to be dropped."""
+        self._file.commit()
 
     def close(self) -> None:
         try:
-            self._unwritten.append({})  # A run without records still hides the earlier one.
-            self._file.append(self._unwritten_events())
+            self._hide_earlier_runs([])  # A run without records still does.
+            self._file.commit()
         finally:
             self._file.close()
 
-    def _unwritten_events(self) -> Iterator[bytes]:
-        while self._unwritten:
-            yield from self._events(self._unwritten[0])
-            self._points_done = 0
-            self._unwritten.popleft()
-
-    def _events(self, batch: Batch) -> Iterator[bytes]:
-        points = [(key, record, self._catalogue[key[:2]]) for key, record in with_pieces_joined(batch).items()]
-        points.sort(key=lambda point: point[0].step)  # The Rust loader drops what is followed by an earlier step.
-        if (resume := self._resume) is not None:
-            yield from resume.events(self._tags_at(resume.step, points))
-            self._resume = None
-        for key, record, series in points[self._points_done :]:
-            if event := self._canvas.draw(key, record, series):
-                if series.last_step is not None and key.step <= series.last_step:
-                    self._canvas.warn(
-                        "steps",
-                        f"'{key.tag}' is written for step {key.step} after step {series.last_step}; TensorBoard will "
-                        "hide points. Flush only once all of a step is recorded, or pass resume_step= after a restart",
-                    )
-                yield event
-                series.last_step = key.step
-            self._points_done += 1
-
-    def _tags_at(self, step: int, points: list[_Point]) -> set[str]:
-        """The tags that get a point at this step."""
-        tags: set[str] = set()
-        for key, record, series in points:
-            if key.step == step:
+    def _hide_earlier_runs(self, first_points: list[_Point]) -> None:
+        resume, self._resume = self._resume, None
+        if resume is None:
+            return
+        overwritten: set[str] = set()
+        for key, record, series in first_points:
+            if key.step == resume.step:
                 self._canvas.draw(key, record, series)
-                tags.update(self._canvas.tags_drawn())
-        return tags
+                overwritten.update(self._canvas.tags_drawn())
+        for event in resume.events(overwritten):
+            self._file.add(event)
+
+
+def _first_event() -> bytes:
+    event: bytes = Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+    return event

@@ -1,173 +1,173 @@
-"""The side of a round of every rank but 0: merge the children's reports, send them up, await the verdict."""
+"""The side of every rank but 0: merge the children's reports, send them up, await the verdict."""
 
-import math
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._base.notices import Notices
 from .._records import Batch, merge_batches, wire
-from .._transport import Transport
-from . import role
-from .messages import Blame, Note, Nudge, Report, RollCall, Verdict
-from .role import PATIENCE, Role
+from . import limits
+from .effects import Settled
+from .machine import DEVICE_STALL, OPENING_ROUNDS, Machine, State
+from .messages import Blame, Farewell, Message, Nudge, Report, RollCall, Status, Summons, Verdict
 
-_GRACE = 2.0  # Rank 0's own deadline should come first, as it knows more.
-_TIME_TO_WRITE = 30.0
-_TIME_TO_OPEN = 120.0  # Importing tensorboardX may import torch, from a slow file system.
+_ENOUGH_BYTES = 2**20  # A report takes on no further flush past this size.
 
 
 @dataclass
 class _Mail:
-    """What has come and gone in one round. It outlives a KeyboardInterrupt."""
+    """What has come and gone in one round."""
 
     reports: dict[int, Report] = field(default_factory=dict)
-    root_is_there: bool = False
-    wanted: bool = False
     verdict: Verdict | None = None
-    sent_up: bool = False
-    sent_directly: bool = False
+    status: Status | None = None
+    root_since: float | None = None  # When rank 0 began what its status describes.
+    summoned: bool = False
+    summons_passed_on: bool = False
+    called: bool = False
+    excused: bool = False
     nudged: bool = False
-
-    @property
-    def sent(self) -> bool:
-        return self.sent_up or self.sent_directly
+    sent_directly: bool = False
 
 
-class Member(Role):
-    def __init__(self, transport: Transport, timeout: float, notices: Notices) -> None:
-        super().__init__(transport, timeout, notices)
-        self._own: Batch = {}  # Kept until rank 0 has written it.
-        self._queued: Batch = {}  # For the round after one that was interrupted.
-        self._mail: dict[int, _Mail] = {}
-        self._roots_round = 0
+class Member(Machine):
+    """Keeps each of its flushes until a verdict says that it is written."""
+
+    def __init__(self, rank: int, size: int, timeout: float, period: float | None) -> None:
+        super().__init__(rank, size, timeout, period)
+        self._mail: defaultdict[int, _Mail] = defaultdict(_Mail)
         self._dismissal: Verdict | None = None
+        self._first = 0  # The number of the oldest flush in the queue.
+        self._carried: Batch = {}  # Came too late for a round that a failure cut short, and goes with the next.
+        self._most_offered = 1
 
-    def share(self, note: Note | None, final: bool) -> Note:
-        for waited in self._polling():
-            verdict = self._read_mail().verdict
-            if verdict is not None:
-                self._accept(verdict)
-                if verdict.note is None:
-                    raise self._rank_error(verdict.blame)
-                return verdict.note
-            if waited > max(self.timeout, _TIME_TO_OPEN) or self._transport.broken:
-                break
-        self._done = True
-        raise self._rank_error({0: "did not open the log: " + self._missed_deadline()})
-
-    def flush(self, batch: Batch) -> None:
-        if self._done:
-            assert self._error is not None
-            raise self._error.with_traceback(None)
-        self._queued = merge_batches([self._queued, batch])
-        blame = self._take_part(leaving=False) if self._was_interrupted() else {}
-        if not blame:
-            self._own, self._queued = self._unwritten({}), {}
-            blame = self._take_part(leaving=False)
-        if blame:
-            raise self._rank_error(blame)
-
-    def close(self, batch: Batch) -> None:
-        if self._was_interrupted():
-            self._leave(batch, {})
-        self._own, self._queued = self._unwritten(batch), {}
-        blame: Blame = {}
-        while not self._done:
-            blame |= self._take_part(leaving=True)
-        if blame:
-            raise self._rank_error(blame)
-
-    def abandon(self, batch: Batch, error: BaseException) -> None:
-        self._leave(batch, self._blame_for(error))
-
-    def _leave(self, batch: Batch, blame: Blame) -> None:
-        if self._done:
+    def receive(self, sender: int, message: Message) -> None:
+        assert not isinstance(message, Farewell | Nudge)  # Those go to rank 0 only.
+        if isinstance(message, Verdict) and message.final:
+            self._dismissal = message
+        if message.round < self._round:
             return
-        self._done, self._tidy = True, False
-        self._own = self._unwritten(batch)
-        self._read_mail()
-        if self._dismissal is None:
-            self._report_directly(leaving=True, blame=blame)
-        for waited in self._polling():  # This rank's exit may end the job: give rank 0 the time to write.
-            if self._dismissal is not None or waited > PATIENCE or self._transport.broken:
-                return
-            self._read_mail()
+        mail = self._mail[message.round]
+        if isinstance(message, Report):
+            mail.reports[sender] = message
+        elif isinstance(message, Verdict):
+            mail.verdict = message
+        elif isinstance(message, Status):
+            mail.status, mail.root_since = message, None
+        mail.summoned |= isinstance(message, Summons)
+        mail.called |= isinstance(message, RollCall)
 
-    def _unwritten(self, batch: Batch) -> Batch:
-        return merge_batches([self._own, self._queued, batch])
+    def _step(self) -> None:
+        mail = self._mail[self._round]
+        if self.state is State.LEAVING:
+            self._linger()
+            return
+        if mail.summoned and not mail.summons_passed_on:
+            mail.summons_passed_on = True
+            self._send(self._place.children, Summons(self._round))
+        in_round = self.state in (State.GATHERING, State.AWAITING)
+        if in_round and mail.verdict is not None:
+            self._accept(mail.verdict, mail)
+        elif self._dismissal is not None and (mail.verdict is None or not self._flushes):
+            self._tidy = False
+            self._end(self._dismissal.blame)
+        elif self._failure is not None:
+            self._say_farewell(self._failure)
+        elif in_round:
+            self._report(mail)
+            self._wait(mail)
+        else:
+            self._begin_round(wanted=mail.summoned or mail.called or mail.verdict is not None)
+            if self.state is State.FETCHING and mail.called and not mail.excused:
+                mail.excused = True
+                self._send([0], Status(self._round, DEVICE_STALL, self._waited))
 
-    def _was_interrupted(self) -> bool:
-        return self._round in self._mail and self._mail[self._round].sent
+    def _report(self, mail: _Mail) -> None:
+        if mail.called and not mail.sent_directly:
+            mail.sent_directly = True
+            self._send([0], self._merged_report([], direct=True))
+        elif self.state is State.GATHERING and len(mail.reports) == len(self._place.children):
+            assert self._place.parent is not None
+            reports = [mail.reports.pop(child) for child in self._place.children]
+            self._send([self._place.parent], self._merged_report(reports, direct=False))
+        else:
+            return
+        if self.state is State.GATHERING:
+            self._enter(State.AWAITING)
 
-    def _take_part(self, leaving: bool) -> Blame:
-        deadline, root_seen_at, warned = self.timeout + _GRACE, math.inf, False
-        for waited in self._polling():
-            mail = self._read_mail()
-            verdict = mail.verdict or self._dismissal
-            if verdict is None and self._roots_round > self._round:
-                verdict = Verdict(self._round, {})  # Lost in the tree. Any other would have come directly.
-            if verdict is not None:
-                self._accept(verdict)
-                self._tidy &= not (mail.nudged or mail.sent_directly)
-                self._done |= leaving and (verdict.counted or mail.sent_directly)
-                return verdict.blame
-            impatient = leaving and waited > PATIENCE
-            if not mail.sent_directly and (mail.wanted or impatient):
-                mail.sent_directly = True
-                self._report_directly(leaving, {})
-            if not mail.sent and len(mail.reports) == len(self._place.children):
-                mail.sent_up = True
-                self._report_up(mail, leaving)
-            if impatient and not self._transport.busy():
-                self._done, self._tidy = True, False
-                return {}  # The others are still at work. Rank 0 finds the report at its next flush.
-            if mail.root_is_there:
-                root_seen_at = min(root_seen_at, waited)
-                deadline = root_seen_at + self.timeout + _TIME_TO_WRITE
-            elif not mail.nudged and self._is_overdue(waited):
-                mail.nudged = True
-                self._send([0], Nudge(self._round))
-            elif waited > role.WARN_AFTER and not warned:
-                warned = self._warn_of_waiting("rank 0")
-            if waited > deadline or self._transport.broken:
+    def _merged_report(self, below: list[Report], direct: bool) -> Report:
+        own, parting = self._holdings(self._most_offered)
+        is_leaving = not own
+        flushes, size = [], 0
+        for batch, *others in zip(own or [{}], *(report.flushes for report in below), strict=False):
+            flushes.append(wire.encode(merge_batches([batch, *map(wire.decode, others)])))
+            if (size := size + len(flushes[-1])) > _ENOUGH_BYTES:
                 break
-        blame = {0: self._missed_deadline()}
-        self._done, self._tidy = True, False
-        self._report_directly(leaving=True, blame=blame)
-        return blame
+        leaving = (self.rank,) * is_leaving + tuple(rank for report in below for rank in report.leaving)
+        partings = [parting if is_leaving else {}, *(wire.decode(report.parting) for report in below)]
+        return Report(self._round, direct, flushes, leaving, wire.encode(merge_batches(partings)))
 
-    def _report_up(self, mail: _Mail, leaving: bool) -> None:
-        reports = [mail.reports.pop(child) for child in self._place.children]
-        merged = merge_batches([self._own, *(wire.decode(report.records) for report in reports)])
-        leavers = (self.rank,) * leaving + tuple(rank for report in reports for rank in report.leaving)
-        assert self._place.parent is not None
-        self._send([self._place.parent], Report(self._round, False, wire.encode(merged), leavers, {}))
+    def _holdings(self, most: int | None = None) -> tuple[list[Batch], Batch]:
+        """The oldest unwritten flushes, and the parting records. What is carried goes with the first of these."""
+        batches = [*itertools.islice(self._flushes, most), self._parting or {}]
+        batches[0] = merge_batches([self._carried, batches[0]])
+        return batches[:-1], batches[-1]
 
-    def _report_directly(self, leaving: bool, blame: Blame) -> None:
-        self._send([0], Report(self._round, True, wire.encode(self._own), (self.rank,) * leaving, blame))
+    def _wait(self, mail: _Mail) -> None:
+        if self._parting is not None and self._waited > limits.PATIENCE and not (self._flushes and self._patient):
+            self._say_farewell({})  # The others are still at work. Rank 0 finds the message at its next flush.
+            return
+        unsummoned = self.automatic and not mail.summoned and self._waited > limits.SOON
+        if not mail.nudged and (self._is_overdue or unsummoned):
+            mail.nudged = True
+            self._send([0], Nudge(self._round))
+        stall = "" if mail.status is None else mail.status.stall
+        if self._should_warn() and (stall or mail.status is None):  # Otherwise rank 0 says whom all are waiting for.
+            self._warn_of_waiting([0], stall and f"It {stall}.")
+        if self._now > self._deadline(mail) or self._link.broken:
+            blame = {0: f"{stall} for over {self._timeout:g} s" if stall else self._missed_deadline()}
+            self._say_farewell(blame)
+            self._end(blame)
 
-    def _read_mail(self) -> _Mail:
-        for sender, message in self._arrivals():
-            if sender == 0:
-                self._roots_round = max(self._roots_round, message.round)
-            if message.round < self._round:
-                continue
-            mail = self._mail.setdefault(message.round, _Mail())
-            if isinstance(message, Report):
-                mail.reports[sender] = message
-            elif isinstance(message, RollCall):
-                mail.root_is_there = True
-                mail.wanted |= message.wanted
-            elif isinstance(message, Verdict):
-                mail.verdict = message
-                if message.final:
-                    self._dismissal = message
-        return self._mail.setdefault(self._round, _Mail())
+    def _deadline(self, mail: _Mail) -> float:
+        if mail.status is None:
+            opening = limits.TIME_TO_OPEN if 0 < self._round < OPENING_ROUNDS else 0.0
+            return self._since + max(self._timeout, opening) + limits.GRACE
+        if mail.root_since is None:
+            mail.root_since = self._now - mail.status.seconds
+        margin = limits.GRACE if mail.status.stall else limits.TIME_TO_MERGE
+        return max(mail.root_since, self._since) + self._timeout + margin
 
-    def _accept(self, verdict: Verdict) -> None:
+    def _accept(self, verdict: Verdict, mail: _Mail) -> None:
         if verdict.relay:
             self._send(self._place.children, verdict)
-        if verdict.counted:
-            self._own = {}
-        self._tidy, self._done = verdict.tidy, verdict.final
+        settled = [self._flushes.popleft() for _ in range(min(verdict.flushes, len(self._flushes)))]
+        self._carried = {} if verdict.counted else merge_batches([self._carried, *settled])
+        self._first += verdict.flushes
+        self._most_offered = 2 * verdict.flushes  # A backlog is worked off in ever larger rounds.
+        self._tidy = verdict.tidy and not (mail.nudged or mail.sent_directly)
+        self._effects.append(Settled(len(settled), {} if verdict.final else verdict.blame, verdict.replies))
         del self._mail[self._round]
-        self._next_round(verdict.left)
+        if verdict.final:
+            self._end(verdict.blame)
+        else:
+            self._next_round(verdict.left)
+
+    def _say_farewell(self, blame: Blame) -> None:
+        flushes, parting = self._holdings()
+        failed = self._failure is not None or bool(blame)
+        self._send([0], Farewell(self._first, [*map(wire.encode, flushes)], wire.encode(parting), failed, blame))
+        self._tidy = False
+        self._link = self._link._replace(sending=True)  # The driver has yet to see this message.
+        self._enter(State.LEAVING)
+
+    def _linger(self) -> None:
+        """A failing rank's exit may end the job, so it gives rank 0 time to write. Any other only sends its message."""
+        if self._dismissal is not None:
+            self._end(self._dismissal.blame)
+        elif self._failure is not None:
+            if self._waited > limits.PATIENCE or self._link.broken:
+                self._end({})
+        elif self._waited > self._timeout or self._link.broken:
+            self._end({0: self._missed_deadline()})
+        elif not self._link.sending:
+            self._end({})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.errors import SummaryError
 from .._base.notices import Notices
+from . import numpy as _  # noqa: F401  Now, as an import inside a call could swallow a signal handler's exception.
 from .array import Array
 from .host import SMALL, HostKernel
 

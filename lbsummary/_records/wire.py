@@ -7,13 +7,14 @@ import numpy as np
 from .._stats import EMPTY_HISTOGRAM, Histogram
 from .._stats.keys import Integers
 from .base import Batch, Key, Record
+from .bookkeeping import Names, Progress
 from .findings import Findings
 from .images import Gallery, Picture
 from .scalars import Scalar, Total
 from .tensors import Copy, Shards
 from .text import Text
 
-_KINDS: tuple[type[Record], ...] = (Shards, Copy, Scalar, Total, Text, Picture, Gallery, Findings)
+_KINDS: tuple[type[Record], ...] = (Shards, Copy, Scalar, Total, Text, Picture, Gallery, Findings, Names, Progress)
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 

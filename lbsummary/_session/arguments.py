@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from .._backends import as_number
@@ -42,11 +43,21 @@ def weight_of(weight: object) -> float:
     return number
 
 
-def seconds_of(timeout: object) -> float:
-    number = float(_number(timeout, "timeout"))
+def seconds_of(value: object, name: str) -> float:
+    number = float(_number(value, name))
     if not number > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {number!r}")
+        raise ValueError(f"{name} must be a positive number of seconds, not {number!r}")
     return number
+
+
+def tags_to_read(read: Any, wait: bool, automatic: bool) -> list[str]:
+    if not wait or automatic:
+        raise ValueError(
+            "read= needs a flush that waits for all ranks: it goes with neither wait=False nor flush_secs="
+        )
+    if isinstance(read, str) or not isinstance(read, Iterable):
+        raise TypeError(f"read must be a list of tags, not {read!r}")
+    return [tag_of(tag) for tag in read]
 
 
 def folder_of(logdir: Any) -> str:

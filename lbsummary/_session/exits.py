@@ -9,8 +9,6 @@ from collections.abc import Callable
 from .null import NullSession
 from .session import Session
 
-LONGEST_WAIT_AT_EXIT = 15.0
-
 # In the order of opening, which all ranks share. Each has a function that silences its Summary.
 _open: dict[Session, Callable[[], None]] = {}
 
@@ -56,7 +54,7 @@ def _close_all(only_mpi: bool = False) -> None:
         del _open[session]
         try:
             if uncaught is None:
-                session.close(LONGEST_WAIT_AT_EXIT)
+                session.close(at_exit=True)
             else:
                 session.abandon(uncaught)
         except Exception as error:  # Nobody is left to catch it.

@@ -1,5 +1,6 @@
 """The two parts that make a Summary the dummy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -13,8 +14,8 @@ class NullRecorder:
 class NullSession:
     """Has nothing to write, and nobody to wait for."""
 
-    def flush(self) -> None:
-        pass
+    def flush(self, _wait: bool, _read: Sequence[str]) -> dict[str, float]:
+        return {}
 
     def close(self) -> None:
         pass

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._flushing import Action, Listener, Request
 from .._kernels import Soon, then
 from .._records import Key, Record
 from .._records.tensors import Copy, Shards
 from .._stats import Measurement
 from . import arguments
-from .listeners import Listener
 from .session import Session
 
 _MOST_CHECKED_TAGS = 2**16
@@ -22,14 +22,14 @@ class Recorder:
     def __init__(self, session: Session, rank: int, size: int, prefix: str) -> None:
         self.rank, self.size, self.prefix = rank, size, prefix
         self.notices = session.notices
-        self.add = session.pending.add
+        self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
         self._session = session
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
 
     @property
     def closed(self) -> bool:
-        return self._session.ended
+        return self._session.pending.closed
 
     def call(self, function: Callable[..., None], tag: Any, *others: Any) -> None:
         """Run one of `calls`, and name the tag in its complaint about bad input."""
@@ -55,7 +55,7 @@ class Recorder:
         """For a record of which only one is kept: it beats this rank's earlier ones, and those of higher ranks."""
         return self.rank, -next(self._calls)
 
-    def measured(self, key: Key, measured: Soon[Measurement], tolerance: float = 0.0, replace: bool = False) -> None:
+    def measured(self, key: Key, measured: Soon[Measurement], tolerance: float = 0.0, draft: bool = False) -> None:
         """Record shards of a tensor, or a copy if the key names a piece."""
         now = time.time()
 
@@ -63,7 +63,12 @@ class Recorder:
             shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else ())
             return shards if key.piece is None else Copy(shards, self.rank, tolerance)
 
-        self.add(key, then(measured, to_record), replace)
+        self.add(key, then(measured, to_record), draft)
+
+    def commit(self) -> None:
+        """No later record will replace the drafts so far, so the clock may flush them."""
+        if not self._session.pending.discarding:
+            self._session.pending.request(Request(Action.COMMIT))
 
     def listen(self, name: str, listener: Listener) -> str:
         """A new call, whose merged records go to `listener` on rank 0."""

@@ -1,24 +1,24 @@
 """The collective life of a Summary: open, flush, close."""
 
 import re
-import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._base.errors import SummaryError
+from .._base.errors import RankError, SummaryError
 from .._base.notices import Notices
-from .._exchange import Member, Role, Root
-from .._records import Batch
+from .._exchange import limits
+from .._flushing import Action, Engine, Request, start_driver
+from .._records.bookkeeping import ASKED, MODES, Names
 from .._transport import Transport
 from .arguments import folder_of
-from .listeners import Listeners
-from .pending import Pending
 
 if TYPE_CHECKING:
     from .._events import Writer
 
 _WRITING, _NO_WRITER, _FAILED = "writing", "no writer", "failed"
-_LOCK_WAIT = 1.0  # For another thread's flush, when this one must leave at once.
+_BY_CLOCK, _BY_CALL = "by the clock", "by flush()"
+_LONGEST_WAIT_AT_EXIT = 15.0
+_LONGEST_STALL_AT_EXIT = 60.0
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|(s3a?|gc?s|hdfs|https?|az|abfss?):/")  # A Path keeps only one slash.
 
 
@@ -36,90 +36,119 @@ def import_writer() -> "type[Writer] | str":
 
 
 class Session:
-    """One rank's part in a job's log, from the constructor to close()."""
+    """One rank's part in a job's log. It only makes requests and waits for them, so it may be interrupted anywhere."""
 
-    def __init__(self, transport: Transport, timeout: float) -> None:
-        self.pending, self.notices = Pending(), Notices()
+    def __init__(self, transport: Transport, timeout: float, flush_secs: float | None) -> None:
+        self.notices = Notices(postponed=True)
         self.logdir = ""
         self.uses_mpi = transport.uses_mpi
-        self.ended = False
-        self.listeners = Listeners(self.notices)
-        self._writer: Writer | None = None
-        self._write_error: Exception | None = None
-        self._lock = threading.RLock()
-        self._in_round = self._close_wanted = False
-        self._role: Role = (
-            Member(transport, timeout, self.notices)
-            if transport.rank
-            else Root(transport, timeout, self.notices, self._write)
-        )
+        self._transport, self._automatic = transport, flush_secs is not None
+        self._engine = Engine(transport, timeout, flush_secs, self.notices)
+        self._driver = start_driver(self._engine, self.notices)
+        self.pending, self.listeners = self._engine.pending, self._engine.listeners
+        self.pending.make_room = self._driver.make_room
+
+    @property
+    def ended(self) -> bool:
+        return self.pending.closed and self._engine.ended
 
     def open(self, logdir: Any, resume_step: int | None) -> bool:
         """Whether the job has a writer. Rank 0 decides for all."""
+        mode = _BY_CALL if not self._automatic else self._driver.no_background or _BY_CLOCK
         try:
             with self.notices.delivered():
-                self._role.join()
-                note = None if self._role.rank else self._open_writer(logdir, resume_step)
-                state, text = self._role.share(note, final=self._writer is None)
+                self._await(Request(Action.FLUSH, {MODES: Names(frozenset([mode]))}))
+                if self._transport.rank == 0:
+                    self._engine.publisher.opening = {"opening": self._open_writer(logdir, resume_step)}
+                state, text = self._await(Request(Action.FLUSH)).reply["opening"]
+                if state != _WRITING:
+                    self.close()
                 if state == _FAILED:
                     raise SummaryError(text)
-                self.logdir = text
         except BaseException as error:
             self.abandon(error)
             raise
-        if state == _NO_WRITER:
-            self.ended = True
-            self._role.disconnect()
-        return state == _WRITING
+        self.logdir = text
+        # With automatic flushing there may be no later call that could show a warning.
+        self.notices.postponed = self.pending.remind = not self._automatic
+        return bool(state == _WRITING)
 
-    def flush(self) -> None:
-        with self._lock, self.notices.delivered():
-            if self.ended:
-                raise SummaryError("this Summary is closed")
-            if self._in_round:  # A signal handler interrupted a flush. Its records go with the next one.
-                return
-            self._in_round = True
-            try:
-                self._role.flush(self._take())
-            finally:
-                self._in_round = False
-            if self._close_wanted:
-                self.close()
-            self._raise_write_error()
+    def flush(self, wait: bool, read: Sequence[str]) -> dict[str, float]:
+        """The values of those tags in `read` that have a point in this flush."""
+        if self.pending.closed:
+            raise SummaryError("this Summary is closed")
+        if not wait and self._driver.no_background:
+            raise SummaryError(f"flush(wait=False) is not possible: {self._driver.no_background}")
+        request = Request(Action.FLUSH, {ASKED: Names(frozenset(read))} if read else {})
+        with self.notices.delivered():
+            if self._automatic and self._transport.size > 1:
+                self.raise_errors()
+            elif wait:
+                self._await(request)
+            else:
+                self.pending.request(request)
+                self._engine.wake()
+                self.raise_errors()
+        values: dict[str, float] = request.reply.get("values", {})
+        return values
 
-    def close(self, longest_wait: float | None = None) -> None:
-        with self._lock, self.notices.delivered():
-            self._close_wanted = True
-            if self.ended or self._in_round:  # As above: the interrupted call finishes first, and then closes.
-                return
-            self._role.timeout = min(self._role.timeout, longest_wait or self._role.timeout)
-            self._in_round = True
+    def hurry(self) -> None:
+        """With automatic flushing, have the next round soon."""
+        if self._automatic and not self._engine.ended:
+            self.pending.request(Request(Action.HURRY))
+            self._engine.wake()
+
+    def raise_errors(self) -> None:
+        """Raise what has gone wrong in the background."""
+        error = self._engine.take_error()
+        if error is None and self._engine.ended:
+            self.pending.entries.clear()
+            error = None if self.pending.closed else self._engine.last_error
+        if error is not None:
+            raise error.with_traceback(None)
+
+    def close(self, at_exit: bool = False) -> None:
+        request = Request(Action.CLOSE)
+        if at_exit:
+            request.timeout, request.stall_limit = _LONGEST_WAIT_AT_EXIT, _LONGEST_STALL_AT_EXIT
+        with self.notices.delivered():
             try:
-                self._role.close(self._take(close=True))
+                self._leave(request)
             except BaseException as error:
-                self.abandon(error)
+                if not is_orderly(error):  # After sys.exit(0), the close goes on, and is awaited again at exit.
+                    self.abandon(error)
                 raise
-            self._end()
+            self.raise_errors()
 
     def abandon(self, error: BaseException) -> None:
         """Hand on what is pending, within seconds, and raise nothing that would mask `error`."""
-        if not self._lock.acquire(timeout=_LOCK_WAIT):
-            return
-        try:
-            with self.notices.delivered(may_raise=False):
-                if not self.ended:
-                    self._attempt(lambda: self._role.abandon(self._take(close=True), error))
-                    self._attempt(self._end)
-        finally:
-            self._lock.release()
+        passed_on = isinstance(error, RankError) and self._engine.has_blamed(error)
+        blame = {} if passed_on else {self._transport.rank: f"left by an exception ({_describe(error)})"}
+        with self.notices.delivered(may_raise=False):
+            self._leave(Request(Action.ABANDON, blame=blame, stall_limit=limits.PATIENCE))
+            while (other := self._engine.take_error()) is not None:
+                if not isinstance(other, RankError):
+                    self.notices.warn(f"the log may be incomplete: {other}")
 
-    def _attempt(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:
-            self.notices.warn(f"the log may be incomplete: {error}")
+    def _leave(self, request: Request) -> None:
+        self.pending.closed = True
+        if not self._engine.ended:
+            self.pending.request(request)
+            self._driver.wait_for(request)
+
+    def _await(self, request: Request) -> Request:
+        request.awaited = True
+        self.pending.request(request)
+        self._driver.wait_for(request)
+        self.raise_errors()
+        return request
 
     def _open_writer(self, logdir: Any, resume_step: int | None) -> tuple[str, str]:
+        modes = self._engine.publisher.modes
+        if obstacles := modes - {_BY_CALL, _BY_CLOCK}:
+            return _FAILED, f"flush_secs= is not possible: {min(obstacles)}"
+        if len(modes) > 1:
+            return _FAILED, "flush_secs= must be given on every rank, or on none"
         try:
             folder = folder_of(logdir)
             if _URL.match(folder):
@@ -128,36 +157,19 @@ class Session:
             if isinstance(writer_type, str):
                 self.notices.warn(f"nothing is logged: {writer_type}")
                 return _NO_WRITER, folder
-            self._writer = writer_type(folder, resume_step, self.notices)
+            self._engine.publisher.writer = writer_type(folder, resume_step, self.notices, self._automatic)
         except (OSError, TypeError, ValueError) as error:
             return _FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
         return _WRITING, folder
 
-    def _take(self, close: bool = False) -> Batch:
-        def warn(error: Exception) -> None:
-            self.notices.warn_once("fetch", f"a record could not be fetched from its device, and is left out: {error}")
 
-        return self.pending.take(warn, close)
+def is_orderly(error: BaseException) -> bool:
+    """Whether leaving by this exception is a way of closing, and no failure."""
+    return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
 
-    def _write(self, batch: Batch) -> None:
-        """An error is kept for later: the round must end first, and at close() the other ranks' rounds too."""
-        if self._writer is None:
-            return
-        try:
-            self._writer.write(self.listeners.hear(batch))
-        except Exception as error:
-            self._write_error = error
 
-    def _raise_write_error(self) -> None:
-        error, self._write_error = self._write_error, None
-        if error is not None:
-            raise error
-
-    def _end(self) -> None:
-        self.ended = True
-        try:
-            if self._writer is not None:
-                self._writer.close()
-        finally:
-            self._role.disconnect()
-        self._raise_write_error()
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__

@@ -1,5 +1,7 @@
 """What the exchange needs from a network. No method ever waits for another rank."""
 
+from collections.abc import Callable
+
 
 class Transport:
     """Carries bytes between ranks, in order for each pair of them. As it stands, it is that of a single process."""
@@ -7,11 +9,15 @@ class Transport:
     rank = 0
     size = 1
     uses_mpi = False
-    longest_nap = 0.001  # Seconds between two polls, at most.
-    broken = ""  # Why nothing more can be carried, once that is so.
+    wakes = True  # Whether it calls `wake` when a message arrives. Otherwise it must be polled often.
+    thread_problem = ""  # Why only the user's own thread may use it, if that is so.
+    broken = False  # Whether nothing more can be carried.
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """Call this before anything else. `wake` may be called on any thread."""
 
     def connect(self) -> bool:
-        """Whether the link is ready. Poll this before anything else."""
+        """Whether the link is ready. Poll this before sending or receiving."""
         return True
 
     def send(self, rank: int, message: bytes) -> None:
@@ -21,9 +27,13 @@ class Transport:
         """The sender and content of a message that has arrived whole."""
         return None
 
-    def busy(self) -> bool:
-        """Whether a message still needs this process in order to get through."""
+    def busy(self, receiver: int | None = None) -> bool:
+        """Whether a message, or one to `receiver`, still needs this process in order to get through."""
         return False
 
+    def trouble(self) -> str:
+        """Why messages are not getting through, if that is known."""
+        return ""
+
     def close(self, tidy: bool) -> None:
-        """`tidy` says that no other rank will send here again."""
+        """`tidy` says that no other rank will send here again. It may take about a second."""

@@ -11,6 +11,7 @@ from .base import Transport
 
 _PIECE = 2**28  # Open MPI refuses messages of 2 GiB.
 _MORE, _LAST = 1, 2
+_THREAD_LEVELS = {MPI.THREAD_SINGLE: "SINGLE", MPI.THREAD_FUNNELED: "FUNNELED", MPI.THREAD_SERIALIZED: "SERIALIZED"}
 
 # Links that ended in a fault. MPI may still use their buffers, and a late message to a freed communicator could
 # surface in the next one that the user creates.
@@ -18,13 +19,22 @@ _retired: list["MpiTransport"] = []
 
 
 class MpiTransport(Transport):
+    """Collectives cannot be cancelled and blocking calls spin, so this only posts, probes and tests."""
+
     uses_mpi = True
+    wakes = False
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._comm, self._duplicating = comm.Idup()
+        if (level := MPI.Query_thread()) < MPI.THREAD_MULTIPLE:
+            self.thread_problem = (
+                f"MPI was initialised with MPI_THREAD_{_THREAD_LEVELS[level]}, and background work needs "
+                "MPI_THREAD_MULTIPLE. Let mpi4py initialise MPI with its default thread_level, or load an MPI library "
+                "that grants that level, or call a waiting flush() on every rank"
+            )
         self._status = MPI.Status()
-        self._sends: list[tuple[MPI.Request, bytes]] = []
+        self._sends: list[tuple[MPI.Request, int, bytes]] = []
         self._receives: dict[int, deque[tuple[MPI.Request, bytearray, int]]] = {}
         self._pieces: dict[int, list[bytearray]] = {}
 
@@ -35,7 +45,7 @@ class MpiTransport(Transport):
         for start in range(0, len(message), _PIECE):
             tag = _MORE if start + _PIECE < len(message) else _LAST
             piece = memoryview(message)[start : start + _PIECE]
-            self._sends.append((self._comm.Isend([piece, MPI.BYTE], rank, tag), message))
+            self._sends.append((self._comm.Isend([piece, MPI.BYTE], rank, tag), rank, message))
 
     def receive(self) -> tuple[int, bytes] | None:
         self._forget_sent()
@@ -54,8 +64,10 @@ class MpiTransport(Transport):
                     return source, b"".join(self._pieces.pop(source))
         return None
 
-    def busy(self) -> bool:
+    def busy(self, receiver: int | None = None) -> bool:
         self._forget_sent()
+        if receiver is not None:
+            return any(rank == receiver for _, rank, _ in self._sends)
         return bool(self._sends or self._receives)
 
     def close(self, tidy: bool) -> None:

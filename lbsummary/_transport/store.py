@@ -2,111 +2,200 @@
 
 The group's own backend will not do: NCCL carries no host bytes, and Gloo can neither probe for a message nor survive a
 timeout. The store is there under every backend, opens no new port, and cannot mix with the user's collectives.
+
+A call to a frozen store never returns and cannot be interrupted, so all calls are made on two threads of this module.
+The receiving one sleeps in the store's own wait(), so a waiting rank puts no load on the server.
 """
 
 import contextlib
+import datetime
+import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed
-
+from .._base.bell import Bell
 from .base import Transport
+from .connections import Connection
 
 _PIECE = 2**22  # TCPStore refuses values of 8 MiB.
 _LINGER = 1.0
+_LONGEST_NAP = 0.25  # While the ranks look for each other.
+_SLOW_ANSWER = 0.5
+_FOR_EVER = datetime.timedelta(days=20)  # The store logs each wait that times out, and counts milliseconds in 32 bits.
 _BEACON = "lbsummary/beacon"
 
 
 class StoreTransport(Transport):
-    """A sender draws a number from the receiver's counter, and then fills the slot of that number."""
-
-    longest_nap = 0.02  # All ranks poll one server.
+    """A sender draws a number from the receiver's counter, fills the slot of that number, and rings its bell."""
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._store: Any = torch.distributed.distributed_c10d._get_process_group_store(group)
-        self._prefix = "" if self.rank else f"lbsummary/{uuid.uuid4().hex}"
-        self._all_have_joined = False
-        self._beacon: bytes | None = None
-        self._unsent: list[tuple[int, bytes]] = []
-        self._drawn = 0
-        self._unread: list[int] = []
+        self.wakes = False
+        self._sending, self._receiving = Connection(group), Connection(group)
+        self._prefix = ""
+        self._outbox: deque[tuple[int, bytes]] = deque()
+        self._inbox: deque[tuple[int, bytes]] = deque()
+        self._asked_at: float | None = None  # When the sending thread made the call that it is in.
+        self._cause = ""
+        self._work, self._look = Bell(), Bell()  # For the sending and the receiving thread.
+        self._closing = self._tidy = False
+        self._sender = threading.Thread(target=self._send_all, name="lbsummary store sender", daemon=True)
+        self._receiver = threading.Thread(target=self._receive_all, name="lbsummary store receiver", daemon=True)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._sender.start()
 
     def send(self, rank: int, message: bytes) -> None:
-        if not self._prefix:
-            self._unsent.append((rank, message))
-            return
-        with self._unless_broken():
-            slot = f"{self._prefix}/{rank}/{self._store.add(f'{self._prefix}/{rank}', 1)}"
-            pieces = range(0, len(message), _PIECE)
-            for index in range(1, len(pieces)):
-                self._store.set(f"{slot}/{index}", message[pieces[index] : pieces[index] + _PIECE])
-            # The head goes last, so whoever sees it finds the rest.
-            self._store.set(slot, b"%d %d " % (self.rank, len(pieces)) + message[:_PIECE])
+        self._outbox.append((rank, message))
+        self._work.ring()
 
     def receive(self) -> tuple[int, bytes] | None:
-        with self._unless_broken():
-            if self.rank == 0:
-                self._show_prefix()
-            elif not self._find_prefix():
-                return None
-            mailbox = f"{self._prefix}/{self.rank}"
-            drawn = self._store.add(mailbox, 0)
-            self._unread.extend(range(self._drawn + 1, drawn + 1))
-            self._drawn = drawn
-            for number in self._unread:  # A sender that died may leave its slot empty for ever.
-                if self._store.check([f"{mailbox}/{number}"]):
-                    self._unread.remove(number)
-                    sender, count, first = self._take(f"{mailbox}/{number}").split(b" ", 2)
-                    rest = [self._take(f"{mailbox}/{number}/{index}") for index in range(1, int(count))]
-                    return int(sender), b"".join([first, *rest])
-        return None
+        if not self.wakes:
+            self._look.ring()
+        return self._inbox.popleft() if self._inbox else None
+
+    def busy(self, receiver: int | None = None) -> bool:
+        return bool(self._outbox) and not self.broken
+
+    def trouble(self) -> str:
+        asked_at = self._asked_at
+        if asked_at is not None and time.monotonic() - asked_at > _SLOW_ANSWER:
+            return "the torch.distributed store does not answer; the process that hosts it may be stopped"
+        return self._cause
 
     def close(self, tidy: bool) -> None:
-        """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
-        if not self._prefix:
-            return
-        closed = f"{self._prefix}/closed"
+        self._tidy, self._closing = tidy, True
+        self._work.ring()
+        self._sender.join(0 if self.trouble() and not self.broken else _LINGER + _SLOW_ANSWER)
+
+    def _send_all(self) -> None:
         with self._unless_broken():
-            if tidy:
-                self._store.delete_key(f"{self._prefix}/{self.rank}")
-            count = self._store.add(closed, 1)
-            deadline = time.monotonic() + _LINGER
-            while self.rank == 0 and count < self.size and time.monotonic() < deadline:
-                time.sleep(0.0005)
-                count = self._store.add(closed, 0)
-            if count == self.size and self.rank == 0:
-                self._store.delete_key(closed)
+            self._sending.open()
+            self._prefix = self._find_prefix() if self.rank else f"lbsummary/{uuid.uuid4().hex}"
+            if not self._prefix:
+                return
+            self._receiver.start()
+            beacon = iter(()) if self.rank else self._show_prefix()
+            while not self._closing or self._outbox:
+                self._work.wait(next(beacon, None))
+                while self._outbox:
+                    with self._asking() as store:
+                        self._post(store, *self._outbox[0])
+                    self._outbox.popleft()
+            self._leave(self._sending.store())
+            self._sending.release()
 
-    def _show_prefix(self) -> None:
-        """The store outlives a restart by torchrun, so rank 0 shows with a changing beacon that its prefix is live."""
-        if not self._all_have_joined:
-            self._all_have_joined = self._store.add(f"{self._prefix}/joined", 0) >= self.size - 1
-            if self._all_have_joined:
-                self._store.delete_key(f"{self._prefix}/joined")
-            else:
-                self._store.set(_BEACON, f"{self._prefix} {uuid.uuid4().hex}")
+    def _post(self, store: Any, rank: int, message: bytes) -> None:
+        mailbox = f"{self._prefix}/{rank}"
+        slot, pieces = f"{mailbox}/{store.add(mailbox, 1)}", range(0, len(message), _PIECE)
+        for index in range(1, len(pieces)):
+            store.set(f"{slot}/{index}", message[pieces[index] : pieces[index] + _PIECE])
+        # The head goes last, so whoever sees it finds the rest.
+        store.multi_set([slot, f"{mailbox}/bell"], [b"%d %d " % (self.rank, len(pieces)) + message[:_PIECE], b"!"])
 
-    def _find_prefix(self) -> bool:
-        if not self._prefix:
-            earlier, self._beacon = self._beacon, self._store.get(_BEACON) if self._store.check([_BEACON]) else b""
-            if earlier not in (None, self._beacon):
-                self._prefix = self._beacon.split()[0].decode()
-                self._store.add(f"{self._prefix}/joined", 1)
-                while self._unsent:
-                    self.send(*self._unsent.pop(0))
-        return bool(self._prefix)
+    def _receive_all(self) -> None:
+        mailbox, drawn, unread = f"{self._prefix}/{self.rank}", 0, list[int]()
+        with self._unless_broken():
+            self._receiving.open()
+            while (store := self._await_bell(f"{mailbox}/bell")) is not None:
+                earlier, drawn = drawn, store.add(mailbox, 0)
+                arrived = []
+                unread += range(earlier + 1, drawn + 1)
+                # A sender that died may leave its slot empty for ever. Newest first: a sender fills its slots in
+                # order, so its earlier ones are then seen as well.
+                for number in sorted(n for n in unread[::-1] if store.check([f"{mailbox}/{n}"])):
+                    unread.remove(number)
+                    sender, count, first = _take(store, f"{mailbox}/{number}").split(b" ", 2)
+                    rest = [_take(store, f"{mailbox}/{number}/{index}") for index in range(1, int(count))]
+                    arrived.append((int(sender), b"".join([first, *rest])))
+                self._inbox.extend(arrived)
+                self._wake()
+            self._receiving.release()
 
-    def _take(self, key: str) -> bytes:
-        value: bytes = self._store.get(key)
-        self._store.delete_key(key)
-        return value
+    def _await_bell(self, bell: str) -> Any:
+        """The store to read from, or None once the transport closes."""
+        while not self._closing:
+            store = self._receiving.store()
+            self.wakes = self._receiving.is_private
+            if self.wakes:
+                store.wait([bell], _FOR_EVER)
+            elif not store.check([bell]):
+                self._look.wait()
+                continue
+            store.delete_key(bell)
+            return None if self._closing else store
+        return None
+
+    def _leave(self, store: Any) -> None:
+        """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
+        mailbox, closed = f"{self._prefix}/{self.rank}", f"{self._prefix}/closed"
+        store.set(f"{mailbox}/bell", b"!")
+        self._look.ring()
+        self._receiver.join(_LINGER)
+        store.delete_key(f"{mailbox}/bell")
+        if self._tidy:
+            store.delete_key(mailbox)
+        count, start = store.add(closed, 1), time.monotonic()
+        while self.rank == 0 and count < self.size and time.monotonic() < start + _LINGER:
+            time.sleep(_nap_since(start))
+            count = store.add(closed, 0)
+        if count == self.size and self.rank == 0:
+            store.delete_key(closed)
+
+    def _show_prefix(self) -> Iterator[float]:
+        """The store outlives a restart by torchrun, so rank 0 shows with a changing beacon that its prefix is live.
+
+        Yields the pause before each next change, until all ranks have joined.
+        """
+        joined, start = f"{self._prefix}/joined", time.monotonic()
+        while True:
+            with self._asking() as store:
+                if store.add(joined, 0) >= self.size - 1:
+                    store.delete_key(joined)
+                    return
+                store.set(_BEACON, f"{self._prefix} {uuid.uuid4().hex}")
+            yield _nap_since(start)
+
+    def _find_prefix(self) -> str:
+        earlier, start = None, time.monotonic()
+        while not self._closing:
+            with self._asking() as store:
+                beacon: bytes = store.get(_BEACON) if store.check([_BEACON]) else b""
+                if earlier not in (None, beacon):
+                    prefix = beacon.split()[0].decode()
+                    store.add(f"{prefix}/joined", 1)
+                    return prefix
+            earlier = beacon
+            time.sleep(_nap_since(start))
+        return ""
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[Any]:
+        self._asked_at = time.monotonic()
+        try:
+            yield self._sending.store()
+        finally:
+            self._asked_at = None
 
     @contextlib.contextmanager
     def _unless_broken(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            self.broken = "the torch.distributed store is gone: " + str(error).partition("\n")[0]
+            self._cause = "the torch.distributed store is gone: " + str(error).partition("\n")[0]
+            self.broken = True
+            self._wake()
+
+
+def _take(store: Any, key: str) -> bytes:
+    value: bytes = store.get(key)
+    store.delete_key(key)
+    return value
+
+
+def _nap_since(start: float) -> float:
+    return min(0.0005 + (time.monotonic() - start) / 4, _LONGEST_NAP)

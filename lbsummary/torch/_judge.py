@@ -72,7 +72,7 @@ class Judge:
         self.first: NonFinite | None = None
         self.optimizer_has_stepped = False
         self._recorder = recorder
-        self._call = recorder.listen("sightings", self._read)
+        self._call = recorder.listen("sightings", self)
         self._settled = False
         # A run of steps with bad gradients that have not reached the weights: its cause, last step and length.
         self._suspect: NonFinite | None = None
@@ -93,7 +93,10 @@ class Judge:
             f"find_nan must be set on every rank, and rank 0 lacks it. As far as rank {rank} saw, {alone}",
         )
 
-    def _read(self, sightings: Batch) -> Batch:
+    def learn(self, _news: object) -> None:
+        return None
+
+    def hear(self, sightings: Batch) -> tuple[Batch, None]:
         """On rank 0. Returns the text of a new verdict."""
         before = self.first
         for key, record in sorted(sightings.items()):
@@ -102,10 +105,10 @@ class Judge:
                 if not self._settled:
                     self._weigh(NonFinite(key.step, rank, module, phase), Stage(stage), previous_step)
         if self.first is None or self.first == before:
-            return {}
+            return {}, None
         self._recorder.notices.warn(str(self.first))
         text = Text(time.time(), (0, 0), markdown_of(str(self.first), is_markdown=False))
-        return {self._recorder.key("text", _TEXT_TAG, self.first.step): text}
+        return {self._recorder.key("text", _TEXT_TAG, self.first.step): text}, None
 
     def _weigh(self, found: NonFinite, stage: Stage, previous_step: int | None) -> None:
         same_step = self._last_bad_step == found.step

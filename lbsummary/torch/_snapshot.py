@@ -143,14 +143,14 @@ class Snapshot:
         if shown and share.owned:
             key = self._recorder.key("stats", tag, self._step, self._part(tensor))
             # A step's later blocks (micro-batches) see the same weights, and gradients that include the earlier ones.
-            self._recorder.measured(key, measured, tolerance_of(share.type_name), replace=True)
+            self._recorder.measured(key, measured, tolerance_of(share.type_name), draft=True)
         return measured
 
     def _record_total(self) -> None:
         def record(part: str | None, tolerance: float, parts: list[Soon[Measurement]]) -> None:
             merged = then(together(parts), lambda ready: Measurement.merge([Measurement(one.moments) for one in ready]))
             key = self._recorder.key("2norm", _TOTAL, self._step, part)
-            self._recorder.measured(key, merged, tolerance, replace=True)
+            self._recorder.measured(key, merged, tolerance, draft=True)
 
         if shards := [measured for part, _, measured in self._gradients if part is None]:
             record(None, 0.0, shards)

@@ -84,7 +84,6 @@ class Watcher:
         self._searching = False  # Until this rank has seen something that nothing later can come before.
         if find_nan and (recorder := recorder_of(summary)) is not None:
             self._judge, self._searching = Judge(recorder), True
-            self._lifelong_hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         elif find_nan and summary.rank == 0:
             with self._notices.delivered():
                 self._notices.warn("find_nan finds nothing with a dummy summary, whose ranks do not communicate")
@@ -94,6 +93,7 @@ class Watcher:
                     "another model is watched on this Summary, and their tags will collide: "
                     "put both in one nn.ModuleDict, and watch that"
                 )
+        self._lifelong_hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         _watchers.add(self)
 
     @property
@@ -189,6 +189,8 @@ class Watcher:
         return (arguments[0], evaluate, *arguments[2:]), options
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if (recorder := recorder_of(self._summary)) is not None:
+            recorder.commit()
         if torch.compiler.is_compiling() or not self._searching or self._step is None or self._judge is None:
             return
         stepped, checks = _parameters_of(optimizer), Checks()

@@ -13,10 +13,10 @@ import numpy as np
 
 from job import barrier, rank, scenario
 from lbsummary import RankError, Summary, SummaryWarning
-from lbsummary._exchange import member, role, root
+from lbsummary._exchange import limits
 
-role.WARN_AFTER = 0.8
-member.PATIENCE, member._GRACE, root.HURRY = 1.5, 0.5, 0.7  # The real ones are tested in jobs that end.
+limits.WARN_AFTER = 0.8
+limits.PATIENCE, limits.GRACE, limits.HURRY = 1.5, 0.5, 0.7  # The real ones are tested in jobs that end.
 
 
 def record(summary, step):

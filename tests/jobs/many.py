@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 
 import job
 from lbsummary import Summary
@@ -10,9 +11,18 @@ from lbsummary._session import exits
 
 
 def leftovers():
+    for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        thread.join(30)
     retired = getattr(sys.modules.get("lbsummary._transport.mpi"), "_retired", ())
     keys = job.dist.distributed_c10d._get_default_store().num_keys() if hasattr(job, "dist") else 0
-    return [len(os.listdir("/dev/fd")), atexit._ncallbacks(), len(exits._open), len(retired), keys]
+    return [
+        threading.active_count(),
+        len(os.listdir("/dev/fd")),
+        atexit._ncallbacks(),
+        len(exits._open),
+        len(retired),
+        keys,
+    ]
 
 
 counts = []

@@ -1,0 +1,132 @@
+"""The two ways to run an engine: on a thread of its own, or on the thread that waits for it."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Protocol
+
+from .._base.notices import Notices
+from .._exchange import State
+from .engine import Engine
+from .pending import Request
+
+_IDLE_NAP = 0.05  # Also how late a deadline may be noticed.
+_UNHURRIED_NAP = 0.01  # Each poll takes the GIL from the training loop, so it is rare unless somebody waits.
+_HURRIED_NAP = 0.001
+_SPIN = 0.0003
+_SHOW_EVERY = 0.2
+_SIGNALS = [int(number) for number in signal.Signals]
+
+
+class Driver(Protocol):
+    no_background: str  # Why nothing happens between the user's calls, if that is so.
+
+    def make_room(self) -> None:
+        """Have the pending entries merged, without communicating."""
+
+    def wait_for(self, request: Request) -> None:
+        """Return once the request is done, showing warnings meanwhile. A signal handler may raise out of it."""
+
+
+def start_driver(engine: Engine, notices: Notices) -> Driver:
+    """The background driver wherever it can run, as Python runs signal handlers on the main thread only."""
+    if engine.transport.thread_problem:
+        return BlockingDriver(engine, notices, engine.transport.thread_problem)
+    try:
+        return BackgroundDriver(engine, notices)
+    except RuntimeError as error:
+        return BlockingDriver(engine, notices, f"no thread can be started ({error}). Call a waiting flush() instead")
+
+
+class BackgroundDriver:
+    """Turns the engine on a daemon thread, which sleeps without polling while there is nothing to flush."""
+
+    no_background = ""
+
+    def __init__(self, engine: Engine, notices: Notices) -> None:
+        self._engine, self._notices = engine, notices
+        self._awaited: Request | None = None
+        threading.Thread(target=self._run, name="lbsummary", daemon=True).start()
+
+    def make_room(self) -> None:
+        self._engine.wake()
+
+    def wait_for(self, request: Request) -> None:
+        self._awaited = request
+        self._engine.wake()
+        while not (request.done or self._engine.ended):
+            request.bell.wait(_SHOW_EVERY)
+            self._notices.show()
+
+    def _run(self) -> None:
+        engine = self._engine
+        engine.turn()
+        while not engine.ended:
+            awaited = self._awaited
+            engine.sleep(None if engine.is_at_rest else _nap(engine, awaited is not None and not awaited.done))
+            engine.turn()
+
+
+class BlockingDriver:
+    """Turns the engine only while a thread of the user's waits. Signal handlers run between the turns."""
+
+    def __init__(self, engine: Engine, notices: Notices, no_background: str) -> None:
+        self._engine, self._notices, self.no_background = engine, notices, no_background
+        self._lock = threading.Lock()
+
+    def make_room(self) -> None:
+        with _handlers_held_back(), self._lock:
+            self._engine.collect()
+
+    def wait_for(self, request: Request) -> None:
+        while True:
+            with _handlers_held_back(), self._lock:
+                self._engine.turn()
+                if request.done or self._engine.ended:
+                    return
+                nap = _nap(self._engine, hurried=True)
+            self._notices.show()
+            self._engine.sleep(nap)
+
+
+def _nap(engine: Engine, hurried: bool) -> float:
+    """The pause before the next turn. Pauses grow with the wait, as ranks may share cores."""
+    transport = engine.transport
+    if transport.wakes or engine.machine.state in (State.IDLE, State.WRITING):
+        return _IDLE_NAP
+    waited = time.monotonic() - engine.active_at
+    if hurried:
+        return 1e-6 if waited < _SPIN else min(waited / 16, _HURRIED_NAP)
+    return min(_SPIN + waited / 4, _UNHURRIED_NAP)
+
+
+@contextlib.contextmanager
+def _handlers_held_back() -> Iterator[None]:
+    """The user's signal handlers run after the block. A signal mask would not do: other threads take the signal."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    arrived: list[int] = []
+    holding = True
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        # A handler that raises while the others are put back leaves this one in place, so it passes signals on.
+        if holding:
+            arrived.append(number)
+        else:
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        yield
+    finally:
+        holding = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in arrived:
+            handlers[number](number, None)

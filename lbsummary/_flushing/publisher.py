@@ -1,0 +1,83 @@
+"""What rank 0 does with a round's merged records."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from .._exchange.effects import Write
+from .._exchange.messages import Reply
+from .._records import Batch, merge_batches
+from .._records.bookkeeping import ASKED, MODES, Names
+from .listeners import Listeners
+from .ripening import Ripening
+
+if TYPE_CHECKING:
+    from .._events import Writer
+
+
+class Publisher:
+    """Shows the records to the listeners, writes them, and makes the replies that go back to all ranks."""
+
+    def __init__(self, listeners: Listeners, ripening: Ripening | None) -> None:
+        self.writer: Writer | None = None
+        self.opening: Reply = {}  # The reply until there is a writer, and in the first round with one.
+        self.modes: frozenset[str] = frozenset()
+        self.errors: deque[Exception] = deque()
+        self._listeners, self._ripening = listeners, ripening
+        self._unheard: Batch = {}
+
+    @property
+    def wants_a_round(self) -> bool:
+        return bool(self._unheard)
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether a write would touch the disk even without new records."""
+        return self.writer is not None and self.writer.has_backlog
+
+    @property
+    def progress(self) -> int:
+        """A number that changes while a write is getting on."""
+        return 0 if self.writer is None else self.writer.points
+
+    def publish(self, write: Write) -> dict[int, Reply]:
+        """An error is kept for rank 0's own thread, as the other ranks need their verdict all the same."""
+        replies: dict[int, Reply] = {0: self.opening} if self.opening else {}
+        self.opening = {}
+        batches = [merge_batches(write.batches)] if self._ripening is not None and write.last else write.batches
+        if isinstance(modes := batches[0].get(MODES), Names):
+            self.modes = modes.names
+        if (writer := self.writer) is None:
+            return replies
+        try:
+            for place, batch in enumerate(batches):
+                reply: Reply = {}
+                asked = batch.get(ASKED)
+                values = writer.add(
+                    self._to_write(batch, write, reply), asked.names if isinstance(asked, Names) else ()
+                )
+                if values:
+                    reply["values"] = values
+                if reply:
+                    replies[place] = reply
+            if write.last:
+                writer.close()
+            else:
+                writer.commit()
+        except Exception as error:
+            self.errors.append(error)
+        return replies
+
+    def _to_write(self, batch: Batch, write: Write, reply: Reply) -> Batch:
+        heard, batch = self._listeners.split(batch)
+        if self._ripening is not None:
+            batch = self._ripening.ripe(batch, write, time.monotonic())
+            # The clock may have cut between two ranks' findings of one step, so each waits for one more round.
+            earlier, self._unheard = self._unheard, {}
+            if write.urgent or write.last or earlier:
+                heard = merge_batches([earlier, heard])
+            else:
+                self._unheard, heard = heard, {}
+        return merge_batches([batch, self._listeners.hear(heard, reply)]) if heard else batch
