@@ -115,9 +115,15 @@ class Summary:
         """A histogram of all ranks' finite elements, with exact counts. Edges and counts do not depend on sharding."""
         self._recorder.call(calls.tensor, tag, "histogram", value, step, replicated)
 
-    def reduce_stats(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
-        """From one pass: tag/mean, /stdev, /min, /max, /2norm, /nan_count, /inf_count, /zero_fraction, /histogram."""
-        self._recorder.call(calls.tensor, tag, "stats", value, step, replicated)
+    def reduce_stats(
+        self, tag: str, value: Any, step: Any, *, replicated: bool = False, stats: Iterable[str] | None = None
+    ) -> None:
+        """From one pass: tag/mean, /stdev, /min, /max, /2norm, /nan_count, /inf_count, /zero_fraction, /histogram.
+
+        `stats` names the ones to write instead: any of these, `rms`, `absmax`, and percentiles such as `p50` or
+        `p99.9`. No more is computed than they need. Give the same on all ranks.
+        """
+        self._recorder.call(calls.tensor, tag, "stats", value, step, replicated, None, stats)
 
     def reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
         """The value of the lowest rank that gave one; its last, if it gave several."""

@@ -20,7 +20,7 @@ def job(request, tmp_path_factory):
     launcher, size = request.param
     finished = run(tmp_path_factory.mktemp("calls"), JOBS / "calls.py", NIST, launcher=launcher, ranks=size)
     finished.size = size
-    for name in ("calls", "odd", "trainers", "nist", "subgroup"):
+    for name in ("calls", "odd", "chosen", "trainers", "nist", "subgroup"):
         assert [finished.result(name, rank).get("message") for rank in range(size)] == [None] * size
     return finished
 
@@ -49,6 +49,17 @@ def test_histogram_equals_one_process(job, tmp_path):
     for histogram in (log.histogram("histogram"), log.histogram("stats/histogram")):
         assert_histogram(histogram, whole(job.size))
         assert (histogram.bucket_limit, histogram.bucket) == (alone.bucket_limit, alone.bucket)
+
+
+def test_ranks_write_the_statistics_that_all_of_them_name(job):
+    log, values = Log(job.folder / "chosen"), whole(job.size).astype(np.float64)
+    assert {tag: log.scalar(tag) for tag in log.tags} == {
+        "same/rms": approx(np.sqrt(np.mean(values**2))),
+        "same/absmax": np.abs(values).max(),
+        "same/p90": approx(np.percentile(values, 90), rel=0.01),
+        "mixed/max": values.max(),
+    }
+    assert len(job.result("chosen", 0)["warnings"]) == (job.size > 1)
 
 
 def test_copies_count_once(job):

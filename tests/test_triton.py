@@ -69,12 +69,12 @@ def passes():
 def assert_as_on_the_host(found, tensor, need=Need.HISTOGRAM):
     values = tensor.cpu().float().numpy()
     (mine, histogram), (theirs, expected) = found, measure(values, need)
-    for field in ("finite", "least", "greatest", "nans", "positive_infs", "negative_infs"):
+    for field in ("finite", "least", "greatest", "nans", "positive_infs", "negative_infs", "zeros"):
         assert getattr(mine, field) == getattr(theirs, field), field
     assert abs(mine.center - theirs.center) <= 1e-10 * theirs.root_mean_square
     assert mine.spread == pytest.approx(theirs.spread, rel=1e-9, abs=0)
     if need == Need.HISTOGRAM:
-        assert (mine.zeros, histogram.shift) == (theirs.zeros, expected.shift)
+        assert histogram.shift == expected.shift
         assert np.array_equal(histogram.bins, expected.bins) and np.array_equal(histogram.counts, expected.counts)
 
 

@@ -34,8 +34,7 @@ def measure_block(values: NDArray[Any], need: Need, shift: int = 0) -> Measureme
         # Not dot(): BLAS would start threads on cores that other ranks are using.
         square = float(np.einsum("i,i->", deviations, deviations)) / len(values)
         spread = math.sqrt(max(square - offset * offset, 0.0))
+        zeros = int(np.count_nonzero(values == 0))
     if need == Need.HISTOGRAM:
-        zero = values.dtype.type(0)
-        zeros = int(values.searchsorted(zero, "right") - values.searchsorted(zero))
         histogram = Histogram.of_sorted(bins_of(values, shift), None, shift)
     return Measurement(Moments(len(values), origin, offset, spread, least, greatest, 0, 0, 0, zeros), histogram)

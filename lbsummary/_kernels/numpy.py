@@ -35,22 +35,19 @@ class NumpyKernel(HostKernel):
 
 
 def _count_run(values: NDArray[Any], window: Window) -> tuple[int, Measurement]:
-    moments, zeros = Moments(), 0
+    moments = Moments()
     table, strays = np.zeros(2 * WIDTH + 2, np.int64), [Measurement()]
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
-        moments = moments.merge(measure_block(block, Need.MOMENTS).moments)
+        moments = moments.merge(of_block := measure_block(block, Need.MOMENTS).moments)
         slots = _slots_of(block, window)
         counts = np.bincount(slots)
         table[: len(counts)] += counts
-        if missed := int(counts[2 * WIDTH :].sum()):
-            nonzero = block != 0
-            zeros += (block_zeros := len(block) - int(np.count_nonzero(nonzero)))
-            if missed > block_zeros:
-                outside = block.compress((slots >= 2 * WIDTH) & nonzero)
-                strays.append(measure_block(outside, Need.HISTOGRAM, window.key_shift))
-                strays = strays if len(strays) <= _MOST_UNMERGED else [Measurement.merge(strays)]
-    counted = Measurement(moments._replace(zeros=zeros), window.histogram(table, values.dtype, zeros, EMPTY_HISTOGRAM))
+        if int(counts[2 * WIDTH :].sum()) > of_block.zeros:
+            outside = block.compress((slots >= 2 * WIDTH) & (block != 0))
+            strays.append(measure_block(outside, Need.HISTOGRAM, window.key_shift))
+            strays = strays if len(strays) <= _MOST_UNMERGED else [Measurement.merge(strays)]
+    counted = Measurement(moments, window.histogram(table, values.dtype, moments.zeros, EMPTY_HISTOGRAM))
     return len(values), Measurement.merge([counted, Measurement(Moments(), Measurement.merge(strays).histogram)])
 
 

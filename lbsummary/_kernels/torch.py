@@ -129,7 +129,6 @@ def _moments_row(block: Tensor, values: Tensor, finite: Tensor, least: Tensor, n
             deviations = (values / factor - origin).where(finite, 0.0)
         offset = deviations.sum() / size.clamp(min=1)
         spread = ((deviations - offset).where(finite, 0.0).square().sum() / size.clamp(min=1)).sqrt()
-    if need == Need.HISTOGRAM:
         zeros = (values == 0).sum()
     others = (values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum(), zeros)
     fields = (size, origin, offset, spread, least, greatest, *others, factor)

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._stats import STATISTICS, Histogram, Measurement, Moments, Need
+from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
+from .._stats.selection import selection_named
 from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
 
 STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
-_SHOWN_BY_STATS = ("mean", "stdev", "min", "max", "2norm", "nan_count", "inf_count", "zero_fraction", "histogram")
 # Two steps of rounding in each narrow type. Wider ones get the accuracy of the statistics themselves.
 _TOLERANCES = (("float8", 0.25), ("bfloat16", 2.0**-7), ("float16", 2.0**-10))
 
 
 @functools.cache
 def need_of(call: str, replicated: bool = False) -> Need:
-    """How much to measure for a call. Copies are compared by their moments, so they need at least those."""
-    needs = [STATISTICS[name].need for name in (_SHOWN_BY_STATS if call == STATS else [call])]
-    return max(*needs, Need.MOMENTS if replicated else Need.RANGE)
+    """How much to measure for a call that is given no selection."""
+    return (USUAL if call == STATS else Selection((call,))).need_for(replicated)
 
 
 @functools.cache
@@ -29,44 +28,46 @@ def tolerance_of(type_name: str) -> float:
     return next((tolerance for name, tolerance in _TOLERANCES if name in type_name), 1e-6)
 
 
-@functools.cache
-def _series_of(call: str) -> list[tuple[str, Callable[[Moments], float | None] | None]]:
-    if call == STATS:
-        return [(f"/{name}", STATISTICS[name].value) for name in _SHOWN_BY_STATS]
-    return [("", STATISTICS[call].value)]
-
-
 class Shards(NamedTuple):
     """Parts of one tensor."""
 
     wall_time: float
     measurement: Measurement
     nonfinite_ranks: tuple[int, ...] = ()
+    selection: Selection = USUAL  # For the call STATS. Beyond its need, the measurement may lack some parts.
 
     @classmethod
     def merge(cls, parts: Sequence[Shards]) -> Shards:
-        times, measurements, holders = zip(*parts, strict=True)
-        return cls(times[0], Measurement.merge(measurements), first_ranks(holders))
+        times, measurements, holders, selections = zip(*parts, strict=True)
+        return cls(times[0], Measurement.merge(measurements), first_ranks(holders), Selection.merge(selections))
 
     def footprint(self) -> int:
         return 2 * OVERHEAD + 2 * self.measurement.histogram.bins.nbytes
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
-        return (self.wall_time, tuple(self.measurement.moments), self.nonfinite_ranks), self.measurement.histogram
+        wall_time, (moments, histogram), holders, selection = self
+        return (wall_time, tuple(moments), holders, selection.names, selection.left_out), histogram
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Shards:
-        return cls(fields[0], Measurement(Moments._make(fields[1]), histogram), fields[2])
+        return cls(fields[0], Measurement(Moments._make(fields[1]), histogram), fields[2], selection_named(*fields[3:]))
 
     def render(self, key: Key, canvas: Canvas) -> None:
         moments = self.measurement.moments
         if moments.nonfinite:
             canvas.nonfinite(moments, self.nonfinite_ranks)
-        for suffix, value_of in _series_of(key.call):
+        if left_out := self.selection.left_out:
+            canvas.warn(
+                "stats",
+                f"the ranks or calls that log '{key.tag}' at step {key.step} give different stats=. What only some "
+                f"of them ask for is left out: {', '.join(left_out)}",
+            )
+        for name, (_, value_of) in self.selection.statistics if key.call == STATS else [("", STATISTICS[key.call])]:
+            suffix = name and "/" + name
             if value_of is None:
                 canvas.histogram(suffix, self.measurement)
             else:
-                canvas.scalar(suffix, value_of(moments))
+                canvas.scalar(suffix, value_of(self.measurement))
 
 
 class Copy(NamedTuple):

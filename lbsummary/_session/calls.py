@@ -12,23 +12,36 @@ from .._records.images import Gallery, Picture
 from .._records.scalars import Scalar, Total
 from .._records.tensors import need_of, tolerance_of
 from .._records.text import Text
-from .._stats import Measurement, Moments, Need
+from .._stats import Measurement, Moments, Need, selection_of
 from . import arguments, pillow
 from .recorder import Recorder
 
 
-def tensor(recorder: Recorder, tag: Any, call: str, value: Any, step: Any, replicated: Any, weight: Any = None) -> None:
-    key, need = recorder.key(call, tag, step), need_of(call, bool(replicated))
+def tensor(
+    recorder: Recorder,
+    tag: Any,
+    call: str,
+    value: Any,
+    step: Any,
+    replicated: Any,
+    weight: Any = None,
+    stats: Any = None,
+) -> None:
+    """`stats` is for the call "stats": a user's argument, or a Selection."""
+    key, selection = recorder.key(call, tag, step), selection_of(stats)
+    need = need_of(call, bool(replicated)) if stats is None else selection.need_for(bool(replicated))
     factor = None if weight is None else then(_number(weight, "weight: "), arguments.weight_of)
     if type(value) is float and need < Need.HISTOGRAM and not replicated:  # A loss, say: no array need be made.
-        recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor))
+        recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor), selection=selection)
         return
     for shard in shards_of(value):
         measured = _weighted(shard.measure(need) if _counts(recorder, shard) else Measurement(), factor)
         if replicated:
-            recorder.measured(key._replace(piece=shard.position), measured, tolerance_of(shard.type_name))
+            recorder.measured(
+                key._replace(piece=shard.position), measured, tolerance_of(shard.type_name), selection=selection
+            )
         else:
-            recorder.measured(key, measured)
+            recorder.measured(key, measured, selection=selection)
 
 
 def scalar(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:

@@ -9,7 +9,7 @@ from .._flushing import Action, Listener, Request
 from .._kernels import Soon, then
 from .._records import Key, Record
 from .._records.tensors import Copy, Shards
-from .._stats import Measurement
+from .._stats import USUAL, Measurement, Selection
 from . import arguments
 from .session import Session
 
@@ -55,12 +55,22 @@ class Recorder:
         """For a record of which only one is kept: it beats this rank's earlier ones, and those of higher ranks."""
         return self.rank, -next(self._calls)
 
-    def measured(self, key: Key, measured: Soon[Measurement], tolerance: float = 0.0, draft: bool = False) -> None:
-        """Record shards of a tensor, or a copy if the key names a piece."""
+    def measured(
+        self,
+        key: Key,
+        measured: Soon[Measurement],
+        tolerance: float = 0.0,
+        draft: bool = False,
+        selection: Selection = USUAL,
+    ) -> None:
+        """Record shards of a tensor, or a copy if the key names a piece.
+
+        For the call "stats", `selection` is what to write, and `measured` must meet its `need_for`.
+        """
         now = time.time()
 
         def to_record(measurement: Measurement) -> Record:
-            shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else ())
+            shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else (), selection)
             return shards if key.piece is None else Copy(shards, self.rank, tolerance)
 
         self.add(key, then(measured, to_record), draft)

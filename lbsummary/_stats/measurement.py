@@ -15,8 +15,8 @@ class Need(enum.IntEnum):
     """How much to compute. Each level includes those before it."""
 
     RANGE = 0  # Size, least, greatest, and the counts of NaN and Inf.
-    MOMENTS = 1  # Mean and spread.
-    HISTOGRAM = 2  # The histogram, and the count of zeros.
+    MOMENTS = 1  # Mean, spread, and the count of zeros.
+    HISTOGRAM = 2
 
 
 class Measurement(NamedTuple):

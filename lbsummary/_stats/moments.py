@@ -126,5 +126,15 @@ class Moments(NamedTuple):
     def squared_norm(self) -> float:
         return self.norm() * self.norm()
 
+    def rms(self) -> float | None:
+        if self.nonfinite:
+            return self.norm()
+        return self.root_mean_square if self.finite else None
+
+    def absmax(self) -> float | None:
+        if self.nonfinite:
+            return self.norm()
+        return max(abs(self.least), abs(self.greatest)) if self.finite else None
+
     def zero_fraction(self) -> float | None:
         return self.zeros / self.size if self.size else None

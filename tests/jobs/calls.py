@@ -61,6 +61,10 @@ with scenario("odd"), Summary("odd") as summary:
             summary.reduce_histogram("both", [1, 2], step)
         summary.flush()
 
+with scenario("chosen"), Summary("chosen") as summary:
+    summary.reduce_stats("same", values, 0, stats=["rms", "absmax", "p90"][:: 1 if rank % 2 else -1])
+    summary.reduce_stats("mixed", values, 0, stats=["max"] if last else None)
+
 with scenario("trainers"), Summary("trainers", trainer=rank % 2) as summary:
     summary.reduce_mean("mean", rank, 0)
     summary.reduce_scalar_all("each", rank, 0)

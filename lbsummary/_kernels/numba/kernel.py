@@ -55,8 +55,7 @@ def _count_run(values: NDArray[Any], window: Window) -> tuple[int, Measurement]:
     zeros = int(table[ZERO_SLOT : ZERO_SLOT + LANES].sum())
     bins, counts = strays[(strays[:, 1] != 0).nonzero()[0] if stray_bins else slice(0)].T
     histogram = window.histogram(table, values.dtype, zeros, Histogram(window.key_shift, bins, counts))
-    zeros += int(np.count_nonzero(values[read - read % LANES : read] == 0))  # The last few went to the strays.
-    return read, Measurement(moments._replace(zeros=zeros), histogram)
+    return read, Measurement(moments, histogram)
 
 
 @functools.cache

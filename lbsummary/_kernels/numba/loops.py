@@ -20,13 +20,13 @@ register_jitable(reordered)
 
 
 def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
-    """The numbers of values read and of stray bins, then the fields of their Moments up to `negative_infs`.
+    """The numbers of values read and of stray bins, then the fields of their Moments.
 
     Without an `origin` there is no mean or spread. With a `table`, values are counted in it, or in the hash table
     `strays` if they lie outside its window; the scan stops early when so many do that another window is called for.
     """
     queue = np.full(QUEUE, IDLE_SLOT, np.uint32)
-    done = finite = nans = above = below = stray_bins = 0
+    done = finite = nans = above = below = zeros = stray_bins = 0
     offset = squares = 0.0
     least, greatest = math.inf, -math.inf
     while done < len(values) and stray_bins < _MOST_STRAYS:
@@ -34,12 +34,12 @@ def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
         block = values[done : done + (left if left < LANES else min(left - left % LANES, BLOCK))]
         done += len(block)
         size, pivot = len(block), np.float64(block[0])
-        low = high = total = square = math.nan
+        low = high = total = square = block_zeros = math.nan
         if size >= LANES:
             if origin is None:
-                low, high, total, square = sweep(block, None, table, queue, window)
+                low, high, total, square, block_zeros = sweep(block, None, table, queue, window)
             else:
-                low, high, total, square = sweep(block, pivot, table, queue, window)
+                low, high, total, square, block_zeros = sweep(block, pivot, table, queue, window)
         if table is not None:
             for waiting in range(QUEUE):
                 table[queue[waiting]] += 1
@@ -48,25 +48,38 @@ def scan(values: Any, origin: Any, table: Any, strays: Any, window: Any) -> Any:
                 table[STRAY_SLOT] = table[STRAY_SLOT + 1] = 0
                 stray_bins += _count_strays(block, size < LANES, strays.reshape(-1), window)
         if not (math.isfinite(low) and math.isfinite(high)):
-            size, pivot, low, high, total, square, positive, negative = _sweep_one_by_one(block)
+            size, pivot, low, high, total, square, block_zeros, positive, negative = _sweep_one_by_one(block)
             nans += len(block) - size - positive - negative
             above += positive
             below += negative
         least, greatest = min(least, low), max(greatest, high)
         finite += size
+        zeros += int(block_zeros)
         if origin is not None and size:
             if finite == size:
                 origin[0] = pivot
             gap = (pivot - origin[0]) + total / size - offset
             offset += gap * (size / finite)
             squares += max(square - total * total / size, 0.0) + gap * gap * (size / finite) * (finite - size)
-    return done, stray_bins, finite, offset, math.sqrt(squares / max(finite, 1)), least, greatest, nans, above, below
+    return (
+        done,
+        stray_bins,
+        finite,
+        offset,
+        math.sqrt(squares / max(finite, 1)),
+        least,
+        greatest,
+        nans,
+        above,
+        below,
+        zeros,
+    )
 
 
 @register_jitable  # type: ignore[untyped-decorator]
 def _sweep_one_by_one(block: Any) -> Any:
     """For a block with NaN or Inf, or too short for a vector."""
-    size = positive = negative = 0
+    size = zeros = positive = negative = 0
     pivot = total = square = 0.0
     low, high = math.inf, -math.inf
     for element in block:
@@ -75,6 +88,7 @@ def _sweep_one_by_one(block: Any) -> Any:
             if not size:
                 pivot = value
             size += 1
+            zeros += value == 0
             low, high = min(low, value), max(high, value)
             total += value - pivot
             square += (value - pivot) * (value - pivot)
@@ -82,7 +96,7 @@ def _sweep_one_by_one(block: Any) -> Any:
             positive += 1
         elif value < 0:
             negative += 1
-    return size, pivot, low, high, total, square, positive, negative
+    return size, pivot, low, high, total, square, zeros, positive, negative
 
 
 @register_jitable  # type: ignore[untyped-decorator]

@@ -98,7 +98,7 @@ def _count(lanes: _Lanes, table: Any, waiting: Any, magnitude: Any, sign: Any, w
 
 @intrinsic  # type: ignore[untyped-decorator]
 def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, window: Any) -> Any:
-    """The least and greatest of `values`, and the sum and sum of squares of their deviations from `origin`.
+    """The least and greatest of `values`, the sum and sum of squares of their deviations from `origin`, their zeros.
 
     The length must be a multiple of LANES. A NaN comes out as the least or the greatest, by its sign bit. With a
     `table`, each value's slot in the `window` goes through `queue` and is counted.
@@ -125,9 +125,9 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
             return builder.fpext(builder.bitcast(pattern, real), _F64)
 
         lanes, source = _Lanes(builder), array(0)
-        least, greatest, total, squares = (
+        least, greatest, total, squares, zeros = (
             cgutils.alloca_once_value(builder, lanes.repeat(first))
-            for first in (integer(top), integer(-top - 1), _F64(0), _F64(0))
+            for first in (integer(top), integer(-top - 1), _F64(0), _F64(0), integer(0))
         )
         with cgutils.for_range_slice(builder, _I64(0), source.nitems, _I64(LANES)) as (index, _):
             pointer = builder.gep(source.data, [index])
@@ -145,6 +145,8 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
                 deviation = builder.fsub(wide, lanes.repeat(arguments[1]))
                 update(total, builder.fadd, deviation)
                 update(squares, builder.fadd, builder.fmul(deviation, deviation))
+                is_zero = builder.icmp_unsigned("==", magnitude, lanes.repeat(integer(0)))
+                update(zeros, builder.sub, builder.sext(is_zero, magnitude.type))
             if table != types.none:
                 waiting = builder.gep(array(3).data, [builder.and_(index, _I64(QUEUE - 1))])
                 _count(lanes, array(2).data, waiting, magnitude, sign, cgutils.unpack_tuple(builder, arguments[4]))
@@ -153,7 +155,8 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
             value_of(lanes.fold(builder.load(greatest), greater)),
             lanes.fold(builder.load(total), builder.fadd),
             lanes.fold(builder.load(squares), builder.fadd),
+            builder.sitofp(lanes.fold(builder.load(zeros), builder.add), _F64),
         ]
         return context.make_tuple(builder, signature.return_type, results)
 
-    return types.UniTuple(types.float64, 4)(values, origin, table, queue, window), generate
+    return types.UniTuple(types.float64, 5)(values, origin, table, queue, window), generate

@@ -56,7 +56,7 @@ class Scratch:
 
 
 def start_measuring(tensor: Tensor, counting: bool, scratch: Scratch) -> Tensor:
-    """The result, which the current stream will fill. Without `counting`, it has no histogram and no count of zeros."""
+    """The result, which the current stream will fill. Without `counting`, it has no histogram."""
     size, (tile, most_programs, chunk) = tensor.numel(), GEOMETRY
     programs = min(math.ceil(size / (4 * tile)), most_programs)
     elements, byte_values = _as_triton_reads(tensor)

@@ -53,8 +53,8 @@ def sweep(
         nans += tl.sum((values != values).to(tl.int32), 1)
         positive_infs += tl.sum((values == _INF).to(tl.int32), 1)
         negative_infs += tl.sum((values == -_INF).to(tl.int32), 1)
+        zeros += tl.sum((inside & (values == 0)).to(tl.int32), 1)
         if COUNTING:
-            zeros += tl.sum((inside & (values == 0)).to(tl.int32), 1)
             slots = (code_of(values.to(tl.float64), MANTISSA, LEAST_EXPONENT) >> LOW_BITS).to(tl.int32)
             slots = tl.where(_has_code(values), slots, -1)
             # One element of each group at a time. For a whole tile, Triton would pass them through shared memory.

@@ -1,0 +1,86 @@
+"""Which statistics of a tensor are written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .measurement import Need
+from .statistics import STATISTICS, Statistic, statistic_named
+
+_NINE = ("mean", "stdev", "min", "max", "2norm", "nan_count", "inf_count", "zero_fraction", "histogram")
+_OFFERED = (*_NINE, "rms", "absmax")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Names of statistics, in a fixed order. Whoever records one has measured at least to its `need`."""
+
+    names: tuple[str, ...]  # Empty only once the histogram is taken away, or after a merge.
+    left_out: tuple[str, ...] = ()  # Those that only some parts of a point asked for.
+
+    @functools.cached_property
+    def statistics(self) -> list[tuple[str, Statistic]]:
+        return [(name, found) for name in self.names if (found := statistic_named(name))]
+
+    @functools.cached_property
+    def need(self) -> Need:
+        """For a shard. Copies are compared by their moments: see `need_for`."""
+        return max((statistic.need for _, statistic in self.statistics), default=Need.RANGE)
+
+    def need_for(self, replicated: bool) -> Need:
+        return max(self.need, Need.MOMENTS) if replicated else self.need
+
+    def without_histogram(self) -> Selection:
+        """Percentiles stay, and so does the need to count bins for them."""
+        return selection_named(tuple(name for name in self.names if name != "histogram"), self.left_out)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Selection]) -> Selection:
+        """Only what every part asked for is sure to be measured in all of them."""
+        if parts.count(parts[0]) == len(parts):
+            return parts[0]
+        common = set(parts[0].names).intersection(*(part.names for part in parts))
+        asked = {name for part in parts for name in (*part.names, *part.left_out)}
+        return selection_named(_in_order(common), _in_order(asked - common))
+
+
+@functools.lru_cache(1024)
+def selection_named(names: tuple[str, ...], left_out: tuple[str, ...] = ()) -> Selection:
+    """From names that are checked and in order. Equal selections are mostly one object, which is quick to compare."""
+    return Selection(names, left_out)
+
+
+USUAL = selection_named(_NINE, ())
+
+
+def selection_of(stats: object) -> Selection:
+    """Checks a user's `stats`: None for the usual nine, a name, or several. A Selection passes as it is."""
+    if stats is None or isinstance(stats, Selection):
+        return stats or USUAL
+    if isinstance(stats, bytes) or not isinstance(stats, Iterable):
+        raise TypeError(f"stats must be a list of names, such as ['mean', 'p99'], not {type(stats).__name__}")
+    names = (stats,) if isinstance(stats, str) else tuple(stats)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"stats must hold names, such as 'mean' or 'p99', not {type(name).__name__}")
+    return _checked(names)
+
+
+@functools.lru_cache(1024)
+def _checked(names: tuple[str, ...]) -> Selection:
+    if not names:
+        raise ValueError("stats is empty: name a statistic, or pass None for the usual nine")
+    plain = {name.encode(errors="backslashreplace").decode() for name in names}  # A subclass of str cannot travel.
+    for name in sorted(plain):
+        if name not in _OFFERED and (name in STATISTICS or statistic_named(name) is None):
+            raise ValueError(
+                f"stats has no {name[:40]!r}: choose from {', '.join(_OFFERED)}, and percentiles from p0 to p100, "
+                "such as p50 or p99.9"
+            )
+    return selection_named(_in_order(plain), ())
+
+
+def _in_order(names: set[str]) -> tuple[str, ...]:
+    return (*(name for name in _OFFERED if name in names), *sorted(names.difference(_OFFERED)))
