@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar, overload
 
+from ._base import dynamo
 from ._kernels import forced_kernel
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
@@ -60,6 +61,7 @@ class Summary:
         flush_secs = None if flush_secs is None else arguments.seconds_of(flush_secs, "flush_secs")
         self._prefix, self._automatic = prefix, flush_secs is not None
         forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
+        dynamo.announce()
         transport = open_transport(comm)
         session = Session(transport, timeout, flush_secs)
         has_writer = session.open(logdir, resume_step)
@@ -226,6 +228,9 @@ class Summary:
         self._recorder, self._session = NullRecorder(), NullSession()
         if type(self) is Summary:
             self.__class__ = DummySummary
+
+
+dynamo.never_compile(*(call for name, call in vars(Summary).items() if name.startswith(("re", "sum_", "flush"))))
 
 
 class DummySummary(Summary):

@@ -83,7 +83,8 @@ ALONE = [
     {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "1"},
 ]
 EACH_CASE = """
-import json, os, sys
+import json, os, sys, warnings
+warnings.simplefilter("error", UserWarning)
 sys.modules["torch"] = None
 if sys.argv[1] == "singleton":
     from mpi4py import MPI
@@ -95,6 +96,8 @@ for variables in json.load(sys.stdin):
         message = ""
     except lbsummary.SummaryError as error:
         message = str(error)
+    except lbsummary.SummaryWarning as warning:
+        message = f"warned: {warning}"
     with lbsummary.Summary("own", "self") as own:
         print(json.dumps([lbsummary.DummySummary(comm="world").rank, own.world_size, message]))
     for name in variables:
@@ -109,8 +112,9 @@ def test_processes_that_nothing_connects_get_the_remedy_of_their_launcher(tmp_pa
     out = run(tmp_path, "-c", EACH_CASE, library, env=NO_LIBRARY if library == "missing" else {}, stdin=cases).out
     results = list(map(json.loads, out.splitlines()))
     assert results[len(REFUSED) :] == [[0, 1, ""]] * len(ALONE)
-    for (_, rank, words), (told_rank, own_size, message) in zip(REFUSED, results, strict=False):
+    for (variables, rank, words), (told_rank, own_size, message) in zip(REFUSED, results, strict=False):
         assert (told_rank, own_size) == (rank, 1)
+        assert message.startswith("warned") == (rank == 0 and "SLURM_PROCID" not in variables)
         assert all(word in message for word in (*words, 'comm="self"')), message
         assert "pip install" not in message and "does not match" not in message
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._kernels import Array, Soon, resolved
@@ -33,6 +33,11 @@ class Shard(abc.ABC):
     def fetched(self) -> Array:
         """The elements on the host, for a caller that may wait."""
         return resolved(self.on_host())
+
+    def kept(self) -> Callable[[], Array]:
+        """The same, for a caller that looks at them after this call has returned."""
+        array = self.fetched()
+        return lambda: array
 
 
 class Backend(Protocol):

@@ -1,4 +1,7 @@
-"""Lists that hold JAX arrays or DTensors. NumPy would gather those, or take every rank's copy for a shard."""
+"""Lists that hold JAX arrays or torch tensors.
+
+NumPy would gather those, take every rank's copy for a shard, and leave a tensor's storage unable to be resized.
+"""
 
 import sys
 from typing import Any
@@ -17,7 +20,7 @@ def takes(value: Any, depth: int = 0) -> bool:
         return False
     if depth > _MOST_AXES or all(issubclass(kind, float | int | np.generic) for kind in set(map(type, value))):
         return False
-    return any(jax.takes(item) or torch.is_dtensor(item) or takes(item, depth + 1) for item in value)
+    return any(jax.takes(item) or torch.takes(item) or takes(item, depth + 1) for item in value)
 
 
 def shards(value: Any) -> list[Shard]:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from .._kernels import Array, kernel_for_array, values_by_pattern
 from .._stats import Measurement, Need
-from . import torch
 from .interface import Shard
 
 LISTS = (list, tuple, deque)
@@ -93,10 +92,7 @@ def _mask_of(value: Any) -> NDArray[np.bool_] | None:
 
 def _from_nested_lists(items: Sequence[Any]) -> NDArray[Any]:
     try:
-        try:
-            data = np.asarray(items)
-        except (RuntimeError, TypeError):  # Tensors that need grad, or of a type that NumPy lacks.
-            data = np.asarray([(torch.local if torch.takes(item) else local)(item).fetched().widen() for item in items])
+        data = np.asarray(items)
     except ValueError as error:
         if "inhomogeneous" not in str(error):
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -47,6 +48,11 @@ class TensorShard(Shard):
     def fetched(self) -> Array:
         return _view(self.tensor)
 
+    def kept(self) -> Callable[[], Array]:
+        """The tensor's memory moves when it is resized, so it is viewed anew each time."""
+        once = super().kept()
+        return self.fetched if self.tensor.is_cpu and self.tensor.layout == sys.modules["torch"].strided else once
+
 
 def takes(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -61,23 +67,36 @@ def local(value: Any) -> TensorShard:
         raise TypeError(f"{value.dtype} is complex: pass its abs(), real or imag")
     if value.is_meta:
         raise ValueError("a tensor on the meta device has no values")
+    if getattr(value, "quant_state", None) is not None or getattr(value, "SCB", None) is not None:
+        raise ValueError("a tensor of bitsandbytes holds quantised codes, not its values: dequantize it first")
     if not is_dtensor(value):
         return TensorShard(local_tensor(value))
-    if any(placement.is_partial() for placement in value.placements):
+    position, owned = place_on(value.device_mesh, value.placements)
+    return TensorShard(local_tensor(value), owned, position or "")
+
+
+def place_on(mesh: Any, placements: Any) -> tuple[str | None, bool]:
+    """Which shard of a DTensor this rank holds, if it is on the mesh, and whether it is the first to hold it."""
+    if any(placement.is_partial() for placement in placements):
         raise ValueError(
             "a Partial DTensor holds unsummed terms, not its values: redistribute() it to Shard or Replicate first"
         )
-    tensor, coordinate = local_tensor(value), value.device_mesh.get_coordinate()
-    if coordinate is None:
-        return TensorShard(tensor, owned=False)
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None, False
     # Not is_shard(): FSDP2 over tensor parallelism uses a placement that splits, yet is no Shard.
-    axes = [(index, placement.is_replicate()) for index, placement in zip(coordinate, value.placements, strict=True)]
-    owned = all(index == 0 for index, copied in axes if copied)
-    return TensorShard(tensor, owned, ",".join(str(index) for index, copied in axes if not copied))
+    axes = [(index, placement.is_replicate()) for index, placement in zip(coordinate, placements, strict=True)]
+    position = ",".join(str(index) for index, copied in axes if not copied)
+    return position, all(index == 0 for index, copied in axes if copied)
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    module = sys.modules.get("torch.distributed._tensor") or sys.modules.get("torch.distributed.tensor")  # Until 2.4.
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def wraps_others(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass whose memory, if it has any, is not its values."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -93,7 +112,16 @@ def local_tensor(tensor: Any) -> torch.Tensor:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])
     if plain.is_quantized:
         return plain.dequantize()
+    if plain.layout == torch.strided and _is_freed(plain):
+        raise ValueError("the tensor's storage is freed, as FSDP does with a gathered parameter")
     return plain.resolve_neg() if plain.is_neg() else plain
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    try:
+        return not tensor.untyped_storage().nbytes() and tensor.numel() > 0 and not wraps_others(tensor)
+    except RuntimeError:  # Inside torch.vmap there is no storage.
+        return False
 
 
 def _stored_elements(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -118,11 +146,16 @@ def _view(tensor: torch.Tensor) -> Array:
     name = _type_name(tensor.dtype)
     try:
         tensor = tensor.cpu().to_dense()
+        if wraps_others(tensor) or _is_freed(tensor):
+            raise RuntimeError(f"a {type(tensor).__name__} without storage of its own")
+        # Not Tensor.numpy(), after which the storage can never be resized: FSDP2 would fail to free it.
         if tensor.is_floating_point() and tensor.element_size() <= 2 and tensor.dtype != torch.float16:
-            patterns = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8).numpy()
+            patterns = np.from_dlpack(tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8))
             return Array(patterns.view(f"u{patterns.itemsize}"), name, _pattern_values(tensor.dtype, patterns.itemsize))
-        return Array(tensor.numpy(), name)
-    except RuntimeError as error:  # Inside torch.vmap, or a subclass without plain storage.
+        if tensor.dtype == torch.bool:  # NumPy 1.24 takes no bool this way.
+            return Array(np.from_dlpack(tensor.view(torch.uint8)).view(bool), name)
+        return Array(np.from_dlpack(tensor), name)
+    except (RuntimeError, BufferError) as error:  # Inside torch.vmap, or of a type that packs several values.
         raise TypeError(f"this tensor does not give its values ({error})") from error
 
 

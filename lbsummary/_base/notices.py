@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import TypeVar
 
+from .digest import Digest
 from .errors import SummaryWarning
 
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
@@ -21,6 +22,7 @@ class Notices:
     def __init__(self, postponed: bool = False) -> None:
         """`postponed` warnings wait for `show()`, so that those of a background thread reach the user's thread."""
         self.postponed = postponed
+        self.digest = Digest(self.warn)
         self._topics: set[Hashable] = set()
         self._unshown: deque[str] = deque()
         self._raised: deque[Exception] = deque()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Sequence
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
 
+from .._base.digest import NONFINITE
 from .._base.errors import name_ranks
 from .._base.notices import Notices
 from .._records import Key, Pixels, Record
@@ -15,6 +16,7 @@ from . import pictures
 from .catalogue import Series
 
 _FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
+_FLOAT32_ZERO = 2.0**-150  # The greatest that rounds to 0.
 
 
 class EventCanvas:
@@ -60,7 +62,9 @@ class EventCanvas:
         if value is not None:
             if tag in self._asked:
                 self._answers[tag] = float(value)
-            self._values.add(tag=tag, simple_value=self._beyond_float32(value) if abs(value) > _FLOAT32_MAX else value)
+            if value and not _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX and value == value:
+                value = self._beyond_float32(value)
+            self._values.add(tag=tag, simple_value=value)
 
     def histogram(self, suffix: str, measurement: Measurement) -> None:
         tag, moments = self._series[suffix], measurement.moments
@@ -97,13 +101,17 @@ class EventCanvas:
     def nonfinite(self, moments: Moments, ranks: Sequence[int]) -> None:
         self._data_is_finite = False
         held = f"{moments.nans} NaN and {moments.infs} Inf"
-        self.warn("nonfinite", f"'{self._key.tag}' holds {held} at step {self._key.step}, first on {name_ranks(ranks)}")
+        self.remark(NONFINITE, f"'{self._key.tag}' holds {held} at step {self._key.step}, first on {name_ranks(ranks)}")
 
     def warn(self, topic: Hashable, message: str) -> None:
         self._notices.warn_once((topic, self._key.tag), message)
 
+    def remark(self, topic: str, line: str) -> None:
+        if self._notices.is_new((topic, self._key.tag)):
+            self._notices.digest.add(topic, line)
+
     def _beyond_float32(self, number: float) -> float:
         if math.isfinite(number) or self._data_is_finite:
             place = f"'{self._key.tag}' reaches {number:.6g} at step {self._key.step}"
-            self.warn("range", f"{place}, which TensorBoard's float32 cannot hold")
-        return math.copysign(math.inf, number)
+            self.remark("range", f"{place}, which TensorBoard's float32 cannot hold")
+        return math.copysign(math.inf if abs(number) > 1 else 0.0, number)

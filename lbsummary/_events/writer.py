@@ -29,7 +29,7 @@ class Writer:
         self._resume = None if resume_step is None else Resume(folder, resume_step)
         self._file = EventFile(folder, _first_event, notices)
         self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
-        self._on_repeats = _REPEATS[automatic]
+        self._on_repeats, self._digest = _REPEATS[automatic], notices.digest
 
     @property
     def has_backlog(self) -> bool:
@@ -51,6 +51,7 @@ class Writer:
                 self._file.add(event)
                 series.last_step = key.step
             self.points += 1
+        self._digest.release()
         return values
 
     def commit(self) -> None:

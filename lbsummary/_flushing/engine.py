@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 
+from .._base import subnormals
 from .._base.bell import Bell
 from .._base.errors import RankError, SummaryError, name_ranks
 from .._base.notices import Notices, drained
@@ -69,10 +70,12 @@ class Engine:
         """Whether the error is about ranks that this job's own rounds have blamed."""
         return bool(error.ranks) and self._blamed.issuperset(error.ranks)
 
+    @subnormals.keeping
     def collect(self) -> None:
         """Merge what is pending, without communicating."""
         self._collector.collect()
 
+    @subnormals.keeping
     def turn(self) -> None:
         """Do all that can be done without waiting for another rank or a device."""
         try:

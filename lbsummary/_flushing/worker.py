@@ -4,6 +4,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from .._base import subnormals
+
 
 class Worker:
     """Runs jobs in order, and calls `wake` after each. A job must catch its own errors."""
@@ -27,6 +29,7 @@ class Worker:
     def stop(self) -> None:
         self._jobs.put(None)
 
+    @subnormals.keeping
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
             job()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base import subnormals
 from .._stats import Histogram, Measurement, Moments, Need
 from .._stats.keys import bins_of
 from .array import Array, values_by_pattern
@@ -32,6 +33,7 @@ class HostKernel(abc.ABC):
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         """How often each value occurs in a vector of uint8 or uint16."""
 
+    @subnormals.keeping
     def measure(self, array: Array, need: Need) -> Measurement:
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
             if array.data.itemsize <= 2 and array.data.size > SMALL:

@@ -38,6 +38,9 @@ class Canvas(Protocol):
     def warn(self, topic: Hashable, message: str) -> None:
         """Once for each tag and topic."""
 
+    def remark(self, topic: str, line: str) -> None:
+        """The same, but a flush's remarks on one topic are lines of one warning."""
+
 
 class Record(Protocol):
     """What a recording call leaves behind: an immutable value that merges, travels and shows itself."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._base import dynamo, subnormals
 from .._flushing import Action, Listener, Request
 from .._kernels import Soon, then
 from .._records import Key, Record
@@ -31,10 +32,11 @@ class Recorder:
     def closed(self) -> bool:
         return self._session.pending.closed
 
+    @dynamo.untraced
     def call(self, function: Callable[..., None], tag: Any, *others: Any) -> None:
         """Run one of `calls`, and name the tag in its complaint about bad input."""
         try:
-            function(self, tag, *others)
+            (subnormals.keeping(function) if subnormals.are_flushed() else function)(self, tag, *others)
         except (TypeError, ValueError) as error:
             name = tag.encode(errors="backslashreplace").decode() if isinstance(tag, str) else repr(tag)
             shown = name if len(name) <= 200 else name[:200] + "..."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._base import dynamo
 from .._base.errors import RankError, SummaryError
 from .._base.notices import Notices
 from .._exchange import limits
@@ -73,6 +74,7 @@ class Session:
         self.notices.postponed = self.pending.remind = not self._automatic
         return bool(state == _WRITING)
 
+    @dynamo.untraced
     def flush(self, wait: bool, read: Sequence[str]) -> dict[str, float]:
         """The values of those tags in `read` that have a point in this flush."""
         if self.pending.closed:

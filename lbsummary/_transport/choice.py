@@ -91,7 +91,13 @@ def _without_peers(launch: Launch | None, missing_library: str = "") -> str:
         return "self"
     if launch.launcher.kind not in (Kind.MPI, Kind.JAX) and ancestry.ancestor_is_python():
         return _alone()
-    return _refuse_unless_single(launch, remedies.for_launch(launch, missing_library))
+    remedy = remedies.for_launch(launch, missing_library)
+    if launch.rank == 0 and not any(
+        found.launcher.rank_0_needs_peers and found.size > 1 for found in launcher.launches()
+    ):
+        _warn(remedies.lone_rank(launch, remedy))
+        return "self"
+    return _refuse_unless_single(launch, remedy)
 
 
 def _refuse_unless_single(launch: Launch | None, remedy: str) -> str:
@@ -104,10 +110,14 @@ def _alone() -> str:
     """For a rank's child. Every rank may have one that was meant to stand in for it, so this is never silent."""
     rank, size = launcher.place_in_job()
     if size > 1:
-        notices = Notices()
-        with notices.delivered():
-            notices.warn(remedies.child_of_rank(rank, size))
+        _warn(remedies.child_of_rank(rank, size))
     return "self"
+
+
+def _warn(message: str) -> None:
+    notices = Notices()
+    with notices.delivered():
+        notices.warn(message)
 
 
 def _communicator_behind(group: Any) -> Any:

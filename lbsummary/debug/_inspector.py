@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backends import as_array
+from .._backends import local_shard
 from .._base.display import position_text, printable
 from .._base.launcher import place_in_job
 from .._kernels import Array
@@ -60,7 +60,11 @@ class TensorInspector:
     """
 
     def __init__(self, value: Any) -> None:
-        self._array = as_array(value)
+        self._fetch = local_shard(value).kept()
+
+    @property
+    def _array(self) -> Array:
+        return self._fetch()
 
     def to_string(self) -> str:
         """The type, the shape and the values, which are abbreviated past 1,000."""

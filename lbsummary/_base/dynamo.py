@@ -1,0 +1,28 @@
+"""Keeps torch.compile out of our code, which it would cut into many graphs. Nothing here imports torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_unannounced: list[Callable[..., Any]] = []
+
+
+def untraced(function: _Function) -> _Function:
+    """A call from compiled code breaks the graph once, and then runs as plain Python."""
+    vars(function)["_torchdynamo_disable"] = True
+    never_compile(function)
+    return function
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """Neither these functions nor what they call become graphs of their own, from the next `announce()` on."""
+    _unannounced.extend(functions)
+
+
+def announce() -> None:
+    """Tell torch, if it is loaded. Unlike a wrapper from torch.compiler.disable, that costs a call nothing."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    while _unannounced and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(_unannounced.pop().__code__, frames._FrameExecStrategy(skip, skip))
