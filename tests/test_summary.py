@@ -183,7 +183,7 @@ def test_scalars_carry_nan_and_inf_as_numpy_does(summary, written, values):
     np.testing.assert_equal(
         [log.scalar(tag) for tag in tags], [*expected, np.isnan(values).sum(), np.isinf(values).sum()]
     )
-    assert len(caught) == 2
+    assert [str(warning.message).count("first on rank 0") for warning in caught] == [2]
 
 
 def test_small_print(summary, written):

@@ -45,6 +45,7 @@ for faulty in (0, 1, 2):
 
     with scenario(f"stopped{faulty}"), Summary(f"stopped{faulty}", timeout=1.6) as summary:
         train(summary, range(2))
+        barrier()  # All have their verdict, and so will record the next step.
         if rank == faulty:
             waker = subprocess.Popen(["sh", "-c", f"sleep 2.8; kill -CONT {os.getpid()}"])
             os.kill(os.getpid(), signal.SIGSTOP)

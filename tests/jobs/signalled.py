@@ -1,5 +1,6 @@
 """signalled.py TRIALS [THREAD_LEVEL]: the documented handler exits at a random moment of a flush loop."""
 
+import gc
 import json
 import random
 import signal
@@ -16,12 +17,14 @@ from lbsummary import Summary
 
 signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
 draw, completed = random.Random(rank), []
+gc.freeze()
 
 with scenario("signalled"):
     for trial in range(int(sys.argv[1])):
         done = 0
         try:
             with Summary(f"trials/{trial}", timeout=30) as summary:
+                gc.collect()  # Python drops an exception that a handler raises in a finaliser, as of the last trial.
                 signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.001, 0.02))
                 for step in range(10**9):
                     summary.sum_reduce_scalar("ranks", 4**rank, step)
