@@ -27,7 +27,7 @@ class Summary:
     With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ draw a warning.
 
     Args:
-        logdir: The run's folder, created if missing. Only rank 0's is used.
+        logdir: The run's folder, created if missing, or an fsspec URL such as `s3://bucket/run`. Only rank 0's is used.
         comm: An mpi4py communicator, a torch.distributed process group, or "self" for this process alone, whatever
             launched it. None and "world" mean the initialised default group, else MPI.COMM_WORLD if an MPI launcher
             started the process or MPI is loaded, else this process alone.
@@ -36,6 +36,8 @@ class Summary:
         timeout: Seconds to wait for other ranks before raising RankError.
         flush_secs: Flush in the background, this many seconds apart, so that no rank need call `flush()`. A point is
             written once it is whole. Give it on every rank.
+        append: False makes each write a new file, for bucket mounts, which show a file only once it is closed. Use it
+            with `flush_secs`. Only rank 0's is used.
 
     If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
     pickle of a Summary is a dummy too.
@@ -54,6 +56,7 @@ class Summary:
         resume_step: int | None = None,
         timeout: float = 1800.0,
         flush_secs: float | None = None,
+        append: bool = True,
     ) -> None:
         prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
@@ -64,7 +67,7 @@ class Summary:
         dynamo.announce()
         transport = open_transport(comm)
         session = Session(transport, timeout, flush_secs)
-        has_writer = session.open(logdir, resume_step)
+        has_writer = session.open(logdir, resume_step, bool(append))
         self._rank, self._world_size = transport.rank, transport.size
         self._logdir: str | None = session.logdir
         if has_writer:
@@ -245,6 +248,7 @@ class DummySummary(Summary):
         resume_step: int | None = None,
         timeout: float = 1800.0,
         flush_secs: float | None = None,
+        append: bool = True,
     ) -> None:
         self._rank, self._world_size = place_in(comm)
         self._prefix, self._automatic = "", flush_secs is not None

@@ -80,6 +80,7 @@ def tensorboard(folder, load_fast):
     """A running TensorBoard, as a function that gets one of its routes once `ready` holds for the answer."""
     port = free_port()
     options = ["--logdir", str(folder), "--host", "127.0.0.1", "--port", str(port), f"--load_fast={load_fast}"]
+    options += ["--reload_interval", "1"]
     server = subprocess.Popen([sys.executable, "-m", "tensorboard.main", *options], stderr=subprocess.DEVNULL)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

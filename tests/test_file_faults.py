@@ -131,7 +131,7 @@ def test_later_runs_sort_last_and_overwrite_nothing(tmp_path):
     assert Log(tmp_path).series("s") == [(step, step) for step in range(12)]
 
 
-def test_a_url_is_refused_also_as_a_path(tmp_path, monkeypatch):
+def test_a_url_is_refused_as_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SummaryError, match="is a URL"):
         Summary(type(tmp_path)("gs://bucket/run"))

@@ -1,25 +1,25 @@
 """The events that make both of TensorBoard's loaders forget an earlier run from some step on."""
 
 import contextlib
-import os
 import time
 from collections.abc import Container, Iterator
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.types_pb2 import DT_DOUBLE
 
-from .file import event_files, read_events
+from .folders import Folder
+from .framing import read_events
 
 
 class Resume:
     """Knows which tags of the earlier runs in a folder have points at or after a step."""
 
-    def __init__(self, folder: str, step: int) -> None:
+    def __init__(self, folder: Folder, step: int) -> None:
         self.step = step
         self._outdated: dict[str, bool] = {}  # The tags that reached the step, and whether each is a scalar.
-        for name in event_files(folder):
+        for name in folder.event_files():
             # What cannot be read here, TensorBoard does not show either.
-            with contextlib.suppress(Exception), open(os.path.join(folder, name), "rb") as file:
+            with contextlib.suppress(Exception), folder.open(name) as file:
                 for event in map(Event.FromString, read_events(file)):
                     for value in event.summary.value if event.step >= step else ():
                         is_scalar = (

@@ -11,7 +11,9 @@ from .._records.tensors import with_pieces_joined
 from .canvas import EventCanvas
 from .catalogue import Catalogue, Series
 from .file import EventFile
+from .folders import open_folder
 from .resume import Resume
+from .sinks import open_sink
 
 _Point = tuple[Key, Record, Series]
 _REPEATS = {
@@ -24,10 +26,13 @@ _REPEATS = {
 class Writer:
     """Rank 0's log of one run."""
 
-    def __init__(self, folder: str, resume_step: int | None, notices: Notices, automatic: bool = False) -> None:
+    def __init__(
+        self, logdir: str, resume_step: int | None, notices: Notices, automatic: bool = False, append: bool = True
+    ) -> None:
         self.points = 0
+        folder = open_folder(logdir)
         self._resume = None if resume_step is None else Resume(folder, resume_step)
-        self._file = EventFile(folder, _first_event, notices)
+        self._file = EventFile(open_sink(folder, append, _first_event, notices), notices)
         self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
         self._on_repeats, self._digest = _REPEATS[automatic], notices.digest
 

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 
 from .null import NullSession
@@ -28,6 +29,9 @@ def release(session: Session | NullSession) -> None:
 
 @functools.cache
 def _install_handlers() -> None:
+    # A storage driver closes its connections in a finalizer. The first finalizer registers the exit handler of all,
+    # and later handlers run earlier, so this makes sure that the logs are closed before it.
+    weakref.finalize(_close_all, lambda: None)
     atexit.register(_close_all)
     os.register_at_fork(after_in_child=_silence_all)
 

@@ -20,7 +20,7 @@ _WRITING, _NO_WRITER, _FAILED = "writing", "no writer", "failed"
 _BY_CLOCK, _BY_CALL = "by the clock", "by flush()"
 _LONGEST_WAIT_AT_EXIT = 15.0
 _LONGEST_STALL_AT_EXIT = 60.0
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|(s3a?|gc?s|hdfs|https?|az|abfss?):/")  # A Path keeps only one slash.
+_URL_IN_A_PATH = re.compile(r"(s3a?|gc?s|hdfs|https?|az|abfss?|memory):/(?!/)")
 
 
 def import_writer() -> "type[Writer] | str":
@@ -53,14 +53,14 @@ class Session:
     def ended(self) -> bool:
         return self.pending.closed and self._engine.ended
 
-    def open(self, logdir: Any, resume_step: int | None) -> bool:
+    def open(self, logdir: Any, resume_step: int | None, append: bool) -> bool:
         """Whether the job has a writer. Rank 0 decides for all."""
         mode = _BY_CALL if not self._automatic else self._driver.no_background or _BY_CLOCK
         try:
             with self.notices.delivered():
                 self._await(Request(Action.FLUSH, {MODES: Names(frozenset([mode]))}))
                 if self._transport.rank == 0:
-                    self._engine.publisher.opening = {"opening": self._open_writer(logdir, resume_step)}
+                    self._engine.publisher.opening = {"opening": self._open_writer(logdir, resume_step, append)}
                 state, text = self._await(Request(Action.FLUSH)).reply["opening"]
                 if state != _WRITING:
                     self.close()
@@ -145,7 +145,7 @@ class Session:
         self.raise_errors()
         return request
 
-    def _open_writer(self, logdir: Any, resume_step: int | None) -> tuple[str, str]:
+    def _open_writer(self, logdir: Any, resume_step: int | None, append: bool) -> tuple[str, str]:
         modes = self._engine.publisher.modes
         if obstacles := modes - {_BY_CALL, _BY_CLOCK}:
             return _FAILED, f"flush_secs= is not possible: {min(obstacles)}"
@@ -153,13 +153,13 @@ class Session:
             return _FAILED, "flush_secs= must be given on every rank, or on none"
         try:
             folder = folder_of(logdir)
-            if _URL.match(folder):
-                return _FAILED, f"logdir '{folder}' is a URL, and only local folders are supported"
+            if _URL_IN_A_PATH.match(folder):
+                return _FAILED, f"logdir '{folder}' is a URL that has lost a slash: pass it as a string, not a Path"
             writer_type = import_writer()
             if isinstance(writer_type, str):
                 self.notices.warn(f"nothing is logged: {writer_type}")
                 return _NO_WRITER, folder
-            self._engine.publisher.writer = writer_type(folder, resume_step, self.notices, self._automatic)
+            self._engine.publisher.writer = writer_type(folder, resume_step, self.notices, self._automatic, append)
         except (OSError, TypeError, ValueError) as error:
             return _FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
         return _WRITING, folder

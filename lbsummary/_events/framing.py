@@ -1,0 +1,45 @@
+"""The records of an event file: a length, an event, and a checksum of each."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from google_crc32c import value as crc32c
+
+FRAME = 16  # The bytes that a record adds to its event.
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+
+
+def framed(event: bytes) -> bytes:
+    return _header(len(event)) + event + _checksum(event)
+
+
+def read_events(file: BinaryIO) -> Iterator[bytes]:
+    """The serialised events up to the first damaged one."""
+    while len(header := file.read(12)) == 12 and header[8:] == _checksum(header[:8]):
+        event = file.read(_LENGTH.unpack_from(header)[0])
+        if file.read(4) != _checksum(event):
+            return
+        yield event
+
+
+def first_boundary(records: bytearray, least: int) -> int:
+    """The end of the first record that reaches `least` bytes, or else of the last one."""
+    if len(records) <= least:
+        return len(records)
+    end = 0
+    while end < least:
+        end += _LENGTH.unpack_from(records, end)[0] + FRAME
+    return end
+
+
+@functools.lru_cache(4096)
+def _header(length: int) -> bytes:
+    packed = _LENGTH.pack(length)
+    return packed + _checksum(packed)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
