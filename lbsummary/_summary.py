@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ._base import dynamo
 from ._kernels import forced_kernel
@@ -209,6 +209,13 @@ class Summary:
         self, _type: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
     ) -> None:
         self._leave(None if error is None or is_orderly(error) else error)
+
+    if not TYPE_CHECKING:  # A type checker should go on refusing unknown names.
+
+        def __getattr__(self, name: str) -> Any:
+            hint = ". For the `add_*` calls of tensorboardX and torch, use lbsummary.SummaryWriter"
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            raise AttributeError(message + hint * name.startswith("add_"), name=name, obj=self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""

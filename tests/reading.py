@@ -1,5 +1,6 @@
 """Reads logs back with TensorBoard's own code."""
 
+import collections
 import contextlib
 import io
 import json
@@ -12,6 +13,8 @@ import urllib.request
 import numpy as np
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.util.tensor_util import make_ndarray
 
 from launching import free_port
 
@@ -42,6 +45,26 @@ class Log:
 
     def text(self, tag):
         return self.events.Tensors(tag)[-1].tensor_proto.string_val[0].decode()
+
+
+Series = collections.namedtuple("Series", "metadata points")
+Point = collections.namedtuple("Point", "step wall_time value")
+
+
+def read_runs(folder):
+    """`{run: {tag: Series}}`, as TensorBoard's Python loader hands it to the plugins."""
+    loader = EventMultiplexer(tensor_size_guidance=collections.defaultdict(int), size_guidance={"tensors": 0})
+    loader.AddRunsFromDirectory(str(folder)).Reload()
+    return {
+        run: {
+            tag: Series(
+                loader.SummaryMetadata(run, tag),
+                [Point(one.step, one.wall_time, make_ndarray(one.tensor_proto)) for one in loader.Tensors(run, tag)],
+            )
+            for tag in kinds["tensors"]
+        }
+        for run, kinds in loader.Runs().items()
+    }
 
 
 def assert_histogram(histogram, values):

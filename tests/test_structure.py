@@ -17,6 +17,7 @@ LAYERS = [
     "_cli torch",
     "debug",
     "__init__",
+    "_dropin",
     "_summary",
     "_session",
     "_flushing",
@@ -42,7 +43,15 @@ def test_imports_point_down():
 
 def test_only_the_seams_import_a_framework():
     allowed = {
-        "torch": ("torch/", "_backends/torch", "_kernels/t", "_kernels/s", "_transport/", "_cli/doctor"),
+        "torch": (
+            "torch/",
+            "_dropin/protos",
+            "_backends/torch",
+            "_kernels/t",
+            "_kernels/s",
+            "_transport/",
+            "_cli/doctor",
+        ),
         "numba": "_kernels/numba/",
     }
     for path in (ROOT / "lbsummary").rglob("*.py"):

@@ -1,5 +1,6 @@
-"""Rank 0's log: merged records become TensorBoard events in one file. Importing this imports tensorboardX."""
+"""Rank 0's log: merged records become TensorBoard events in files. Importing this imports tensorboardX."""
 
+from .runs import Runs
 from .writer import Writer
 
-__all__ = ["Writer"]
+__all__ = ["Runs", "Writer"]

@@ -16,7 +16,8 @@ _PREFIX = "events.out.tfevents."
 class LocalFolder:
     """Created if it is missing, also in the middle of a run."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, file_suffix: str = "") -> None:
+        self.file_suffix = file_suffix
         os.makedirs(path, exist_ok=True)
         self.path = os.path.abspath(path)  # The program may change its working folder.
 
@@ -26,6 +27,11 @@ class LocalFolder:
 
     def open(self, name: str) -> BinaryIO:
         return open(os.path.join(self.path, name), "rb")
+
+    def put(self, name: str, data: bytes) -> None:
+        """Create or replace a file, whole."""
+        with open(os.path.join(self.path, name), "wb") as file:
+            file.write(data)
 
     def create(self, names: Iterator[str]) -> tuple[str, int]:
         """The path and descriptor of a new file, under the first of the names that is free."""
@@ -39,8 +45,8 @@ class LocalFolder:
 class RemoteFolder:
     """A folder in one of fsspec's file systems."""
 
-    def __init__(self, system: Any, path: str) -> None:
-        self._system, self._path = system, path.rstrip("/")
+    def __init__(self, system: Any, path: str, file_suffix: str = "") -> None:
+        self._system, self._path, self.file_suffix = system, path.rstrip("/"), file_suffix
         self.path: str = system.unstrip_protocol(self._path)  # Without any password that the URL holds.
         # The asynchronous drivers serve object stores, which need no folders. They would create a misspelt bucket.
         if not system.async_impl:
@@ -69,20 +75,22 @@ class RemoteFolder:
 Folder = LocalFolder | RemoteFolder
 
 
-def open_folder(logdir: str) -> Folder:
-    """The folder of a path or a URL."""
+def open_folder(logdir: str, file_suffix: str = "") -> Folder:
+    """The folder of a path or a URL. `file_suffix` ends the names of its new event files."""
     if not is_url(logdir):
-        return LocalFolder(logdir)
+        return LocalFolder(logdir, file_suffix)
     with _as_os_error():
         system, path = open_url(logdir)
     # fsspec would replace a local file in place, and a kill at that moment would cost earlier flushes.
-    return LocalFolder(path) if logdir.startswith(("file:", "local:")) else RemoteFolder(system, path)
+    if logdir.startswith(("file:", "local:")):
+        return LocalFolder(path, file_suffix)
+    return RemoteFolder(system, path, file_suffix)
 
 
 def new_names(folder: Folder) -> Iterator[str]:
     """Names that sort after each other and after those of earlier runs, even if their clocks were ahead."""
     latest = max((name for name in folder.event_files() if re.match(_PREFIX + r"\d{10}\b", name)), default="")
-    return _names_after(latest)
+    return (name + folder.file_suffix for name in _names_after(latest))
 
 
 def _names_after(latest: str) -> Iterator[str]:

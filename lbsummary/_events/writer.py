@@ -27,10 +27,16 @@ class Writer:
     """Rank 0's log of one run."""
 
     def __init__(
-        self, logdir: str, resume_step: int | None, notices: Notices, automatic: bool = False, append: bool = True
+        self,
+        logdir: str,
+        resume_step: int | None,
+        notices: Notices,
+        automatic: bool = False,
+        append: bool = True,
+        file_suffix: str = "",
     ) -> None:
         self.points = 0
-        folder = open_folder(logdir)
+        folder = open_folder(logdir, file_suffix)
         self._resume = None if resume_step is None else Resume(folder, resume_step)
         self._file = EventFile(open_sink(folder, append, _first_event, notices), notices)
         self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
@@ -58,6 +64,12 @@ class Writer:
             self.points += 1
         self._digest.release()
         return values
+
+    def append(self, event: bytes) -> None:
+        """Add a serialised event as it is."""
+        if self._resume is not None:
+            self._hide_earlier_runs([])
+        self._file.add(event)
 
     def commit(self) -> None:
         """Bring what was added into the file. Raises SummaryError if events had to be dropped."""

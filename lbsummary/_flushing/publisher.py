@@ -14,14 +14,14 @@ from .listeners import Listeners
 from .ripening import Ripening
 
 if TYPE_CHECKING:
-    from .._events import Writer
+    from .._events import Runs
 
 
 class Publisher:
     """Shows the records to the listeners, writes them, and makes the replies that go back to all ranks."""
 
     def __init__(self, listeners: Listeners, ripening: Ripening | None) -> None:
-        self.writer: Writer | None = None
+        self.writer: Runs | None = None
         self.opening: Reply = {}  # The reply until there is a writer, and in the first round with one.
         self.modes: frozenset[str] = frozenset()
         self.errors: deque[Exception] = deque()

@@ -12,6 +12,7 @@ from .._base.notices import Notices
 from .._exchange.effects import Write
 from .._records import Batch, merge_batches
 from .._records.bookkeeping import PROGRESS, Progress, SeriesName
+from .._records.ported import AS_CALLED, LEAST_POSITION, step_at
 
 _MOST_HELD = 2**28
 _MOST_REMEMBERED = 2**24  # Bytes of written points, kept in case a part of one comes later.
@@ -25,18 +26,21 @@ class ProgressKeeper:
         # A series that was last logged at the rank's greatest step counts in the same steps as the busiest ones, and
         # when those go on, it has skipped the step. One that lags, such as one by epoch, has steps of its own.
         self._in_step: dict[SeriesName, bool] = {}
-        self._greatest = -(2**63)
+        # SummaryWriter's positions are not comparable with steps, so each of the two has a greatest of its own.
+        self._greatest = {False: -(2**63), True: LEAST_POSITION}
 
     def progress_after(self, batch: Batch) -> Progress:
+        greatest = self._greatest
         for key in batch:
-            series, step = key[:2], key.step
-            self._greatest = max(self._greatest, step)
+            if not key.tag:
+                continue
+            series, step, is_position = key[:2], key.step, key.step >= LEAST_POSITION
+            greatest[is_position] = max(greatest[is_position], step)
             self._latest[series] = max(self._latest.get(series, step), step)
-            self._in_step[series] = step == self._greatest
-        passed = self._greatest - 1
+            self._in_step[series] = step == greatest[is_position]
         return Progress(
             {
-                series: (step, max(step, passed) if self._in_step[series] else step)
+                series: (step, max(step, greatest[step >= LEAST_POSITION] - 1) if self._in_step[series] else step)
                 for series, step in self._latest.items()
             }
         )
@@ -76,7 +80,7 @@ class Ripening:
             self._steps = progress.steps if isinstance(progress, Progress) else {}
         self._hold(batch, now)
         hasty = write.urgent or write.last or (write.complete and progress is None)
-        ripe: Batch = {}
+        ripe: Batch = {key: record for key, record in batch.items() if key.call == AS_CALLED}
         for name, series in self._series.items():
             if series.held and (hasty or (write.complete and now - series.first_seen >= self._grace)):
                 self._pick(name, series, now, hasty, write.complete, ripe)
@@ -122,7 +126,8 @@ class Ripening:
                 if step <= settled or (quiet <= self._timeout and self._held_bytes <= _MOST_HELD):
                     return
                 self._notices.warn_once(
-                    "unripe", f"'{name[1]}' is written for step {step} without a rank that logs it and is far behind"
+                    "unripe",
+                    f"'{name[1]}' is written for step {step_at(step)} without a rank that logs it and is far behind",
                 )
             ripe |= point.pieces
             series.written[step] = series.held.pop(step)

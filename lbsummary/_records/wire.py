@@ -10,11 +10,24 @@ from .base import Batch, Key, Record
 from .bookkeeping import Names, Progress
 from .findings import Findings
 from .images import Gallery, Picture
+from .ported import Point
 from .scalars import Scalar, Total
 from .tensors import Copy, Shards
 from .text import Text
 
-_KINDS: tuple[type[Record], ...] = (Shards, Copy, Scalar, Total, Text, Picture, Gallery, Findings, Names, Progress)
+_KINDS: tuple[type[Record], ...] = (
+    Shards,
+    Copy,
+    Scalar,
+    Total,
+    Text,
+    Picture,
+    Gallery,
+    Findings,
+    Names,
+    Progress,
+    Point,
+)
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from .._backends import as_number
@@ -12,6 +13,19 @@ _LONGEST_TAG = 1024
 _LONGEST_TEXT = 2**24
 _IMAGE_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _LONGEST_JPEG_SIDE = 65500
+
+
+@dataclass(frozen=True)
+class SuffixedFolder:
+    """A `logdir` whose event files have names that end in `file_suffix`. Only SummaryWriter offers this."""
+
+    path: str
+    file_suffix: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    __str__ = __fspath__
 
 
 def tag_of(tag: object) -> str:

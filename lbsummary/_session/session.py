@@ -11,7 +11,7 @@ from .._exchange import limits
 from .._flushing import Action, Engine, Request, start_driver
 from .._records.bookkeeping import ASKED, MODES, Names
 from .._transport import Transport
-from .arguments import folder_of
+from .arguments import SuffixedFolder, folder_of
 
 if TYPE_CHECKING:
     from .._events import Writer
@@ -159,7 +159,11 @@ class Session:
             if isinstance(writer_type, str):
                 self.notices.warn(f"nothing is logged: {writer_type}")
                 return _NO_WRITER, folder
-            self._engine.publisher.writer = writer_type(folder, resume_step, self.notices, self._automatic, append)
+            from .._events import Runs
+
+            suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
+            options = resume_step, self.notices, self._automatic, append, suffix
+            self._engine.publisher.writer = Runs(folder, lambda run: writer_type(run, *options), self.notices)
         except (OSError, TypeError, ValueError) as error:
             return _FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
         return _WRITING, folder

@@ -1,0 +1,46 @@
+"""The projector's files, which lie beside the event files. Only rank 0 imports this."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.embedding import append_pbtxt, make_mat, make_sprite, make_tsv
+
+from .._events.folders import open_folder
+from .inputs import array_of, levels_of
+
+_CONFIG = "projector_config.pbtxt"
+_IN_NAMES = str.maketrans({sign: f"%{ord(sign):02x}" for sign in '%/\\:"\n\r\0'})
+_IN_QUOTES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\0": "\\000"})
+
+
+def write(logdir: str, tag: str, step: int, points: Any, labels: Any, header: Any, images: Any) -> None:
+    """tensorboardX needs a local folder that it can append to, so the files are made in one, then stored whole."""
+    points, images = array_of(points), None if images is None else levels_of(images) / 255
+    _check(points, labels, images)
+    subfolder = f"{step:05d}/{tag.replace('.', '%2e') if tag in ('.', '..') else tag.translate(_IN_NAMES)}"
+    run, own = open_folder(logdir), open_folder(f"{logdir.rstrip('/')}/{subfolder}")
+    with tempfile.TemporaryDirectory() as staging:
+        make_mat(points, staging)
+        if labels is not None:
+            make_tsv(list(labels) if header else labels, staging, header)
+        if images is not None:
+            make_sprite(images, staging)
+        for path in Path(staging).iterdir():
+            own.put(path.name, path.read_bytes())
+        config = Path(staging, _CONFIG)
+        with contextlib.suppress(FileNotFoundError), run.open(_CONFIG) as earlier:
+            config.write_bytes(earlier.read())
+        append_pbtxt(labels, images, staging, subfolder, step, tag.translate(_IN_QUOTES))
+        run.put(_CONFIG, config.read_bytes())
+
+
+def _check(points: Any, labels: Any, images: Any) -> None:
+    if points.ndim != 2:
+        raise ValueError(f"mat must have one row for each point, not shape {points.shape}")
+    for name, given in (("metadata", labels), ("label_img", images)):
+        if given is not None and len(given) != len(points):
+            raise ValueError(f"{name} has {len(given)} entries for {len(points)} points")
+    if images is not None and (images.ndim != 4 or images.shape[2] != images.shape[3]):
+        raise ValueError(f"label_img must be square images in the layout NCHW, not shape {images.shape}")

@@ -1,0 +1,77 @@
+"""Scalars, histograms and tiles: the calls that our kernels measure, and that ranks add up."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .._backends import shards_of
+from .._kernels import Soon, then, together
+from .._records import Record, pixels
+from .._records.base import OVERHEAD
+from .._records.images import Gallery
+from .._records.ported import Point, ScalarForm
+from .._records.scalars import Scalar
+from .._records.tensors import Shards, need_of
+from .._session import Recorder, calls
+from .._stats import Measurement, Moments
+from . import inputs
+from .outlet import Outlet, When
+
+_HISTOGRAM_BYTES = 2**15
+_ALL_TILES = 2**31
+
+
+def scalar(
+    recorder: Recorder, tag: Any, outlet: Outlet, value: Any, when: When, form: ScalarForm | None = None, run: str = ""
+) -> None:
+    tag, (step, wall_time) = inputs.tag_of(tag), when
+    if type(value) is float and recorder.size == 1 and not outlet.deserted:  # Most calls: no closure need be made.
+        outlet.add_alone(recorder, Point(run, "mean", tag, step, Scalar(wall_time, (0, 0), value), form), OVERHEAD)
+        return
+
+    def to_record(number: float) -> Record | None:
+        holders = () if math.isfinite(number) else (recorder.rank,)
+        part = Shards(wall_time, Measurement(Moments.of_number(float(number))), holders)
+        return Point(run, "mean", tag, step, part, form)
+
+    number = calls._number(float(value) if isinstance(value, str) else value)
+    _add(recorder, outlet, f"add_scalar {run}", tag, step, then(number, to_record), 2 * OVERHEAD)
+
+
+def histogram(recorder: Recorder, tag: Any, outlet: Outlet, values: Any, when: When) -> None:
+    tag, need = inputs.tag_of(tag), need_of("histogram")
+
+    def to_record(measurements: Sequence[Measurement]) -> Record | None:
+        whole = Measurement.merge(measurements) if measurements else Measurement()
+        part = Shards(when.wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
+        return Point("", "histogram", tag, when.step, part)
+
+    measured = together([shard.measure(need) for shard in shards_of(values) if calls._counts(recorder, shard)])
+    _add(recorder, outlet, "add_histogram", tag, when.step, then(measured, to_record), _HISTOGRAM_BYTES)
+
+
+def tiles(recorder: Recorder, tag: Any, outlet: Outlet, images: Any, when: When, dataformats: str) -> None:
+    tag, batch = inputs.tag_of(tag), inputs.batch_of(images, dataformats)
+    pixels.check_size(batch.shape, "NHWC")
+    own = [
+        ((recorder.rank, 0, index), tuple(pixels.Tile((*image.shape, image.tobytes()))))
+        for index, image in enumerate(batch if batch.size else ())
+    ]
+    record = Point("", "images", tag, when.step, Gallery(when.wall_time, _ALL_TILES, tuple(own)))
+    _add(recorder, outlet, "add_images", tag, when.step, record, batch.size)
+
+
+def _add(
+    recorder: Recorder, outlet: Outlet, call: str, tag: str, step: int, record: Soon[Record | None], size: int
+) -> None:
+    if recorder.size > 1:
+        outlet.add_shared(recorder, (call, tag or " "), step, record)  # Only bookkeeping has an empty tag.
+        return
+    outlet.add_alone(recorder, record, size)
+    if outlet.deserted:
+        with recorder.notices.delivered():
+            recorder.notices.warn_once(
+                "deserted",
+                f"'{tag}' is logged after close() or in a child process, where ranks do not meet: from here on, only "
+                "rank 0's values are written",
+            )
