@@ -109,7 +109,7 @@ class WriterBase:
             step = self._default_step if step is None else inputs.step_of(step)
         if walltime is None:
             walltime = self._default_time
-        return When(step, time.time() if walltime is None else float(walltime))
+        return step, time.time() if walltime is None else float(walltime)
 
     def _rank_0(self) -> Recorder | None:
         recorder = self._outlet.recorder()

@@ -1,12 +1,15 @@
 """Takes arguments as leniently as the other writers do."""
 
 import posixpath
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._backends import as_array
+
+_NUMBERS = (int, np.floating, np.integer, str)  # torch's writer takes a number that is spelled out.
 
 
 def tag_of(tag: object) -> str:
@@ -23,6 +26,14 @@ def step_of(step: Any) -> int:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"global_step must fit 64 bits, not {number}")
     return number
+
+
+def plain_if_cheap(value: Any) -> Any:
+    """As a float, if it is one of the usual forms of a number and needs no wait for a device."""
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+    return value.item() + 0.0 if is_tensor and value.is_cpu and value.numel() == 1 else value
 
 
 def run_of(main_tag: str, tag: str) -> str:

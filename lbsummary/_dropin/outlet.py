@@ -1,9 +1,10 @@
 """The Summary behind a SummaryWriter. Unlike a Summary, a writer may be used after `close()`, and in a forked child."""
 
 import dataclasses
+import functools
 import itertools
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base.urls import is_url
 from .._kernels import Soon
@@ -17,11 +18,10 @@ _FOLDER_SECS = 5.0
 _BUCKET_SECS = 120.0  # Each write is an upload or a new file.
 _LEAST_SECS = 0.1
 _UNAWAITED_BYTES = 2**27
+_new_key = functools.partial(tuple.__new__, Key)  # Key() itself is written in Python, and takes twice as long.
 
 
-class When(NamedTuple):
-    step: int
-    wall_time: float
+When = tuple[int, float]  # A step and a wall time.
 
 
 @dataclasses.dataclass
@@ -45,9 +45,9 @@ class Settings:
 class Outlet:
     """Opens and reopens the Summary, and gives each record its key."""
 
-    def __init__(self, settings: Settings, rank: int = 0, size: int = 1) -> None:
-        self.settings, self.rank, self._size = settings, rank, size
-        self.deserted = False  # The job has several ranks, and rank 0 goes on without the others.
+    def __init__(self, settings: Settings, rank: int = 0, is_single: bool = True) -> None:
+        self.settings, self.rank = settings, rank
+        self.is_single = is_single  # Whether the job is one process, and not only this Summary.
         self._summary: Summary = DummySummary(settings.folder, "self")
         self._closed = True
         self._process = os.getpid()
@@ -58,12 +58,12 @@ class Outlet:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy begins a file of its own when it is first used."""
-        return Outlet, (self.settings, self.rank, self._size)
+        return Outlet, (self.settings, self.rank, self.is_single)
 
     def open(self, comm: Any) -> None:
         """Every rank of `comm` calls this."""
         self._start(comm, at_once=False)
-        self.rank, self._size, self.deserted = self._summary.rank, self._summary.world_size, False
+        self.rank, self.is_single = self._summary.rank, self._summary.world_size == 1
 
     def summary(self) -> Summary:
         self.recorder()
@@ -79,7 +79,7 @@ class Outlet:
 
     def add_alone(self, recorder: Recorder, record: Soon[Record | None], size: int) -> None:
         """A record of about `size` bytes that is written as it is, in the order of the calls."""
-        recorder.add(Key(AS_CALLED, "", next(self._serials)), record)
+        recorder.add(_new_key((AS_CALLED, "", next(self._serials), None)), record)
         self._unawaited += size
         if self._unawaited > _UNAWAITED_BYTES or self._at_once:  # A script that outruns the disk must wait for it.
             self.flush()
@@ -94,7 +94,7 @@ class Outlet:
         """Protos that are written as they are. `last` says that their run will get no more."""
         for event in events:
             event.step, event.wall_time = when
-        record = Prebuilt(when.wall_time, run, tuple(event.SerializeToString() for event in events), last)
+        record = Prebuilt(when[1], run, tuple(event.SerializeToString() for event in events), last)
         self.add_alone(recorder, record, record.footprint())
 
     def flush(self) -> None:
@@ -128,4 +128,3 @@ class Outlet:
         elif self._closed or ended or forked:
             # A pool ends its workers by a signal, and the exit handler that has closed a Summary does not run again.
             self._start("self", at_once=self._at_once or forked or not self._closed)
-            self.deserted = self._size > 1

@@ -9,8 +9,7 @@ from .._kernels import Soon, then, together
 from .._records import Record, pixels
 from .._records.base import OVERHEAD
 from .._records.images import Gallery
-from .._records.ported import Point, ScalarForm
-from .._records.scalars import Scalar
+from .._records.ported import Number, Point, ScalarForm
 from .._records.tensors import Shards, need_of
 from .._session import Recorder, calls
 from .._stats import Measurement, Moments
@@ -18,6 +17,7 @@ from . import inputs
 from .outlet import Outlet, When
 
 _HISTOGRAM_BYTES = 2**15
+_FLOAT32_MAX = 3.4e38
 _ALL_TILES = 2**31
 
 
@@ -25,40 +25,48 @@ def scalar(
     recorder: Recorder, tag: Any, outlet: Outlet, value: Any, when: When, form: ScalarForm | None = None, run: str = ""
 ) -> None:
     tag, (step, wall_time) = inputs.tag_of(tag), when
-    if type(value) is float and recorder.size == 1 and not outlet.deserted:  # Most calls: no closure need be made.
-        outlet.add_alone(recorder, Point(run, "mean", tag, step, Scalar(wall_time, (0, 0), value), form), OVERHEAD)
-        return
+    if type(value) is not float:
+        value = inputs.plain_if_cheap(value)
+    if type(value) is float and abs(value) < _FLOAT32_MAX and form is None and outlet.is_single:
+        outlet.add_alone(recorder, Number(wall_time, run, tag, step, value), OVERHEAD)
+    else:
+        _any_scalar(recorder, outlet, run, tag, when, calls._number(value), form)
+
+
+def _any_scalar(
+    recorder: Recorder, outlet: Outlet, run: str, tag: str, when: When, value: Soon[float], form: ScalarForm | None
+) -> None:
+    step, wall_time = when
 
     def to_record(number: float) -> Record | None:
         holders = () if math.isfinite(number) else (recorder.rank,)
         part = Shards(wall_time, Measurement(Moments.of_number(float(number))), holders)
         return Point(run, "mean", tag, step, part, form)
 
-    number = calls._number(float(value) if isinstance(value, str) else value)
-    _add(recorder, outlet, f"add_scalar {run}", tag, step, then(number, to_record), 2 * OVERHEAD)
+    _add(recorder, outlet, f"add_scalar {run}", tag, step, then(value, to_record), 2 * OVERHEAD)
 
 
 def histogram(recorder: Recorder, tag: Any, outlet: Outlet, values: Any, when: When) -> None:
-    tag, need = inputs.tag_of(tag), need_of("histogram")
+    tag, (step, wall_time), need = inputs.tag_of(tag), when, need_of("histogram")
 
     def to_record(measurements: Sequence[Measurement]) -> Record | None:
         whole = Measurement.merge(measurements) if measurements else Measurement()
-        part = Shards(when.wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
-        return Point("", "histogram", tag, when.step, part)
+        part = Shards(wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
+        return Point("", "histogram", tag, step, part)
 
     measured = together([shard.measure(need) for shard in shards_of(values) if calls._counts(recorder, shard)])
-    _add(recorder, outlet, "add_histogram", tag, when.step, then(measured, to_record), _HISTOGRAM_BYTES)
+    _add(recorder, outlet, "add_histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
 
 
 def tiles(recorder: Recorder, tag: Any, outlet: Outlet, images: Any, when: When, dataformats: str) -> None:
-    tag, batch = inputs.tag_of(tag), inputs.batch_of(images, dataformats)
+    tag, (step, wall_time), batch = inputs.tag_of(tag), when, inputs.batch_of(images, dataformats)
     pixels.check_size(batch.shape, "NHWC")
     own = [
         ((recorder.rank, 0, index), tuple(pixels.Tile((*image.shape, image.tobytes()))))
         for index, image in enumerate(batch if batch.size else ())
     ]
-    record = Point("", "images", tag, when.step, Gallery(when.wall_time, _ALL_TILES, tuple(own)))
-    _add(recorder, outlet, "add_images", tag, when.step, record, batch.size)
+    record = Point("", "images", tag, step, Gallery(wall_time, _ALL_TILES, tuple(own)))
+    _add(recorder, outlet, "add_images", tag, step, record, batch.size)
 
 
 def _add(
@@ -68,7 +76,7 @@ def _add(
         outlet.add_shared(recorder, (call, tag or " "), step, record)  # Only bookkeeping has an empty tag.
         return
     outlet.add_alone(recorder, record, size)
-    if outlet.deserted:
+    if not outlet.is_single:
         with recorder.notices.delivered():
             recorder.notices.warn_once(
                 "deserted",

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._backends import as_number
+from .._base import dynamo
 from . import inputs, points
 from .base import WriterBase
 
@@ -62,8 +63,7 @@ class SummaryWriter(WriterBase):
             run = inputs.run_of(main_tag, tag)
             if recorder is not None:
                 recorder.call(points.scalar, main_tag, self._outlet, value, when, None, run)
-            number = float(value if isinstance(value, str) else as_number(value))
-            row = [when.wall_time, None if global_step is None else when.step, number]
+            row = [when[1], None if global_step is None else when[0], float(as_number(inputs.plain_if_cheap(value)))]
             self.scalar_dict.setdefault(os.path.join(self.get_logdir(), run), []).append(row)
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
@@ -265,7 +265,7 @@ class SummaryWriter(WriterBase):
         if self._rank_0() is not None:
             from . import embeddings
 
-            step = self._when(global_step, None).step
+            step, _ = self._when(global_step, None)
             embeddings.write(
                 self._outlet.settings.folder, inputs.tag_of(tag), step, mat, metadata, metadata_header, label_img
             )
@@ -309,3 +309,6 @@ class SummaryWriter(WriterBase):
             recorder.call(points.tiles, tag, self._outlet, images, self._when(step, walltime), dataformats)
         else:
             self._add_built(lambda protos: protos.image(tag, images, dataformats), step, walltime)
+
+
+dynamo.never_compile(*(call for name, call in vars(SummaryWriter).items() if name.startswith("add_")))

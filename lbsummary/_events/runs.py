@@ -1,9 +1,11 @@
 """Writes the records of SummaryWriter, each into its run, and hands all others to the Summary's own Writer."""
 
 import functools
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
@@ -12,12 +14,12 @@ from .._base.errors import SummaryError
 from .._base.notices import Notices
 from .._base.urls import is_url
 from .._records import Batch, Key
-from .._records.ported import Point, Prebuilt, ScalarForm
+from .._records.ported import Number, Point, Prebuilt, ScalarForm
 from .canvas import EventCanvas
 from .catalogue import Catalogue
 from .writer import Writer
 
-_PORTED = (Point, Prebuilt)
+_PORTED = (Number, Point, Prebuilt)
 
 
 class Runs:
@@ -32,6 +34,8 @@ class Runs:
         # One for each call, so that a tag which two calls use is not renamed.
         self._catalogues: dict[str, Catalogue] = defaultdict(functools.partial(Catalogue, notices))
         self._ported_points = 0
+        self._event = Event()  # For each Number in turn.
+        self._value = self._event.summary.value.add()
 
     @property
     def points(self) -> int:
@@ -43,12 +47,11 @@ class Runs:
 
     def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
         """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
-        if ported := [(key.step, record) for key, record in batch.items() if isinstance(record, _PORTED)]:
-            ported.sort(key=lambda pair: pair[0])
-            for _, record in ported:
-                self._add_ported(record)
+        if ported := [key for key, record in batch.items() if type(record) in _PORTED]:
+            for key in sorted(ported, key=operator.itemgetter(2)):
+                self._add_ported(batch[key])
                 self._ported_points += 1
-            batch = {key: record for key, record in batch.items() if key.tag and not isinstance(record, _PORTED)}
+            batch = {key: record for key, record in batch.items() if key.tag and type(record) not in _PORTED}
         return self._own.add(batch, asked)
 
     def commit(self) -> None:
@@ -68,13 +71,20 @@ class Runs:
         if failures:
             raise failures[0]
 
-    def _add_ported(self, record: Point | Prebuilt) -> None:
+    def _add_ported(self, record: Any) -> None:
         if (writer := self._writer_of(record.run) if record.run else self._own) is None:
             return
-        if isinstance(record, Point):
-            if event := self._draw(record):
-                writer.append(event)
-            return
+        if isinstance(record, Number):
+            event, value = self._event, self._value
+            event.wall_time, event.step = record.wall_time, record.step
+            value.tag, value.simple_value = record.tag, record.value
+            writer.append(event.SerializeToString())
+        elif isinstance(record, Prebuilt):
+            self._add_prebuilt(record, writer)
+        elif drawn := self._draw(record):
+            writer.append(drawn)
+
+    def _add_prebuilt(self, record: Prebuilt, writer: Writer) -> None:
         for event in record.events:
             writer.append(event)
         if record.ends_run and record.run:  # Or a long sweep would run out of file descriptors.

@@ -71,6 +71,24 @@ class Point:
 
 
 @dataclass(slots=True)
+class Number(Plain):
+    """The most common call of all, kept small: a single process's scalar that float32 can hold. It never merges."""
+
+    wall_time: float
+    run: str
+    tag: str
+    step: int
+    value: float
+
+    @classmethod
+    def merge(cls, parts: Sequence[Number]) -> Number:
+        return parts[0]
+
+    def render(self, _key: Key, canvas: Canvas) -> None:
+        canvas.scalar("", self.value)
+
+
+@dataclass(slots=True)
 class Prebuilt(Plain):
     """Serialised events that go into the file as they are. Only rank 0 has them, so they never merge or travel."""
 
