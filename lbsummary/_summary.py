@@ -100,6 +100,10 @@ class Summary:
         """The mean of all ranks' elements. Each of these counts `weight` times: give a batch's mean its size."""
         self._recorder.call(calls.tensor, tag, "mean", value, step, replicated, weight)
 
+    def reduce_sum(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
+        """The sum of all ranks' elements; 0 if there are none."""
+        self._recorder.call(calls.tensor, tag, "total", value, step, replicated)
+
     def reduce_min(self, tag: str, value: Any, step: Any, *, replicated: bool = False) -> None:
         """The least of all ranks' elements; NaN if any is."""
         self._recorder.call(calls.tensor, tag, "min", value, step, replicated)
@@ -130,6 +134,12 @@ class Summary:
         """
         self._recorder.call(calls.tensor, tag, "stats", value, step, replicated, None, stats)
 
+    def reduce_tree(
+        self, tag: str, tree: Any, step: Any, *, replicated: bool = False, stats: Iterable[str] | None = None
+    ) -> None:
+        """`reduce_stats` of each leaf of nested dicts, lists and tuples, under `tag/path/to/leaf`. None is skipped."""
+        self._recorder.call(calls.tree, tag, tree, step, replicated, stats)
+
     def reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
         """The value of the lowest rank that gave one; its last, if it gave several."""
         self._recorder.call(calls.scalar, tag, value, step)
@@ -141,6 +151,27 @@ class Summary:
     def reduce_scalar_all(self, tag: str, value: Any, step: Any) -> None:
         """Each rank's value, as `rankR/tag`."""
         self._recorder.call(calls.scalar_of_rank, tag, value, step)
+
+    def reduce_ranks(self, tag: str, value: Any, step: Any) -> None:
+        """One number a rank, such as its step time: tag/min, /mean, /max, /min_rank, /max_rank, /histogram."""
+        self._recorder.call(calls.number_of_rank, tag, value, step)
+
+    def reduce_field(
+        self,
+        tag: str,
+        block: Any,
+        step: Any,
+        *,
+        offset: Sequence[int],
+        shape: Sequence[int],
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        """One picture of a 2-D field of `shape`, of which this rank holds `block` at `offset` (row, column).
+
+        The colour scale spans `value_range`, or else all ranks' finite elements. NaN and Inf are magenta, and missing
+        parts grey. A field of over 1,024 elements a side is averaged down before it travels.
+        """
+        self._recorder.call(calls.field, tag, block, step, offset, shape, value_range)
 
     def report_image(self, tag: str, img_format: str, image: Any, dims: Sequence[int], step: Any) -> None:
         """The lowest rank's image, flat or shaped as `dims` (channels, height, width), stretched to 0..255.

@@ -28,6 +28,20 @@ def test_the_demo_learns_and_tensorboard_serves_it(tmp_path):
         assert get("images/images", run="digits", tag="test/misclassified")[-1]["step"] == 300
 
 
+@pytest.mark.mpi
+def test_the_heat_equation_does_not_depend_on_the_ranks(tmp_path):
+    logs = []
+    for ranks in (1, 4):
+        options = ["--shape", 11, 15, "--every", 20, "--logdir", ranks]
+        finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "heat.py", *options, launcher="mpirun", ranks=ranks)
+        logs.append(log := Log(tmp_path / str(ranks)))
+        steps, residuals = zip(*log.series("residual"), strict=True)
+        assert residuals[-1] <= 1e-3 * residuals[0] < residuals[-2] and f"after {steps[-1]} steps" in finished.out
+        assert f"Rank {log.series('busy_seconds/max_rank')[-1][1]:.0f} was the slowest" in finished.out
+    assert logs[0].series("heat")[-1] == pytest.approx(logs[1].series("heat")[-1])
+    assert (logs[0].pixels("temperature") == logs[1].pixels("temperature")).all()
+
+
 def test_overflow(tmp_path):
     out = run(tmp_path, EXAMPLES / "overflow.py").out
     assert "Finding(name='square', kind='data inf')" in out and "rounding: square" in out

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from jobs.shards import shard, whole
+from jobs.shards import field, rank_number, shard, whole
 from launching import JOBS, ROOT, run
 from lbsummary import Summary
 from reading import Log, assert_histogram, assert_stats
@@ -20,7 +20,7 @@ def job(request, tmp_path_factory):
     launcher, size = request.param
     finished = run(tmp_path_factory.mktemp("calls"), JOBS / "calls.py", NIST, launcher=launcher, ranks=size)
     finished.size = size
-    for name in ("calls", "odd", "chosen", "trainers", "nist", "subgroup"):
+    for name in ("calls", "odd", "chosen", "simulation", "trainers", "nist", "subgroup"):
         assert [finished.result(name, rank).get("message") for rank in range(size)] == [None] * size
     return finished
 
@@ -49,6 +49,27 @@ def test_histogram_equals_one_process(job, tmp_path):
     for histogram in (log.histogram("histogram"), log.histogram("stats/histogram")):
         assert_histogram(histogram, whole(job.size))
         assert (histogram.bucket_limit, histogram.bucket) == (alone.bucket_limit, alone.bucket)
+
+
+def test_sums_trees_and_numbers_of_ranks(job):
+    log, values = Log(job.folder / "simulation"), whole(job.size).astype(np.float64)
+    numbers = np.array([rank_number(rank) for rank in range(job.size)])
+    expected = {"sum": values.sum(), "count": (values > 0.5).sum(), "once": 3, "copied/w/2norm": 5}
+    expected |= {"tree/a/0/max": values.max(), "tree/a/0/2norm": np.linalg.norm(values)}
+    expected |= {f"tree/b/{rank}/max": rank for rank in range(job.size)}
+    expected |= {f"seconds/{name}": getattr(numbers, name)() for name in ("min", "mean", "max")}
+    expected |= {"seconds/min_rank": numbers.argmin(), "seconds/max_rank": numbers.argmax()}
+    assert {tag: log.scalar(tag) for tag in expected} == approx(expected, rel=1e-6)
+    assert_histogram(log.histogram("seconds/histogram"), numbers)
+    for rank in range(job.size):
+        facts = job.result("simulation", rank)
+        assert facts["read"] == {tag: expected[tag] for tag in ("count", "seconds/max_rank")} and not facts["warnings"]
+
+
+def test_a_field_equals_one_process(job, tmp_path):
+    with Summary(tmp_path) as summary:
+        summary.reduce_field("alone", field(), 0, offset=(0, 0), shape=field().shape)
+    assert np.array_equal(Log(job.folder / "simulation").pixels("field"), Log(tmp_path).pixels("alone"))
 
 
 def test_ranks_write_the_statistics_that_all_of_them_name(job):

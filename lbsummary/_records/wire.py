@@ -8,9 +8,11 @@ from .._stats import EMPTY_HISTOGRAM, Histogram
 from .._stats.keys import Integers
 from .base import Batch, Key, Record
 from .bookkeeping import Names, Progress
+from .fields import Field
 from .findings import Findings
 from .images import Gallery, Picture
 from .ported import Point
+from .ranks import Ranks
 from .scalars import Scalar, Total
 from .tensors import Copy, Shards
 from .text import Text
@@ -27,6 +29,8 @@ _KINDS: tuple[type[Record], ...] = (
     Names,
     Progress,
     Point,
+    Ranks,
+    Field,
 )
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 

@@ -13,6 +13,7 @@ _LONGEST_TAG = 1024
 _LONGEST_TEXT = 2**24
 _IMAGE_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _LONGEST_JPEG_SIDE = 65500
+_LONGEST_FIELD_SIDE = 2**40
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,19 @@ def value_range_of(value_range: Any) -> tuple[float, float] | None:
 
 def dims_of(dims: Any) -> tuple[int, ...]:
     return tuple(whole_number(n, "each of dims", 1) for n in _items(dims, 3, "dims must be (channels, height, width)"))
+
+
+def place_of(block: tuple[int, ...], offset: Any, shape: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The offset of a block of a field, and the field's shape."""
+    top, left = (whole_number(n, "each of offset", 0) for n in _items(offset, 2, "offset must be (row, column)"))
+    rows, columns = (whole_number(n, "each of shape", 1) for n in _items(shape, 2, "shape must be (rows, columns)"))
+    if max(rows, columns) > _LONGEST_FIELD_SIDE:
+        raise ValueError(f"a field's side is limited to {_LONGEST_FIELD_SIDE:,} elements, not {max(rows, columns):,}")
+    if len(block) != 2:
+        raise ValueError(f"a block must have two axes, not shape {block}")
+    if 0 not in block and (top + block[0] > rows or left + block[1] > columns):
+        raise ValueError(f"a block of shape {block} at {(top, left)} reaches past a field of shape {(rows, columns)}")
+    return (top, left), (rows, columns)
 
 
 def image_format_of(name: object, shape: tuple[int, ...]) -> str:

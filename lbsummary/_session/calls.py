@@ -5,15 +5,19 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from .._backends import Shard, local_shard, shards_of
+import numpy as np
+
+from .._backends import Shard, local_shard, measure, shards_of
 from .._kernels import Array, Soon, then, together
 from .._records import Key, Record, pixels
+from .._records.fields import Field
 from .._records.images import Gallery, Picture
+from .._records.ranks import Ranks
 from .._records.scalars import Scalar, Total
-from .._records.tensors import need_of, tolerance_of
+from .._records.tensors import STATS, need_of, tolerance_of
 from .._records.text import Text
 from .._stats import Measurement, Moments, Need, selection_of
-from . import arguments, pillow
+from . import arguments, pillow, trees
 from .recorder import Recorder
 
 
@@ -44,6 +48,20 @@ def tensor(
             recorder.measured(key, measured, selection=selection)
 
 
+def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, stats: Any) -> None:
+    """All leaves are checked before the first is recorded, so that a corrected call counts none twice."""
+    step, selection = arguments.whole_number(step, "step"), selection_of(stats)
+    leaves = trees.leaves_of(value, arguments.tag_of(tag))
+    for path, leaf in leaves.items():
+        try:
+            recorder.key(STATS, path, step)
+            shards_of(leaf)
+        except (TypeError, ValueError) as error:
+            raise arguments.renamed(error, f"leaf {path[:200]!r}: {error}") from None
+    for path, leaf in leaves.items():
+        tensor(recorder, path, STATS, leaf, step, replicated, None, selection)
+
+
 def scalar(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     _add_scalar(recorder, recorder.key("scalar", tag, step), value)
 
@@ -58,6 +76,15 @@ def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     if not (type(value) in (float, int) or any(_counts(recorder, shard) for shard in shards_of(value))):
         value = 0
     recorder.add(key, then(_number(value), lambda number: Total.of_number(now, number, recorder.rank)))
+
+
+def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
+    key, now = recorder.key("ranks", tag, step), time.time()
+
+    def to_record(number: float) -> Record:
+        return Ranks.of_number(now, float(number), measure(float(number), Need.HISTOGRAM), recorder.rank)
+
+    recorder.add(key, then(_number(value), to_record))
 
 
 def text(recorder: Recorder, tag: Any, value: Any, step: Any, markdown: bool) -> None:
@@ -100,6 +127,15 @@ def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, va
         return Gallery(now, most, tuple(((rank, -countdown, index), tuple(one)) for index, one in enumerate(batch)))
 
     recorder.add(key, then(shard.on_host(), to_record))
+
+
+def field(recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shape: Any, value_range: Any) -> None:
+    key, now, ends = recorder.key("field", tag, step), time.time(), arguments.value_range_of(value_range)
+    shard = local_shard(block)
+    place = arguments.place_of((0, 0) if 0 in shard.shape else shard.shape, offset, shape)
+    if 0 in shard.shape or not _counts(recorder, shard):
+        shard = local_shard(np.empty((0, 0)))
+    recorder.add(key, then(shard.on_host(), lambda array: Field.of_block(now, array, *place, ends)))
 
 
 def _counts(recorder: Recorder, shard: Shard) -> bool:

@@ -97,6 +97,14 @@ class Moments(NamedTuple):
             return math.inf if self.positive_infs else -math.inf
         return self.center if self.finite else None
 
+    def total(self) -> float | None:
+        """The sum. One that is whole up to the mean's rounding is made whole, so that counts come out exact."""
+        if self.nonfinite:
+            return self.mean()
+        total = self.center * self.finite
+        noise = 2**-46 * self.finite * (abs(self.origin) + self.root_mean_square)
+        return float(round(total)) if noise < 2**-8 and abs(total - round(total)) <= noise else total
+
     def stdev(self) -> float | None:
         if self.nonfinite:
             return math.nan

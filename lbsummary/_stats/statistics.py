@@ -20,6 +20,7 @@ class Statistic(NamedTuple):
 
 STATISTICS = {
     "mean": Statistic(Need.MOMENTS, lambda measured: measured.moments.mean()),
+    "total": Statistic(Need.MOMENTS, lambda measured: measured.moments.total()),
     "stdev": Statistic(Need.MOMENTS, lambda measured: measured.moments.stdev()),
     "min": Statistic(Need.RANGE, lambda measured: measured.moments.minimum()),
     "max": Statistic(Need.RANGE, lambda measured: measured.moments.maximum()),

@@ -8,7 +8,7 @@ import numpy as np
 
 from job import rank, scenario, size
 from lbsummary import Summary
-from shards import shard
+from shards import blocks, field, rank_number, shard
 
 last = rank == size - 1
 values = shard(rank, size)
@@ -64,6 +64,17 @@ with scenario("odd"), Summary("odd") as summary:
 with scenario("chosen"), Summary("chosen") as summary:
     summary.reduce_stats("same", values, 0, stats=["rms", "absmax", "p90"][:: 1 if rank % 2 else -1])
     summary.reduce_stats("mixed", values, 0, stats=["max"] if last else None)
+
+with scenario("simulation") as facts, Summary("simulation") as summary:
+    summary.reduce_sum("sum", values, 0)
+    summary.reduce_sum("count", values > 0.5, 0)
+    summary.reduce_sum("once", [1, 2], 0, replicated=True)
+    summary.reduce_tree("tree", {"a": [values, None], "b": {rank: rank}}, 0, stats=["max", "2norm"])
+    summary.reduce_tree("copied", {"w": np.array([3, 4])}, 0, replicated=True)
+    summary.reduce_ranks("seconds", rank_number(rank), 0)
+    for top, left, block in blocks()[rank::size]:
+        summary.reduce_field("field", block, 0, offset=(top, left), shape=field().shape)
+    facts["read"] = summary.flush(read=["count", "seconds/max_rank"])
 
 with scenario("trainers"), Summary("trainers", trainer=rank % 2) as summary:
     summary.reduce_mean("mean", rank, 0)
