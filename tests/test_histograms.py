@@ -46,9 +46,37 @@ def test_percentiles_are_within_1_percent_of_their_span(summary, written, name, 
     assert np.abs(shown - exact).max() <= 0.01 * (exact[-1] - exact[0])
 
 
+BELL = np.random.default_rng(1).standard_normal(10**6, np.float32)
+DECADES = {
+    "exp(3 N)": np.exp(3 * BELL),
+    "exp(6 N)": np.exp(6 * BELL[: 10**5].astype("f8")),
+    "squared gradients": (BELL * 1e-4) ** 2,
+    "second moments": (BELL * 1e-4) ** 2 * np.exp(2 * BELL[::-1]),
+    "both signs": np.exp(3 * BELL) * np.where(BELL[::-1] < -0.25, -1, 1),
+    "a few zeros": np.exp(3 * BELL) * (BELL[::-1] < 2),
+}
+
+
+@pytest.mark.parametrize("name", DECADES)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_percentiles_over_decades_are_within_1_percent_of_their_value(summary, written, kernel, name, sign):
+    values = sign * DECADES[name]
+    summary.reduce_histogram("h", values, 0)
+    histogram = written().histogram("h")
+    assert_histogram(histogram, values)
+    points, shown = np.array(compress_histogram_proto(HistogramProto(**vars(histogram)))[1:-1]).T
+    exact = np.percentile(values, points / 100)
+    assert shown == pytest.approx(exact, rel=0.01, abs=0)
+    assert np.abs(shown - exact).max() <= 0.01 * (exact[-1] - exact[0])
+
+
+def test_a_bell_takes_under_220_buckets():
+    assert len(joined(BELL).bucket) < 220
+
+
 def joined(values):
     moments, histogram = measure(values, Need.HISTOGRAM)
-    limits, counts = join_bins(histogram, moments.least, moments.greatest)
+    limits, counts = np.array(join_bins(histogram, moments.least, moments.greatest)).tolist()
     return SimpleNamespace(
         min=moments.least, max=moments.greatest, num=moments.finite, bucket_limit=limits, bucket=counts
     )
@@ -80,7 +108,19 @@ def test_edge_cases(values):
     assert_histogram(joined(values), values)
 
 
-@pytest.mark.parametrize("values", [[0] * 99 + [1], [1] * 99 + [0], [-1] + [0] * 99, [0, 1, 2, 3, 4]])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0] * 99 + [1],
+        [1] * 99 + [0],
+        [-1] + [0] * 99,
+        [0, 1, 2, 3, 4],
+        np.arange(241),
+        [0.1, 0.7] * 9,
+        np.clip(BELL, 0, 1),
+        np.clip(BELL, -1, 0),
+    ],
+)
 def test_no_bucket_vanishes_when_tensorboard_casts_to_float32(values):
     histogram = joined(values)
     assert (np.diff(np.float32([histogram.min, *histogram.bucket_limit])) > 0).all()

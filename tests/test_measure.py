@@ -175,7 +175,7 @@ def test_extra_memory_is_bounded(kernel, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_threads_give_the_same(monkeypatch, dtype):
-    monkeypatch.setattr(threads, "_ELEMENTS_A_THREAD", host.SMALL)
+    monkeypatch.setattr(threads, "ELEMENTS_A_THREAD", host.SMALL)
     monkeypatch.setattr(threads, "own_cores", lambda: 3)
     values = np.random.default_rng(0).normal(size=99999).astype(dtype)
     assert threads.spread_over_cores(len, values) == [33333] * 3

@@ -85,7 +85,7 @@ def _sparkline(measured: Measurement) -> str:
     width = greatest / 2 - least / 2
     if not width:
         return f"|{bars[-1]:^{_CELLS}}|"
-    edges = [(edge / 2 - least / 2) / width for edge in (least, *limits)]
+    edges = [(edge / 2 - least / 2) / width for edge in (least, *limits.tolist())]
     cells = np.diff(np.interp(np.linspace(0, 1, _CELLS + 1), edges, np.cumsum([0, *counts])), prepend=0)
     cells[1] += cells[0]  # A bucket too thin to have a width on this scale.
     return "|" + "".join(bars[math.ceil(8 * (cell / cells[1:].max()))] for cell in cells[1:].clip(0)) + "|"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._backends import shards_of
-from .._kernels import Soon, then, together
+from .._kernels import Soon, note_histogram, then, together
 from .._records import Record, pixels
 from .._records.base import OVERHEAD
 from .._records.images import Gallery
@@ -48,6 +48,7 @@ def _any_scalar(
 
 def histogram(recorder: Recorder, tag: Any, outlet: Outlet, values: Any, when: When) -> None:
     tag, (step, wall_time), need = inputs.tag_of(tag), when, need_of("histogram")
+    note_histogram()
 
     def to_record(measurements: Sequence[Measurement]) -> Record | None:
         whole = Measurement.merge(measurements) if measurements else Measurement()

@@ -1,7 +1,8 @@
 """Turns one record at a time into a TensorBoard event."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+import struct
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.types_pb2 import DT_STRING
@@ -9,14 +10,18 @@ from tensorboardX.proto.types_pb2 import DT_STRING
 from .._base.digest import NONFINITE
 from .._base.errors import name_ranks
 from .._base.notices import Notices
+from .._kernels import join_each
 from .._records import Key, Pixels, Record
-from .._stats import Measurement, Moments
-from .._stats.buckets import join_bins
+from .._records.tensors import measurements_in
+from .._stats import Histogram, Measurement, Moments
+from .._stats.buckets import Buckets
 from . import pictures
 from .catalogue import Series
 
 _FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
 _FLOAT32_ZERO = 2.0**-150  # The greatest that rounds to 0.
+# In protobuf's wire format, each after its field's key: a HistogramProto's five numbers, and the length of a list.
+_FIVE_DOUBLES, _LIST = struct.Struct("<" + "Bd" * 5), struct.Struct("<BBB")
 
 
 class EventCanvas:
@@ -32,11 +37,17 @@ class EventCanvas:
         self._data_is_finite = True
         self._asked: Collection[str] = ()
         self._answers: dict[str, float] = {}
+        self._joined: dict[Histogram, Buckets] = {}
 
     def watch_for(self, tags: Collection[str]) -> dict[str, float]:
         """A dict that from now on gets the last value drawn under each of these tags, before it is cut to float32."""
         self._asked, self._answers = tags, {}
         return self._answers
+
+    def prepare(self, records: Iterable[Record]) -> None:
+        """Join the buckets of the records that are drawn next, all in one go."""
+        counted = [measurement for measurement in measurements_in(records) if measurement.histogram]
+        self._joined = {one.histogram: buckets for one, buckets in zip(counted, join_each(counted), strict=True)}
 
     def draw(self, key: Key, record: Record, series: Series) -> bytes:
         """The record's serialised event, or nothing if it shows nothing. One that fails costs only itself."""
@@ -70,13 +81,10 @@ class EventCanvas:
         tag, moments = self._series[suffix], measurement.moments
         if not moments.finite:
             return
-        histo = self._values.add(tag=tag).histo
-        histo.min, histo.max, histo.num = moments.least, moments.greatest, moments.finite
-        histo.sum = moments.center * moments.finite
-        histo.sum_squares = moments.root_mean_square * moments.root_mean_square * moments.finite
-        limits, counts = join_bins(measurement.histogram, histo.min, histo.max)
-        histo.bucket_limit.extend(limits)
-        histo.bucket.extend(counts)
+        if not measurement.histogram:
+            raise ValueError("its bins were not counted")
+        buckets = self._joined.pop(measurement.histogram, None) or join_each([measurement])[0]
+        self._values.add(tag=tag).histo.MergeFromString(_serialised(moments, buckets))
 
     def picture(self, suffix: str, tiles: Sequence[Pixels], encoding: str) -> None:
         tag = self._series[suffix]
@@ -115,3 +123,13 @@ class EventCanvas:
             place = f"'{self._key.tag}' reaches {number:.6g} at step {self._key.step}"
             self.remark("range", f"{place}, which TensorBoard's float32 cannot hold")
         return math.copysign(math.inf if abs(number) > 1 else 0.0, number)
+
+
+def _serialised(moments: Moments, buckets: Buckets) -> bytes:
+    """Parsing these bytes is far quicker than handing the proto each number."""
+    size, rms, length = moments.finite, moments.root_mean_square, buckets.limits.nbytes
+    numbers = _FIVE_DOUBLES.pack(
+        0x09, moments.least, 0x11, moments.greatest, 0x19, size, 0x21, moments.center * size, 0x29, rms * rms * size
+    )
+    limits, counts = (_LIST.pack(key, length & 0x7F | 0x80, length >> 7) for key in (0x32, 0x3A))
+    return b"".join((numbers, limits, buckets.limits.tobytes(), counts, buckets.counts.tobytes()))

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from tensorboardX.proto.event_pb2 import Event
 
 from .._base.notices import Notices
+from .._kernels import AT_ONCE
 from .._records import Batch, Key, Record
 from .._records.tensors import with_pieces_joined
 from .canvas import EventCanvas
@@ -54,7 +55,9 @@ class Writer:
         if points:
             self._hide_earlier_runs(points)
         values = canvas.watch_for(asked)
-        for key, record, series in points:
+        for index, (key, record, series) in enumerate(points):
+            if index % AT_ONCE == 0:
+                canvas.prepare(point[1] for point in points[index : index + AT_ONCE])
             if event := canvas.draw(key, record, series):
                 if series.last_step is not None and key.step <= series.last_step:
                     repeat = f"'{key.tag}' is written for step {key.step} after step {series.last_step}"

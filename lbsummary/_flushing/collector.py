@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .._base.notices import Notices
 from .._kernels import Later, Soon
-from .._records import Batch, Key, Record, merge_records
+from .._records import Batch, Key, Record, merge_gathered, merge_records
 from .pending import Action, Pending, Request
 from .worker import Worker
 
@@ -86,10 +86,9 @@ class Collector:
             bundle.batch[key] = record
 
     def _merge(self, repeats: dict[Key, list[Record]]) -> None:
-        while repeats:
-            key, parts = repeats.popitem()
-            merged = self._open.batch[key] = merge_records(parts)
-            saved = sum(part.footprint() for part in parts) - merged.footprint()
+        for key, merged in (merge_gathered(repeats) if repeats else {}).items():
+            self._open.batch[key] = merged
+            saved = sum(part.footprint() for part in repeats.pop(key)) - merged.footprint()
             self._open.size -= saved
             self._pending.released += saved
 

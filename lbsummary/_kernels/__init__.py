@@ -1,18 +1,23 @@
 """One dense tensor in, one Measurement out. A new kernel is a module here and a row in `choice`."""
 
 from .array import Array, values_by_pattern
-from .choice import forced_kernel, host_kernel_status, kernel_for_array, kernel_for_tensor
+from .batches import AT_ONCE, join_each, merge_each
+from .choice import forced_kernel, host_kernel_status, kernel_for_array, kernel_for_tensor, note_histogram
 from .interface import Kernel, Later, Soon, resolved, then, together
 
 __all__ = [
+    "AT_ONCE",
     "Array",
     "Kernel",
     "Later",
     "Soon",
     "forced_kernel",
     "host_kernel_status",
+    "join_each",
     "kernel_for_array",
     "kernel_for_tensor",
+    "merge_each",
+    "note_histogram",
     "resolved",
     "then",
     "together",

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import itertools
 import os
+import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import SummaryError
@@ -16,6 +20,7 @@ from .host import SMALL, HostKernel
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .numba.batches import CompiledBatches
     from .torch import TorchKernel
     from .triton import TritonKernel
 
@@ -24,6 +29,11 @@ VARIABLE = "LBSUMMARY_KERNEL"
 _FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
 _FOR_TENSORS = {"torch": "TorchKernel", "triton": "TritonKernel"}
 _HOST_DEVICES = ("cpu", "mps")  # MPS has no float64, so its tensors are measured on the host.
+_MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
+_SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
+
+_histograms = itertools.count(1)
+_batches: CompiledBatches | None = None
 
 
 def forced_kernel() -> str:
@@ -37,12 +47,28 @@ def forced_kernel() -> str:
 
 
 def kernel_for_array(array: Array) -> HostKernel:
-    """Small arrays never load Numba, so a program that logs only those compiles nothing."""
+    """Small arrays never load Numba, so a program that logs only a few of those compiles nothing."""
     name = forced_kernel()
     if name not in _FOR_ARRAYS:
-        name = "numpy" if array.data.size <= SMALL or isinstance(_load("numba"), str) else "numba"
+        gains = array.data.size > SMALL or (_batches is not None and _may_compile())
+        name = "numba" if gains and not isinstance(_load("numba"), str) else "numpy"
     kernel: HostKernel = _load(name)
     return kernel
+
+
+def note_histogram() -> None:
+    """One more is recorded, on whatever device. After enough, this call compiles the loops that flushes use."""
+    global _batches
+    if _batches is not None:
+        return
+    enough = _SEVERAL_HISTOGRAMS if f"{__package__}.numba" in sys.modules else _MANY_HISTOGRAMS
+    if next(_histograms) >= enough and forced_kernel() != "numpy" and _may_compile():
+        _batches = _prepare_batches()
+
+
+def compiled_batches() -> CompiledBatches | None:
+    """None until `note_histogram` has compiled them, so a flush never waits for an import or a compiler."""
+    return None if _batches is None or forced_kernel() == "numpy" else _batches
 
 
 def kernel_for_tensor(tensor: Tensor) -> TorchKernel | TritonKernel | None:
@@ -76,6 +102,20 @@ def host_kernel_status() -> tuple[str, str]:
         return "numpy", f"{VARIABLE}=numpy"
     cause = _load("numba")
     return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+
+
+def _may_compile() -> bool:
+    """Only the program's own threads may, and not once it is exiting."""
+    return not threading.current_thread().name.startswith("lbsummary") and threading.main_thread().is_alive()
+
+
+@functools.cache
+def _prepare_batches() -> CompiledBatches | None:
+    batches = None
+    if not isinstance(kernel := _load("numba"), str):
+        with contextlib.suppress(Exception):  # NumPy gives the same results, and the record must not be lost.
+            batches = kernel.prepare_batches()
+    return batches
 
 
 @functools.cache

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from .._base import subnormals
 from .._stats import Histogram, Measurement, Moments, Need
 from .._stats.keys import bins_of
+from . import threads
 from .array import Array, values_by_pattern
 from .threads import spread_over_cores
 
 SMALL = 2**14  # Up to this many elements NumPy is quick, and nothing needs compiling or clearing.
 _BUFFER_BYTES = 2**22  # For elements that must be gathered or converted first.
+_FLOAT32 = np.dtype(np.float32)
 _EXACT_INTEGERS = 2**53
 _SAFE_MAGNITUDES = (1e-130, 1e130)  # Between these, squared deviations neither overflow nor vanish.
 
@@ -24,6 +26,7 @@ class HostKernel(abc.ABC):
     """A Kernel for an Array. A subclass supplies the two inner loops."""
 
     name: str
+    most_widened = SMALL  # An 8- or 16-bit tensor of more elements is counted by its bit patterns.
 
     @abc.abstractmethod
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
@@ -36,7 +39,10 @@ class HostKernel(abc.ABC):
     @subnormals.keeping
     def measure(self, array: Array, need: Need) -> Measurement:
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
-            if array.data.itemsize <= 2 and array.data.size > SMALL:
+            data = array.data
+            if data.dtype == _FLOAT32 and array.mask is None and _is_one_plain_piece(data):
+                return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
+            if data.itemsize <= 2 and data.size > self.most_widened:
                 return _measure_patterns(array, need, self)
             if array.pattern_values is not None:
                 array = Array(array.widen(), array.type_name, None, array.mask)
@@ -46,6 +52,11 @@ class HostKernel(abc.ABC):
             if dtype.kind != "f" and dtype.itemsize == 8:
                 return _merge_blocks(array, dtype.kind + "8", lambda block: _measure_int64(block, need, self))
             return _merge_blocks(array, "f8", lambda block: _measure_float64(block, need, self))
+
+
+def _is_one_plain_piece(data: NDArray[Any]) -> bool:
+    flags = data.flags
+    return flags.c_contiguous and flags.aligned and data.size < threads.ELEMENTS_A_THREAD
 
 
 def _blocks(array: Array, dtype: str) -> Iterator[NDArray[Any]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._base.launcher import ranks_on_this_host
 
-_ELEMENTS_A_THREAD = 2**23  # Below this, starting a thread costs more than it saves.
+ELEMENTS_A_THREAD = 2**23  # Below this, starting a thread costs more than it saves.
 _MOST_THREADS = 4  # More would only share the same memory bus, and each has tables of its own.
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 def spread_over_cores(work: Callable[[NDArray[Any]], Result], values: NDArray[Any]) -> list[Result]:
     """The results of `work` on consecutive pieces of `values`."""
-    threads = min(len(values) // _ELEMENTS_A_THREAD, _MOST_THREADS)
+    threads = min(len(values) // ELEMENTS_A_THREAD, _MOST_THREADS)
     if threads < 2 or (threads := min(threads, own_cores())) < 2:
         return [work(values)]
 

@@ -43,7 +43,7 @@ class Window(NamedTuple):
         bins, counts = bins_of(values, self.key_shift), table[slots].astype(np.int64)
         if zeros:
             bins, counts = np.insert(bins, len(negative), 0), np.insert(counts, len(negative), zeros)
-        if not len(strays.bins):
+        if not strays:
             return Histogram.of_sorted(bins, counts, self.key_shift)
         return Histogram.merge([Histogram(self.key_shift, bins, counts), strays])
 

@@ -56,7 +56,7 @@ class Record(Protocol):
         """Roughly the bytes that it holds."""
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram | None]:
-        """Its fields as plain values, and its histogram, which travels packed with those of the other records."""
+        """Its fields as plain values, and its histogram, which travels packed."""
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Record: ...

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .._kernels import merge_each
 from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
 from .._stats.selection import selection_named
-from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
+from .base import OVERHEAD, Batch, Canvas, Key, Record, first_ranks
 
 STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
 # Two steps of rounding in each narrow type. Wider ones get the accuracy of the statistics themselves.
@@ -38,11 +39,19 @@ class Shards(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence[Shards]) -> Shards:
-        times, measurements, holders, selections = zip(*parts, strict=True)
-        return cls(times[0], Measurement.merge(measurements), first_ranks(holders), Selection.merge(selections))
+        return cls.merge_each([parts])[0]
+
+    @classmethod
+    def merge_each(cls, groups: Sequence[Sequence[Shards]]) -> list[Shards]:
+        columns = [[*zip(*parts, strict=True)] for parts in groups]
+        merged = merge_each([measurements for _, measurements, _, _ in columns])
+        return [
+            cls(times[0], measurement, first_ranks(holders) if any(holders) else (), Selection.merge(selections))
+            for measurement, (times, _, holders, selections) in zip(merged, columns, strict=True)
+        ]
 
     def footprint(self) -> int:
-        return 2 * OVERHEAD + 2 * self.measurement.histogram.bins.nbytes
+        return 2 * OVERHEAD + self.measurement.histogram.nbytes
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
         wall_time, (moments, histogram), holders, selection = self
@@ -147,10 +156,18 @@ def with_pieces_joined(batch: Batch) -> Batch:
     points: dict[Key, list[Any]] = {}
     for key, record in batch.items():
         points.setdefault(Key(*key[:3]), []).append(record)
-    return {key: pieces[0] if len(pieces) == 1 else _join_pieces(pieces) for key, pieces in points.items()}
+    split = {key: pieces for key, pieces in points.items() if len(pieces) > 1}
+    wholes = Shards.merge_each([[_shards_in(piece) for piece in pieces] for pieces in split.values()])
+    for (key, pieces), whole in zip(split.items(), wholes, strict=True):
+        copies = [piece for piece in pieces if isinstance(piece, Copy)]
+        points[key] = [max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)]
+    return {key: pieces[0] for key, pieces in points.items()}
 
 
-def _join_pieces(pieces: list[Shards | Copy]) -> Copy:
-    whole = Shards.merge([piece.shards if isinstance(piece, Copy) else piece for piece in pieces])
-    copies = [piece for piece in pieces if isinstance(piece, Copy)]
-    return max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)
+def measurements_in(records: Iterable[Record]) -> list[Measurement]:
+    """Those of the tensors among these records."""
+    return [_shards_in(record).measurement for record in records if isinstance(record, (Shards, Copy))]
+
+
+def _shards_in(record: Shards | Copy) -> Shards:
+    return record.shards if isinstance(record, Copy) else record

@@ -7,10 +7,10 @@ from typing import Any
 
 from .._base import dynamo, subnormals
 from .._flushing import Action, Listener, Request
-from .._kernels import Soon, then
+from .._kernels import Soon, note_histogram, then
 from .._records import Key, Record
-from .._records.tensors import Copy, Shards
-from .._stats import USUAL, Measurement, Selection
+from .._records.tensors import STATS, Copy, Shards
+from .._stats import USUAL, Measurement, Need, Selection
 from . import arguments
 from .session import Session
 
@@ -70,6 +70,8 @@ class Recorder:
         For the call "stats", `selection` is what to write, and `measured` must meet its `need_for`.
         """
         now = time.time()
+        if key.call == "histogram" or (key.call == STATS and selection.need == Need.HISTOGRAM):
+            note_histogram()
 
         def to_record(measurement: Measurement) -> Record:
             shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else (), selection)

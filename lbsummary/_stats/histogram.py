@@ -8,22 +8,58 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from . import packing
 from .keys import Integers
 
 MOST_BINS = 2048
 _BITS = [np.uint64(1 << bit) for bit in range(64)]
 
 
-class Histogram(NamedTuple):
-    """The occupied bins, in ascending order, and their counts."""
+class Histogram:
+    """The occupied bins, in ascending order, and their counts. It is false if there are none.
 
-    shift: int
-    bins: Integers
-    counts: Integers
+    It keeps the form in which it was made, arrays or packed bytes, and converts on each request for the other.
+    """
+
+    __slots__ = ("_form",)
+
+    def __init__(self, shift: int, bins: Integers, counts: Integers) -> None:
+        self._form: tuple[int, Integers, Integers] | bytes = (shift, bins, counts) if len(bins) else b""
+
+    @classmethod
+    def of_packed(cls, packed: bytes) -> Histogram:
+        histogram = object.__new__(cls)
+        histogram._form = packed
+        return histogram
+
+    def __bool__(self) -> bool:
+        return bool(self._form)
+
+    def packed(self) -> bytes:
+        return self._form if isinstance(self._form, bytes) else packing.pack(*self._form)
+
+    def arrays(self) -> tuple[int, Integers, Integers]:
+        """The shift, the bins and the counts."""
+        return packing.unpack(self._form) if isinstance(self._form, bytes) else self._form
+
+    @property
+    def shift(self) -> int:
+        return self.arrays()[0]
+
+    @property
+    def bins(self) -> Integers:
+        return self.arrays()[1]
+
+    @property
+    def counts(self) -> Integers:
+        return self.arrays()[2]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._form) if isinstance(self._form, bytes) else 2 * self._form[1].nbytes
 
     @classmethod
     def of_sorted(cls, bins: Integers, counts: Integers | None = None, shift: int = 0) -> Histogram:
@@ -49,11 +85,13 @@ class Histogram(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence[Histogram]) -> Histogram:
-        if len(parts) == 1:
-            return parts[0]
-        shift = max(part.shift for part in parts)
-        bins = np.concatenate([part.bins >> (shift - part.shift) for part in parts])
-        return cls.of_unsorted(bins, np.concatenate([part.counts for part in parts]), shift)
+        parts = [part for part in parts if part]
+        if len(parts) < 2:
+            return parts[0] if parts else EMPTY_HISTOGRAM
+        shifts, bins, counts = zip(*[part.arrays() for part in parts], strict=True)
+        shift = max(shifts)
+        shifted = [of_part >> (shift - its_shift) for its_shift, of_part in zip(shifts, bins, strict=True)]
+        return cls.of_unsorted(np.concatenate(shifted), np.concatenate(counts), shift)
 
 
 def _add_repeats(bins: Integers, counts: Integers | None) -> tuple[Integers, Integers]:
@@ -69,4 +107,4 @@ def _add_repeats(bins: Integers, counts: Integers | None) -> tuple[Integers, Int
     return bins[starts], np.add.reduceat(counts, starts)
 
 
-EMPTY_HISTOGRAM = Histogram(0, np.empty(0, np.int64), np.empty(0, np.int64))
+EMPTY_HISTOGRAM = Histogram.of_packed(b"")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +28,6 @@ class Measurement(NamedTuple):
     def merge(cls, parts: Sequence[Measurement]) -> Measurement:
         if len(parts) == 1:
             return parts[0]
-        moments = functools.reduce(Moments.merge, [part.moments for part in parts] or [Moments()])
-        histograms = [part.histogram for part in parts if len(part.histogram.bins)]
-        return cls(moments, Histogram.merge(histograms) if histograms else EMPTY_HISTOGRAM)
+        return cls(
+            Moments.pooled([part.moments for part in parts]), Histogram.merge([part.histogram for part in parts])
+        )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 
@@ -29,6 +32,21 @@ class Moments(NamedTuple):
         if math.isfinite(number):
             return cls(1, number, 0.0, 0.0, number, number, 0, 0, 0, int(number == 0))
         return cls(nans=int(number != number), positive_infs=int(number > 0), negative_infs=int(number < 0))
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Moments]) -> Moments:
+        """The merge of all, in one step."""
+        if len(parts) > 2:
+            sizes, origins, offsets, spreads, least, greatest, *counts = zip(*parts, strict=True)
+            finite, origin = sum(sizes), origins[sizes.index(max(sizes))]
+            shares = [size / (finite or 1) for size in sizes]
+            means = [(its - origin) + offset for its, offset in zip(origins, offsets, strict=True)]
+            offset = sum(map(mul, shares, means))
+            around = map(math.hypot, spreads, [mean - offset for mean in means])
+            spread = math.hypot(*map(mul, map(math.sqrt, shares), around))
+            if math.isfinite(spread):  # Otherwise the means lie further apart than float64 reaches.
+                return cls(finite, origin, offset, spread, min(least), max(greatest), *map(sum, counts))
+        return functools.reduce(cls.merge, parts) if parts else cls()
 
     def merge(self, other: Moments) -> Moments:
         finite = self.finite + other.finite

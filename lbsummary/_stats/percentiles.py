@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from .histogram import Histogram
 from .keys import Integers, lower_edges
 from .measurement import Measurement
 
@@ -17,6 +18,7 @@ def percentile(measurement: Measurement, percent: float) -> float | None:
     moments = measurement.moments
     if moments.nans or not moments.size:
         return math.nan if moments.nans else None
+    measurement = Measurement(moments, Histogram(*measurement.histogram.arrays()))  # Unpacked once.
     place = percent * (moments.size - 1) / 100
     index, totals = math.floor(place), measurement.histogram.counts.cumsum()
     lower = _element(measurement, totals, index - moments.negative_infs)
@@ -28,7 +30,7 @@ def percentile(measurement: Measurement, percent: float) -> float | None:
 
 def _element(measurement: Measurement, totals: Integers, index: int) -> float:
     """About the value at `index` among the sorted finite elements."""
-    moments, (shift, bins, counts) = measurement
+    moments, (shift, bins, counts) = measurement.moments, measurement.histogram.arrays()
     if not 0 <= index < moments.finite:
         return math.copysign(math.inf, index)
     if index in (0, moments.finite - 1):

@@ -1,0 +1,113 @@
+"""The compiled passes over a tensor's elements."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .compiler import part_of_a_loop
+from .strays import BLOCK, MOST_STRAYS, add_strays, count_one_by_one
+from .sweep import LANES, MISSED_SLOTS, QUEUE, SLOTS, WIDTH, sweep
+
+NO_WINDOW = (0, 0, 0, 0, 0)
+
+
+@part_of_a_loop
+def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_shift: int) -> Any:
+    """The fields of the values' Moments; then the numbers of values read and of stray bins, and the range of places.
+
+    If `with_sums` is None, there is only the range. With a `table`, values are counted in it, or among the `strays` if
+    they miss its window; the scan stops early when so many do that another window is called for.
+    """
+    done = finite = nans = above = below = zeros = stray_bins = 0
+    origin = offset = squares = 0.0
+    least, greatest, lowest, highest = math.inf, -math.inf, WIDTH, 0
+    while done < len(values) and stray_bins < MOST_STRAYS:
+        left = len(values) - done
+        block = values[done : done + (left if left < LANES else min(left - left % LANES, BLOCK))]
+        done += len(block)
+        size, pivot = len(block), np.float64(block[0])
+        swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, WIDTH, 0)
+        if size >= LANES:
+            if with_sums is None:
+                swept = sweep(block, None, None, None, window)
+            elif table is None or not window[2]:
+                swept = sweep(block, pivot, None, None, window)
+            else:
+                queue = table[SLOTS:]
+                for waiting in range(QUEUE):
+                    queue[waiting] = MISSED_SLOTS + waiting
+                swept = sweep(block, pivot, table, queue, window)
+                for waiting in range(QUEUE):
+                    table[queue[waiting]] += 1
+        low, high, total, square, block_zeros, hits, first, last = swept
+        if table is not None and size < LANES:
+            block_zeros, hits, first, last = count_one_by_one(block, table, window)
+        if table is not None and hits + block_zeros < size:
+            stray_bins = add_strays(block, window, key_shift, strays, stray_bins)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            size, pivot, low, high, total, square, block_zeros, positive, negative = _sweep_one_by_one(block)
+            nans += len(block) - size - positive - negative
+            above += positive
+            below += negative
+        least, greatest, lowest, highest = min(least, low), max(greatest, high), min(lowest, first), max(highest, last)
+        finite += size
+        zeros += block_zeros
+        if with_sums is not None and size:
+            if finite == size:
+                origin = pivot
+            gap = (pivot - origin) + total / size - offset
+            offset += gap * (size / finite)
+            squares += max(square - total * total / size, 0.0) + gap * gap * (size / finite) * (finite - size)
+    spread = math.sqrt(squares / max(finite, 1))
+    return (
+        (finite, origin, offset, spread, least, greatest, nans, above, below, zeros),
+        done,
+        stray_bins,
+        (lowest, highest),
+    )
+
+
+def find_range(values: Any) -> Any:
+    return scan(values, None, None, None, NO_WINDOW, 0)[0]
+
+
+@part_of_a_loop
+def find_moments(values: Any) -> Any:
+    return scan(values, 1.0, None, None, NO_WINDOW, 0)[0]
+
+
+@part_of_a_loop
+def _sweep_one_by_one(block: Any) -> Any:
+    """For a block with NaN or Inf, or too short for a vector."""
+    size = zeros = positive = negative = 0
+    pivot = total = square = 0.0
+    low, high = math.inf, -math.inf
+    for element in block:
+        value = np.float64(element)
+        if math.isfinite(value):
+            if not size:
+                pivot = value
+            size += 1
+            zeros += value == 0
+            low, high = min(low, value), max(high, value)
+            total += value - pivot
+            square += (value - pivot) * (value - pivot)
+        elif value > 0:
+            positive += 1
+        elif value < 0:
+            negative += 1
+    return size, pivot, low, high, total, square, zeros, positive, negative
+
+
+def count_patterns(patterns: Any, tables: Any) -> None:
+    """Count into four tables in turn, as increments of one counter (half a ReLU's output) wait for each other."""
+    first, second, third, fourth = tables[0], tables[1], tables[2], tables[3]
+    whole = len(patterns) // 4
+    for group in range(whole):
+        first[patterns[4 * group]] += 1
+        second[patterns[4 * group + 1]] += 1
+        third[patterns[4 * group + 2]] += 1
+        fourth[patterns[4 * group + 3]] += 1
+    for index in range(4 * whole, len(patterns)):
+        first[patterns[index]] += 1

@@ -1,0 +1,137 @@
+"""The compiled loops against their NumPy forms, and when they are loaded."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launching import run
+from lbsummary._kernels.numba import NumbaKernel
+from lbsummary._kernels.numpy import NumpyKernel
+from lbsummary._stats import Histogram, Measurement, Moments, Need
+from lbsummary._stats.buckets import join_bins
+from reading import Log
+from test_measure import KINDS
+
+FINITE = st.floats(allow_nan=False, allow_infinity=False)
+SHAPES = KINDS | {
+    "decades": lambda rng, n: np.exp(rng.normal(0, 9, n)) * rng.choice([-1, 0, 1], n),
+    "sparse": lambda rng, n: rng.normal(size=n) * (rng.random(n) < 0.02),
+    "levels": lambda rng, n: np.round(rng.normal(0, rng.choice([3, 400]), n)) * 0.37,
+    "peak and outliers": lambda rng, n: rng.normal(1, np.where(rng.random(n) < 0.003, 99, 1e-4)),
+    "far from zero": lambda rng, n: 1e9 + rng.normal(size=n),
+    "bits": lambda rng, n: np.frombuffer(rng.bytes(8 * n)),
+}
+
+
+@pytest.fixture(scope="module")
+def batches():
+    return NumbaKernel().prepare_batches()
+
+
+def measured(values, kernel=NumpyKernel):
+    with np.errstate(all="ignore"):
+        return kernel().measure_floats(values, Need.HISTOGRAM)
+
+
+def drawn(name, size, dtype, seed=0):
+    with np.errstate(all="ignore"):
+        return SHAPES[name](np.random.default_rng(seed), size).astype(dtype)
+
+
+def assert_same_buckets(batches, measurements):
+    measurements = [one for one in measurements if one.histogram]
+    for (moments, histogram), buckets in zip(measurements, batches.join(measurements), strict=True):
+        assert np.array(buckets).tobytes() == np.array(join_bins(histogram, moments.least, moments.greatest)).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_counting_and_joining(batches, name, dtype):
+    vectors = [drawn(name, size, dtype) for size in (1, 700, 4000, 4001, 9999, 65000)]
+    compiled = [measured(values, NumbaKernel) for values in vectors]
+    assert [one.histogram.packed() for one in compiled] == [measured(values).histogram.packed() for values in vectors]
+    assert_same_buckets(batches, compiled)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(FINITE | st.integers(-3, 3), st.sampled_from([1, 2, 9, 300])), min_size=1))
+def test_joining_any_values(batches, repeats):
+    assert_same_buckets(batches, [measured(np.repeat(*zip(*repeats, strict=True)).astype("f8"))])
+
+
+def test_merging(batches):
+    rng = np.random.default_rng(0)
+    parts = [measured(drawn(name, size, "f8", size)).histogram for name in SHAPES for size in (5, 1900, 2000, 9000)]
+    parts += [Histogram(part.shift, part.bins, part.counts << 33) for part in parts[:8]]
+    groups = [[parts[at] for at in rng.integers(len(parts), size=size)] for size in [1, 2, 3, 9] * 30]
+    groups.append([measured(drawn("bell", 2000, "f4", seed)).histogram for seed in range(33)])
+    assert [one.packed() for one in batches.merge(groups)] == [Histogram.merge(group).packed() for group in groups]
+
+
+@given(st.dictionaries(st.integers(-(2**63), 2**63 - 1) | st.integers(-300, 300), st.integers(1, 2**63 - 1)))
+def test_packing_loses_nothing(counts):
+    pairs = sorted(counts.items())
+    bins, numbers = np.array(pairs, np.int64).reshape(-1, 2).T
+    _, *arrays = Histogram.of_packed(Histogram(7, bins, numbers).packed()).arrays()
+    assert list(zip(*arrays, strict=True)) == pairs
+
+
+@given(st.lists(st.lists(st.floats(-1e9, 1e9) | st.sampled_from([1.7e308, -1.7e308, np.nan]), max_size=3), max_size=9))
+def test_pooled_moments_are_those_merged_in_pairs(groups):
+    parts = [functools.reduce(Moments.merge, map(Moments.of_number, group), Moments()) for group in groups]
+    pooled, merged = Moments.pooled(parts), functools.reduce(Moments.merge, parts, Moments())
+    assert (pooled.finite, *pooled[4:]) == (merged.finite, *merged[4:])
+    assert pooled.center == pytest.approx(merged.center, abs=1e-12 * merged.root_mean_square)
+    assert pooled.spread == pytest.approx(merged.spread, rel=1e-9)
+
+
+def test_threads_share_no_tables():
+    vectors = [drawn(name, 50000, "f4") for name in ("bell", "relu", "levels", "narrow")]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda values: measured(values, NumbaKernel).histogram.packed(), vectors * 50))
+    assert found == [measured(values).histogram.packed() for values in vectors] * 50
+
+
+def test_a_histogram_that_was_not_counted_is_not_written(summary, written):
+    recorder = summary._recorder
+    recorder.measured(recorder.key("histogram", "h", 0), Measurement(Moments.of_number(1.0)))
+    with pytest.warns(UserWarning, match="its bins were not counted"):
+        assert not written().tags
+
+
+SWITCHING = """
+import atexit, sys, threading, numpy
+sys.modules["torch"] = None
+import lbsummary
+from lbsummary._kernels import choice
+
+values = numpy.random.default_rng(0).lognormal(size=(2, 300))
+summary = lbsummary.Summary("log")
+
+def log(tag, steps):
+    for step in range(steps):
+        for shard in values:
+            summary.reduce_histogram(tag, shard, step)
+    summary.flush()
+    print("numba" in sys.modules, choice.compiled_batches() is not None)
+
+log("few", 50)
+choice._MANY_HISTOGRAMS = 200
+if sys.argv[1] == "exit":
+    atexit.register(log, "many", 99)
+else:
+    ours = threading.Thread(target=log, args=("background", 99), name="lbsummary writer")
+    ours.start(), ours.join()
+    log("many", 1)
+"""
+
+
+@pytest.mark.parametrize(("ending", "loaded"), [("exit", "False False"), ("usual", "False False True True")])
+def test_only_a_running_program_with_many_histograms_loads_numba(tmp_path, ending, loaded):
+    assert run(tmp_path, "-c", SWITCHING, ending).out.split() == ["False", "False", *loaded.split()]
+    few, many = (Log(tmp_path / "log").histogram(tag) for tag in ("few", "many"))
+    assert (few.bucket_limit, few.bucket) == (many.bucket_limit, many.bucket)
