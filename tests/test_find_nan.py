@@ -1,12 +1,15 @@
 """`watch(find_nan=True)` in one process."""
 
+import pickle
+import types
+
 import pytest
 import torch
 from torch import nn
 
 from jobs.models import Net, Trap, batch, loss_of
 from lbsummary import SummaryWarning
-from lbsummary.torch import NonFinite, watch
+from lbsummary.torch import NonFinite, NonFiniteError, watch
 
 QUIET = pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
 
@@ -149,3 +152,88 @@ def test_a_whole_step_inside_the_block(summary, anywhere):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         summary.flush()
         assert watcher.first_nonfinite == NonFinite(1, 0, "block.1", "forward")
+
+
+class Labelled(nn.Module):
+    """NaN marks a missing label."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.trap, self.error = nn.Linear(5, 1), Trap(), nn.MSELoss()
+        self.shift, self.divisor, self.masks = nn.Identity(), 1, "before"
+
+    def forward(self, x, labels):
+        output, labels = self.trap(self.fc(x)) / self.divisor, self.shift(labels * 1)
+        if self.masks == "after":  # The loss is finite, but its gradient is not.
+            return (output - labels).square().where(labels.isfinite(), 0).mean()
+        known = labels.isfinite() if self.masks else slice(None)
+        return self.error(output[known], labels[known]), labels + 1
+
+
+def labelled_loss(model, x):
+    output = model(x, x[..., :1].where(x[..., :1] > 0, torch.nan))
+    return output[0] if isinstance(output, tuple) else output
+
+
+@QUIET
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "when", "culprit"),
+    [
+        ("trap", "armed", "forward", 3, ("trap", "forward")),
+        ("trap", "armed", "forward", 1, ("trap", "forward")),
+        ("trap", "armed", "backward", 3, ("trap", "backward")),
+        ("", "divisor", 0, 3, ("Labelled", "forward")),
+        ("", "masks", None, 1, ("fc", "input")),
+        ("", "masks", "after", 1, ("fc", "input")),
+    ],
+)
+def test_labels_that_are_masked_out_do_no_harm(summary, anywhere, owner, name, value, when, culprit):
+    model = Labelled()
+    prepare = lambda step: step == when and setattr(model.get_submodule(owner), name, value)  # noqa: E731
+    assert hunt(summary, model, when, prepare, loss=labelled_loss) == [None] * (when - 1) + [
+        NonFinite(when, 0, *culprit)
+    ]
+
+
+@QUIET
+def test_a_running_variance_that_overflows_is_found(summary, anywhere):
+    model, scales = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(5, 2)), []
+    model.register_buffer("unset", torch.tensor([torch.inf, torch.nan]))
+    loss = lambda model, x: loss_of(model, x * scales[-1])  # noqa: E731
+    found = hunt(summary, model, 3, lambda step: scales.append(1e20 if step == 3 else 1), loss=loss)
+    assert found == [None, None, NonFinite(3, 0, "0", "forward")]
+
+
+@QUIET
+def test_a_bad_input_that_makes_the_model_raise_is_the_cause(summary):
+    model = Wired(lambda self, x: torch.distributions.Normal(self.fc(x), 1, validate_args=True))
+    with watch(model, summary, find_nan=True) as watcher, pytest.raises(ValueError, match="loc"), watcher.step(1):
+        model(batch(0) * torch.nan)
+    summary.flush()
+    assert watcher.first_nonfinite == NonFinite(1, 0, "fc", "input")
+
+
+def test_the_verdict_ends_the_one_warning_of_a_flush(summary):
+    model = Net()
+    model.block[1].armed = "forward"
+    with watch(model, summary, find_nan=True) as watcher, watcher.step(0):
+        loss_of(model, batch(0)).backward()
+    with pytest.warns(SummaryWarning) as caught:
+        summary.flush()
+    (lines,) = [str(warning.message).splitlines() for warning in caught]
+    assert len(lines) == 6 and lines[-1] == str(NonFinite(0, 0, "block.1", "forward"))
+
+
+@QUIET
+@pytest.mark.parametrize("wait", [True, False])
+def test_stop_on_nan_spares_the_steps_that_a_named_scaler_skips(summary, written, anywhere, wait):
+    model, scaler = Net(), types.SimpleNamespace(is_enabled=lambda: True)
+    with watch(model, summary, stop_on_nan=True, scaler=scaler) as watcher, pytest.raises(NonFiniteError) as raised:
+        for step in range(1, 5000):
+            model.block[1].armed = {1: "backward", 3: "forward"}.get(step)
+            model.zero_grad()
+            with watcher.step(step):
+                loss_of(model, batch(0)).backward()
+            summary.flush(wait=wait)
+    assert pickle.loads(pickle.dumps(raised.value)).first == NonFinite(3, 0, "block.1", "forward")
+    assert str(raised.value) in written().text("lbsummary/first_nonfinite") and (step == 3 or not wait)

@@ -95,7 +95,7 @@ def test_hooks_come_off(summary, written):
     ],
 )
 def test_seeing_nothing_is_never_silent(summary, monkeypatch, options, work, words):
-    monkeypatch.setattr("lbsummary.torch._watcher._has_compiled", lambda: False)
+    monkeypatch.setattr("lbsummary.torch._unseen._has_compiled", lambda: False)
     model = Net()
     with watch(model, summary, **options) as watcher, pytest.warns(SummaryWarning, match=words), watcher.step(0):
         work(model)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from jobs.models import Net, batch, loss_of
+from jobs.models import ADAM, Net, batch, loss_of
 from launching import JOBS, MPI, run
 from reading import Log, assert_stats
 
@@ -18,7 +18,7 @@ def job(request, tmp_path_factory):
     launcher, size = request.param
     folder = tmp_path_factory.mktemp("watch")
     finished = run(folder, JOBS / "watching.py", launcher=launcher, ranks=size, env={"JOB_USES_TORCH": "1"})
-    finished.size, finished.plans = size, ("ddp", "fsdp", "own") if size == 3 else ("hsdp", "fsdp_tp", "tp")
+    finished.size, finished.plans = size, finished.result("plans", 0)["names"]
     return finished
 
 
@@ -26,7 +26,7 @@ def job(request, tmp_path_factory):
 def whole_tensors():
     """Those of step 2, by tag."""
     model, found = Net(), {}
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.Adam(model.parameters(), **ADAM)
 
     def keep(name, _module, _inputs, output):
         found[f"activations/{name}"] = output.detach().clone()
@@ -38,10 +38,14 @@ def whole_tensors():
         optimizer.zero_grad()
         loss_of(model, batch(step)).backward()
     found["activations/pair"] = found["activations/norm"] + 1
+    found |= {f"weights/{name}": parameter.detach().clone() for name, parameter in model.named_parameters()}
+    optimizer.step()
     for name, parameter in model.named_parameters():
-        found[f"weights/{name}"] = parameter.detach()
         if parameter.grad is not None:
             found[f"gradients/{name}"] = parameter.grad
+            found |= {f"optimizer/{name}/{key}": optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")}
+            before = found[f"weights/{name}"]
+            found[f"updates/{name}/ratio"] = (parameter.detach() - before).norm() / before.norm()
     return {tag: tensor.numpy() for tag, tensor in found.items()}
 
 
@@ -49,11 +53,14 @@ def test_statistics_equal_one_process_on_the_whole_batch(job, whole_tensors):
     gradients = np.concatenate([v.ravel() for tag, v in whole_tensors.items() if tag.startswith("gradients/")])
     for plan in job.plans:
         facts, log = job.result(plan, 0), Log(job.folder / plan)
-        assert (facts.get("message"), facts["warnings"]) == (None, [])
-        assert {tag.removesuffix("/mean") for tag in log.tags if tag.endswith("/mean")} == whole_tensors.keys()
+        assert (facts.get("message"), facts["warnings"]) == (None, []), (plan, facts)
+        tags = {tag.removesuffix("/mean") for tag in log.tags if tag.endswith(("/mean", "/ratio"))}
+        assert tags == whole_tensors.keys(), plan
         for tag, values in whole_tensors.items():
-            if "tp" not in plan or not tag.startswith("activations/"):
-                assert_stats(log, tag, values, rtol=1e-4)
+            if tag.startswith("updates/"):
+                assert log.series(tag)[1:] == [(2, pytest.approx(float(values), rel=1e-4))], (plan, tag)
+            else:
+                assert_stats(log, tag, values, rtol=2e-4)
         steps, norms = zip(*log.series("gradients/total_2norm"), strict=True)
         assert steps == (0, 2) and norms[1] == pytest.approx(np.linalg.norm(gradients), rel=1e-5)
 
@@ -91,3 +98,74 @@ def test_dtensor_shards_count_once_and_copies_not_again(job):
         assert_stats(log, tag, np.arange(10) - 3)
     assert log.scalar("sum") == 2 and facts["warnings"] == []
     assert "'partial'" in facts["partial"] and "redistribute" in facts["partial"]
+
+
+@pytest.fixture
+def surprises(job):
+    """Each gives rank 0's facts and the log of a scenario in jobs/surprises.py."""
+    if "inner_ddp" not in job.plans:
+        pytest.skip("these scenarios run in one of the launches")
+    return lambda name: (job.result(name, 0), Log(job.folder / name))
+
+
+def test_experts_that_ddp_ignores_are_shards(surprises):
+    facts, log = surprises("experts")
+    assert facts["warnings"] == [] and log.scalar("gradients/total_2norm") == 13
+    assert log.scalar("gradients/shared.weight/2norm") == 3
+    assert_stats(log, "gradients/expert.weight", [4, 12, 0])
+
+
+def test_fsdp2_trains_after_watched_evaluations(surprises):
+    facts, log = surprises("evaluated")
+    assert (facts["error"], facts["warnings"]) == (None, [])
+    assert_stats(log, "eval/weights/last.weight", Net().last.weight.detach())
+    assert "gradients/total_2norm" in log.tags and "eval/gradients/total_2norm" not in log.tags
+
+
+@pytest.mark.parametrize(("name", "words"), [("ddp", "they differ"), ("fsdp", "had not reduced"), ("flat", "had not")])
+def test_gradients_that_are_not_reduced_are_left_out(surprises, job, name, words):
+    if name not in job.plans:
+        pytest.skip("this torch lacks FSDP1 on a CPU")
+    facts, log = surprises(f"unsynced_{name}")
+    (warning,) = facts["warnings"]
+    assert words in warning and job.result(f"unsynced_{name}", 1)["warnings"] == []
+    assert [step for step, _ in log.series("gradients/total_2norm")] == [0]
+    assert [step for step, _ in log.series("gradients/first.weight/2norm")] == [0]
+    assert log.scalar("gradients/total_2norm") == pytest.approx(facts["norm"], rel=1e-5)
+
+
+def test_copies_without_a_wrapper_draw_a_warning(surprises):
+    (warning,) = surprises("by_hand")[0]["warnings"]
+    assert "replicated=True" in warning
+
+
+def test_a_summary_of_one_rank_leaves_sharded_weights_out(surprises):
+    facts, log = surprises("self0")
+    (warning,) = facts["warnings"]
+    assert "shards on 3 ranks" in warning and {tag.split("/")[0] for tag in log.tags} <= {"activations", "_overview"}
+
+
+def test_the_nan_under_compiled_ddp_has_its_rank(surprises):
+    assert surprises("compiled")[0]["found"] == [1, 1, "Sequential", "forward"]
+    assert surprises("compiled_function")[0]["found"] == [1, 1, "Sequential", "backward"]
+
+
+def test_each_trainer_has_its_own_verdict(surprises):
+    facts, log = surprises("trainers")
+    assert facts["found"] == [2, 0, "1", "forward"]
+    assert "step 2 on rank 0" in log.text("model0/lbsummary/first_nonfinite")
+    assert "step 1 on rank 2" in log.text("model1/lbsummary/first_nonfinite")
+
+
+@pytest.mark.parametrize("mode", ["waiting", "background", "automatic"])
+def test_all_ranks_stop_at_the_same_step(surprises, job, mode):
+    assert "step 3 on rank 1" in surprises(f"stop_{mode}")[1].text("lbsummary/first_nonfinite")
+    results = [job.result(f"stop_{mode}", rank) for rank in range(3)]
+    assert [(facts["error"], facts["first"]) for facts in results] == [("NonFiniteError", [3, 1, "1", "forward"])] * 3
+    assert len({facts["step"] for facts in results}) == 1 and (mode != "waiting" or results[0]["step"] == 3)
+
+
+def test_a_rank_that_fails_alone_says_what_it_saw(surprises, job):
+    facts = job.result("asserts", 1)
+    assert facts["error"] == "AssertionError"
+    assert any("step 1 on rank 1, in the forward pass of '1'" in warning for warning in facts["warnings"])

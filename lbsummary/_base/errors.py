@@ -1,6 +1,7 @@
 """The warning and the errors that users can catch."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class SummaryWarning(UserWarning):
@@ -17,6 +18,14 @@ class RankError(SummaryError):
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+
+
+class NonFiniteError(SummaryError):
+    """`watch(stop_on_nan=True)` has found a NaN or Inf. `first` is the `NonFinite` that says where."""
+
+    def __init__(self, message: str, first: Any = None) -> None:
+        super().__init__(message)
+        self.first = first
 
 
 def name_ranks(ranks: Iterable[int], most: int = 8) -> str:

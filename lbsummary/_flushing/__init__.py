@@ -3,7 +3,7 @@
 from .drivers import BackgroundDriver, BlockingDriver, Driver, start_driver
 from .engine import Engine
 from .listeners import Listener, Listeners
-from .pending import Action, Pending, Request
+from .pending import Action, Pending, Rekeyed, Request
 from .publisher import Publisher
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Listeners",
     "Pending",
     "Publisher",
+    "Rekeyed",
     "Request",
     "start_driver",
 ]

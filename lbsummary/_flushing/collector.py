@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._base.notices import Notices
-from .._kernels import Later, Soon
+from .._kernels import Later
 from .._records import Batch, Key, Record, merge_gathered, merge_records
-from .pending import Action, Pending, Request
+from .pending import Action, Coming, Pending, Rekeyed, Request
 from .worker import Worker
 
 
@@ -16,7 +16,7 @@ class Bundle:
     """The records between two flushes."""
 
     batch: Batch = field(default_factory=dict)
-    unfetched: deque[tuple[Key, Later[Record | None]]] = field(default_factory=deque)
+    unfetched: deque[tuple[Key, Later[Record | Rekeyed | None]]] = field(default_factory=deque)
     fetched: list[tuple[Key, Record]] = field(default_factory=list)
     size: int = 0
 
@@ -35,7 +35,7 @@ class Collector:
         self.hurried = False
         self._pending, self._notices = pending, notices
         self._open = Bundle()
-        self._drafts: dict[Key, tuple[Soon[Record | None], int]] = {}
+        self._drafts: dict[Key, tuple[Coming, int]] = {}
         self._fetcher = Worker("fetcher", wake)
 
     @property
@@ -65,9 +65,8 @@ class Collector:
             self.hurried = True
             return
         if request.action is not Action.TICK:
-            drafts, self._drafts = self._drafts, {}
-            for key, (record, size) in drafts.items():
-                self._put(key, record, size, repeats)
+            for key in request.keys if request.action is Action.COMMIT else list(self._drafts):
+                self._put(key, *self._drafts.pop(key, (None, 0)), repeats)
         if request.action is not Action.COMMIT:
             self._merge(repeats)
             bundle, self._open = self._open, Bundle()
@@ -75,7 +74,7 @@ class Collector:
             if bundle.unfetched:
                 self._fetcher.run(lambda: self._fetch(bundle))
 
-    def _put(self, key: Key, record: Soon[Record | None], size: int, repeats: dict[Key, list[Record]]) -> None:
+    def _put(self, key: Key, record: Coming, size: int, repeats: dict[Key, list[Record]]) -> None:
         bundle = self._open
         bundle.size += size
         if isinstance(record, Later):
@@ -97,7 +96,7 @@ class Collector:
             key, later = bundle.unfetched[0]
             try:
                 if (record := later.fetch()) is not None:
-                    bundle.fetched.append((key, record))
+                    bundle.fetched.append(record if isinstance(record, Rekeyed) else (key, record))
             except Exception as error:  # A failed device must not cost the other records, or strand the other ranks.
                 self._notices.warn_once(
                     "fetch", f"'{key.tag}' could not be fetched from its device, and is left out: {error}"

@@ -187,7 +187,7 @@ class Engine:
     def _settle(self, settled: effects.Settled) -> None:
         self._note(settled.blame)
         for reply in settled.replies.values():
-            self._errors.extend(self.listeners.learn(reply))
+            self.listeners.learn(reply)
         for place in range(settled.flushes):
             request, size = self._unsettled.popleft()
             self.pending.released += size

@@ -1,7 +1,6 @@
 """Lets a client on rank 0 read the merged records of its own kind, and answer to the log and to all ranks."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 from .._base.notices import Notices
@@ -15,8 +14,8 @@ class Listener(Protocol):
     def hear(self, records: Batch) -> tuple[Batch, Any]:
         """On rank 0. Returns records to be written, and news for all ranks in plain values, or None."""
 
-    def learn(self, news: Any) -> Exception | None:
-        """On every rank, once those records are written. Returns an error for the user's thread to raise."""
+    def learn(self, news: Any) -> None:
+        """On every rank, once those records are written."""
 
 
 class Listeners:
@@ -53,7 +52,7 @@ class Listeners:
                 reply[call] = news
         return answers
 
-    def learn(self, reply: Reply) -> Iterator[Exception]:
+    def learn(self, reply: Reply) -> None:
         for call, news in reply.items():
-            if call in self._by_call and (error := self._by_call[call].learn(news)) is not None:
-                yield error
+            if call in self._by_call:
+                self._by_call[call].learn(news)

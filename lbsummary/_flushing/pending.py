@@ -8,14 +8,15 @@ import enum
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._base.bell import Bell
 from .._base.errors import SummaryError
 from .._base.notices import Notices
 from .._exchange.messages import Blame, Reply
-from .._kernels import Later, Soon
+from .._kernels import Later
 from .._records import Batch, Key, Record
 
 MOST_BYTES = 2**30
@@ -28,7 +29,7 @@ class Action(enum.Enum):
     TICK = enum.auto()  # A flush that the clock has asked for.
     CLOSE = enum.auto()
     ABANDON = enum.auto()
-    COMMIT = enum.auto()  # The drafts so far are final.
+    COMMIT = enum.auto()  # The drafts of some keys are final.
     HURRY = enum.auto()  # With automatic flushing: do not wait for the clock.
 
 
@@ -39,6 +40,7 @@ class Request:
     action: Action
     extra: Batch = field(default_factory=dict)  # Bookkeeping that goes with the flush.
     awaited: bool = False  # A thread of the user's set out to wait for it.
+    keys: Sequence[Key] = ()  # For COMMIT.
     blame: Blame = field(default_factory=dict)  # For ABANDON.
     timeout: float = math.inf  # For CLOSE: a shorter wait for other ranks than the usual one.
     stall_limit: float = math.inf  # For both: the longest wait for this rank's own device or disk.
@@ -51,7 +53,15 @@ class Request:
         self.bell.ring()
 
 
-Entry = tuple[Key, Soon[Record | None], bool, int]  # With whether it is a draft, and its size.
+class Rekeyed(NamedTuple):
+    """What a `Later` gives if the record's key depends on its values."""
+
+    key: Key
+    record: Record
+
+
+Coming = Record | Later[Record | Rekeyed | None] | None
+Entry = tuple[Key, Coming, bool, int]  # With whether it is a draft, and its size.
 
 
 class Pending:
@@ -68,7 +78,7 @@ class Pending:
         self._first_at: float | None = None
         self._added, self._next_merge = 0, _UNMERGED_BYTES
 
-    def add(self, key: Key, record: Soon[Record | None], draft: bool = False) -> None:
+    def add(self, key: Key, record: Coming, draft: bool = False) -> None:
         """A `draft` replaces the earlier draft of its key, and the clock does not flush it until it is committed."""
         if self.closed:
             raise SummaryError("this Summary is closed")

@@ -8,11 +8,12 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 from .._stats import Measurement, Need
 
 Value = TypeVar("Value")
+Value_co = TypeVar("Value_co", covariant=True)
 Other = TypeVar("Other")
 Elements_contra = TypeVar("Elements_contra", contravariant=True)
 
 
-class Later(Generic[Value]):
+class Later(Generic[Value_co]):
     """A result that is not ready yet. `fetch()` waits for it, on any thread and as often as wanted.
 
     `size` is about the bytes that are held until then.
@@ -20,7 +21,7 @@ class Later(Generic[Value]):
 
     __slots__ = ("fetch", "size")
 
-    def __init__(self, fetch: Callable[[], Value], size: int) -> None:
+    def __init__(self, fetch: Callable[[], Value_co], size: int) -> None:
         self.fetch, self.size = fetch, size
 
 

@@ -86,6 +86,12 @@ class Copy(NamedTuple):
     rank: int
     tolerance: float
     disagreeing: tuple[int, ...] = ()  # Two ranks whose copies differ.
+    must_agree: bool = False  # Or else the whole point is left out.
+
+    @classmethod
+    def gap(cls, wall_time: float, rank: int, is_open: bool) -> Copy:
+        """A piece that this rank cannot give, and has warned of. While the gap is open, the point is left out."""
+        return cls(Shards(wall_time, Measurement()), rank, 0.0, (rank, rank) if is_open else (), True)
 
     @property
     def wall_time(self) -> float:
@@ -114,6 +120,14 @@ class Copy(NamedTuple):
         return cls(Shards.from_wire(fields[0], histogram), *fields[1:])
 
     def render(self, key: Key, canvas: Canvas) -> None:
+        if self.disagreeing and self.must_agree:
+            if (pair := self.disagreeing)[0] != pair[1]:
+                canvas.remark(
+                    "copies",
+                    f"'{key.tag}' is left out at step {key.step}: rank {pair[0]} and rank {pair[1]} should hold copies "
+                    "of it, but they differ. Average inside watcher.step(), or pass replicated=False for shards",
+                )
+            return
         if self.disagreeing:
             canvas.warn(
                 "copies",
@@ -127,7 +141,8 @@ class Copy(NamedTuple):
         """One rank's several calls are shards of its copy."""
         if len(calls) == 1:
             return calls[0]
-        return cls(Shards.merge([call.shards for call in calls]), calls[0].rank, max(call.tolerance for call in calls))
+        shards, tolerance = Shards.merge([call.shards for call in calls]), max(call.tolerance for call in calls)
+        return calls[0]._replace(shards=shards, tolerance=tolerance)
 
     def _agrees_with(self, other: Copy) -> bool:
         mine, theirs = self.shards.measurement.moments, other.shards.measurement.moments

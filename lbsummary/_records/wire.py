@@ -10,6 +10,7 @@ from .findings import Findings
 from .images import Gallery, Picture
 from .ported import Point
 from .ranks import Ranks
+from .ratios import Ratio
 from .scalars import Scalar, Total
 from .tensors import Copy, Shards
 from .text import Text
@@ -28,6 +29,7 @@ _KINDS: tuple[type[Record], ...] = (
     Point,
     Ranks,
     Field,
+    Ratio,
 )
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 

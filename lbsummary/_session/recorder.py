@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import dynamo, subnormals
@@ -24,6 +24,7 @@ class Recorder:
         self.rank, self.size, self.prefix = rank, size, prefix
         self.notices = session.notices
         self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
+        self.post_sentinel, self.raise_alarms = session.sentinels.append, session.raise_alarms
         self._session = session
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
@@ -64,6 +65,7 @@ class Recorder:
         tolerance: float = 0.0,
         draft: bool = False,
         selection: Selection = USUAL,
+        must_agree: bool = False,
     ) -> None:
         """Record shards of a tensor, or a copy if the key names a piece.
 
@@ -75,14 +77,14 @@ class Recorder:
 
         def to_record(measurement: Measurement) -> Record:
             shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else (), selection)
-            return shards if key.piece is None else Copy(shards, self.rank, tolerance)
+            return shards if key.piece is None else Copy(shards, self.rank, tolerance, (), must_agree)
 
         self.add(key, then(measured, to_record), draft)
 
-    def commit(self) -> None:
-        """No later record will replace the drafts so far, so the clock may flush them."""
-        if not self._session.pending.discarding:
-            self._session.pending.request(Request(Action.COMMIT))
+    def commit(self, keys: Sequence[Key]) -> None:
+        """No later record will replace the drafts of these keys, so the clock may flush them."""
+        if keys and not self._session.pending.discarding:
+            self._session.pending.request(Request(Action.COMMIT, keys=keys))
 
     def listen(self, name: str, listener: Listener) -> str:
         """A new call, whose merged records go to `listener` on rank 0."""

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .._base import dynamo
-from .._base.errors import RankError, SummaryError
+from .._base.errors import NonFiniteError, RankError, SummaryError
 from .._base.notices import Notices
 from .._exchange import limits
 from .._flushing import Action, Engine, Request, start_driver
@@ -36,12 +36,23 @@ def import_writer() -> "type[Writer] | str":
     return Writer
 
 
+class Sentinel(Protocol):
+    """A client that may stop the program. Both methods are called on the user's thread."""
+
+    def alarm(self, in_step: bool) -> Exception | None:
+        """An error to raise now. `in_step` says that all ranks have just waited for one another."""
+
+    def last_words(self) -> str:
+        """A warning, if it knows something that would be lost now that this rank has left by an exception."""
+
+
 class Session:
     """One rank's part in a job's log. It only makes requests and waits for them, so it may be interrupted anywhere."""
 
     def __init__(self, transport: Transport, timeout: float, flush_secs: float | None) -> None:
         self.notices = Notices(postponed=True)
         self.logdir = ""
+        self.sentinels: list[Sentinel] = []
         self.uses_mpi = transport.uses_mpi
         self._transport, self._automatic = transport, flush_secs is not None
         self._engine = Engine(transport, timeout, flush_secs, self.notices)
@@ -100,8 +111,14 @@ class Session:
             self.pending.request(Request(Action.HURRY))
             self._engine.wake()
 
-    def raise_errors(self) -> None:
+    def raise_alarms(self, in_step: bool = False) -> None:
+        for sentinel in self.sentinels:
+            if (alarm := sentinel.alarm(in_step)) is not None:
+                raise alarm
+
+    def raise_errors(self, in_step: bool = False) -> None:
         """Raise what has gone wrong in the background."""
+        self.raise_alarms(in_step)
         error = self._engine.take_error()
         if error is None and self._engine.ended:
             self.pending.entries.clear()
@@ -120,17 +137,20 @@ class Session:
                 if not is_orderly(error):  # After sys.exit(0), the close goes on, and is awaited again at exit.
                     self.abandon(error)
                 raise
-            self.raise_errors()
+            self.raise_errors(in_step=True)
 
     def abandon(self, error: BaseException) -> None:
         """Hand on what is pending, within seconds, and raise nothing that would mask `error`."""
         passed_on = isinstance(error, RankError) and self._engine.has_blamed(error)
+        passed_on |= isinstance(error, NonFiniteError)  # The other ranks have the same verdict.
         blame = {} if passed_on else {self._transport.rank: f"left by an exception ({_describe(error)})"}
         with self.notices.delivered(may_raise=False):
             self._leave(Request(Action.ABANDON, blame=blame, stall_limit=limits.PATIENCE))
             while (other := self._engine.take_error()) is not None:
                 if not isinstance(other, RankError):
                     self.notices.warn(f"the log may be incomplete: {other}")
+            for words in filter(None, (sentinel.last_words() for sentinel in self.sentinels)):
+                self.notices.warn(words)
 
     def _leave(self, request: Request) -> None:
         self.pending.closed = True
@@ -142,7 +162,7 @@ class Session:
         request.awaited = True
         self.pending.request(request)
         self._driver.wait_for(request)
-        self.raise_errors()
+        self.raise_errors(in_step=True)
         return request
 
     def _open_writer(self, logdir: Any, resume_step: int | None, append: bool) -> tuple[str, str]:

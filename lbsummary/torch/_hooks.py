@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._model import Layer
+
+Call = Callable[[Any, Any], None]
+
 
 class _Hook:
-    def __init__(self, call: Callable[[Any, Any], None]) -> None:
+    def __init__(self, call: Call) -> None:
         self._call = call
 
     def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
@@ -29,21 +33,50 @@ class Hooks(contextlib.ExitStack):
         super().__init__()
         self._key = -id(self)  # Those of torch are never negative.
 
-    def before(self, module: nn.Module, call: Callable[[Any, Any], None]) -> None:
-        """`call` gets the arguments and the keyword arguments."""
-        self._put(module._forward_pre_hooks, _Hook(call))
-        self._put(module._forward_pre_hooks_with_kwargs, True)
+    def attach(self, layer: Layer, before: Call | None, after: Call | None) -> None:
+        """`before` gets the arguments and the keyword arguments.
 
-    def after(self, module: nn.Module, call: Callable[[Any, Any], None]) -> None:
-        """`call` gets the arguments and the output, which is None after an exception."""
-        self._put(module._forward_hooks, _Hook(call))
-        self._put(module._forward_hooks_always_called, True)
+        `after` gets the arguments and the output, which is None after an exception.
+        """
+        module = layer.module
+        if layer.is_compiled and vars(module).get("_compiled_call_impl") is not None:
+            self._surround(module, before, after)
+            return
+        if before is not None:
+            self._put(module._forward_pre_hooks, _Hook(before))
+            self._put(module._forward_pre_hooks_with_kwargs, True)
+        if after is not None:
+            self._put(module._forward_hooks, _Hook(after))
+            self._put(module._forward_hooks_always_called, True)
 
     def take_off(self, root: nn.Module) -> None:
         """For the rest of the step. From a hook before `root`, this takes effect for the call under way."""
         for module in root.modules():
             module._forward_pre_hooks.pop(self._key, None)
             module._forward_hooks.pop(self._key, None)
+
+    def _surround(self, module: Any, before: Call | None, after: Call | None) -> None:
+        """After `module.compile()`, the module's own hooks run inside the compiled code."""
+        compiled = module._compiled_call_impl
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return compiled(*arguments, **options)
+            output = None
+            if before is not None:
+                before(arguments, options)
+            try:
+                return (output := compiled(*arguments, **options))
+            finally:
+                if after is not None:
+                    after(arguments, output)
+
+        def restore() -> None:
+            if module._compiled_call_impl is call:
+                module._compiled_call_impl = compiled
+
+        module._compiled_call_impl = call
+        self.callback(restore)
 
     def _put(self, table: dict[int, Any], value: Any) -> None:
         table[self._key] = value

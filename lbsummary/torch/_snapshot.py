@@ -1,187 +1,91 @@
-"""The statistics of one recorded step."""
+"""One recorded step under one prefix: its blocks, and the optimizers that step inside or after them."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from typing import Any
 
-import fnmatch
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import torch
 
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
-
-from .._backends import torch as tensors
-from .._base.notices import Notices
-from .._kernels import Soon, resolved, then, together
-from .._records.tensors import tolerance_of
-from .._session import Recorder
-from .._stats import Measurement, Moments, Need
-from ..debug._blobs import BlobType, DebugInformation, Location, blob_of_moments
-from ._model import Layer, Model, Weight, is_transformed, tensors_in, unobserved
-
-_TOTAL = "gradients/total_2norm"
-
-
-class Choices(NamedTuple):
-    weights: bool
-    gradients: bool
-    activations: bool
-    include: Sequence[str] | None
-    replicated: bool | None
-
-    def includes(self, *names: str) -> bool:
-        return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)
-
-
-@dataclass
-class _Blob:
-    name: str
-    size: tuple[int, ...]
-    location: Location
-    data: Soon[Measurement]
-    diff: Soon[Measurement] | None = None
+from ._holdings import Holding, Sharing
+from ._lockstep import Lockstep
+from ._model import Model
+from ._options import Options
+from ._outputs import Outputs
+from ._parameters import Parameters
+from ._report import Report
+from ._scribe import Scribe
+from ._updates import Updates
 
 
 class Snapshot:
-    """Measures outputs as they appear and parameters when they are final, and hands each to the recorder."""
+    """Lives until a block of another step begins."""
 
-    def __init__(self, model: Model, step: int, choices: Choices, recorder: Recorder, notices: Notices) -> None:
-        self.handles: list[RemovableHandle] = []
-        self._model, self._step, self._choices = model, step, choices
-        self._recorder, self._notices = recorder, notices
-        self._outputs: list[tuple[str, _Blob]] = []
-        self._parameters: dict[str, tuple[str, _Blob]] = {}
-        self._recorded: set[str] = set()
-        self._gradients: list[tuple[str | None, float, Soon[Measurement]]] = []
-        self._total_is_known = True
-        # Beside DTensors, a plain parameter is one that the plan left whole on every rank.
-        is_parallel = model.is_data_parallel or any(tensors.is_dtensor(w.parameter) for w in model.weights())
-        self._plain_are_copies = is_parallel if choices.replicated is None else choices.replicated
+    def __init__(self, scribe: Scribe, options: Options, lockstep: Lockstep, is_aside: bool) -> None:
+        """A step `is_aside` if it has a prefix of its own. The gradients that it finds may be those of the training."""
+        self.scribe, self.is_aside = scribe, is_aside
+        self.parameters, self._updates = Parameters(scribe, options, lockstep), Updates(scribe, options)
+        self.saw_optimizer = False
+        self._options = options
+        self._found_gradients: list[Any] | None = None
+        self._has_backward = not is_aside
+        self._in_block = False
+        self._model: Model
+        self.outputs: Outputs
 
-    def wants(self, layer: Layer) -> bool:
-        choices, name = self._choices, layer.output_name
-        return choices.activations and name is not None and choices.includes(name, f"activations/{name}")
+    def begin(self, model: Model) -> None:
+        holdings = model.holdings()
+        self._model, self._in_block = model, True
+        self.outputs = Outputs(self.scribe, self._options, holdings)
+        self._found_gradients = None if self._has_backward else _gradient_marks(holdings)
 
-    def record_output(self, layer: Layer, output: Any) -> None:
-        """At once: the next layer may change the output in place."""
-        found = [tensor for tensor in tensors_in(output) if not is_transformed(tensor)]
-        found = found if layer.is_leaf else found[:1]  # Without the attention weights.
-        name = layer.output_name or layer.name
-        tag = f"activations/{name}"
-        for tensor in [tensor for tensor in found if tensor.is_floating_point()] or found:
-            share = self._share(tag, tensor)
-            if share is None or not share.owned:
-                continue
-            with unobserved():
-                blob = _Blob(name, tuple(share.tensor.shape), Location.TOP, share.measure(Need.HISTOGRAM))
-            self._recorder.measured(self._recorder.key("stats", tag, self._step), blob.data)
-            self._outputs.append((name, blob))
-            self._await_gradient(tensor, blob)
+    def finish(self) -> Report:
+        """At the end of a block that did not raise."""
+        self._record(*self._look())
+        self.parameters.record_total()
+        return Report(self.outputs.blobs, self.parameters.blobs)
 
-    def record_parameters(self, only: Container[int] | None = None) -> None:
-        """Each once: before an optimizer that steps inside the block changes it, else at the block's end."""
-        for weight in self._model.weights():
-            if weight.name not in self._recorded and (only is None or id(weight.parameter) in only):
-                self._recorded.add(weight.name)
-                self._record_parameter(weight)
+    def end(self) -> None:
+        self._in_block = False
+        while self.outputs.handles:
+            self.outputs.handles.pop().remove()
 
-    def finish(self) -> None:
-        self.record_parameters()
-        if self._choices.gradients and self._total_is_known:
-            self._record_total()
+    def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Once the gradients are there, which with a closure is after its first call."""
+        holdings, sharing = self._look(optimizer)
+        if self._in_block:
+            self._record(holdings, sharing)
+        if self._has_backward:
+            self.saw_optimizer |= bool(holdings)
+            self.parameters.mark_applied(holdings)
+            self._updates.before(holdings, sharing)
 
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self._gradients)
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._has_backward and (self._options.updates or self._options.optimizer_state):
+            self._updates.after(optimizer, *self._look(optimizer))
 
-    def debug_information(self) -> DebugInformation:
-        """Each layer's parameters stand before its first output, and those of layers without one at the end."""
-        waiting: dict[str, list[_Blob]] = {}
-        for layer, blob in self._parameters.values():
-            waiting.setdefault(layer, []).append(blob)
-        blobs = [blob for layer, output in self._outputs for blob in (*waiting.pop(layer, ()), output)]
-        blobs += [blob for rest in waiting.values() for blob in rest]
-        return DebugInformation(
-            blob_of_moments(
-                blob.name,
-                blob.size,
-                BlobType.DATA if blob.location == Location.TOP else BlobType.PARAM,
-                blob.location,
-                resolved(blob.data).moments,
-                Moments() if blob.diff is None else resolved(blob.diff).moments,
-            )
-            for blob in blobs
-        )
+    def close(self) -> None:
+        self.parameters.close()
+        self.scribe.commit()
 
-    def _record_parameter(self, weight: Weight) -> None:
-        choices, name = self._choices, weight.name
-        data = diff = None
-        if choices.weights and choices.includes(name, weight.layer, f"weights/{name}"):
-            data = self._record(f"weights/{name}", weight.parameter, shown=True)
-        if choices.gradients and (gradient := weight.parameter.grad) is not None:
-            shown = choices.includes(name, weight.layer, f"gradients/{name}")
-            diff = self._record(f"gradients/{name}", gradient, shown)
-            if diff is None:
-                self._total_is_known = False
-            else:
-                part = self._part(gradient)
-                counted = diff if tensors.local(gradient).owned else Measurement()
-                self._gradients.append(
-                    (None if part is None else f"{name}@{part}", tolerance_of(str(gradient.dtype)), counted)
-                )
-                diff = diff if shown else None
-        if data is not None or diff is not None:
-            size = tuple(tensors.local(weight.parameter).tensor.shape)
-            self._parameters[name] = (weight.layer, _Blob(name, size, Location.NONE, data or Measurement(), diff))
+    def _record(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        self._has_backward = self._has_backward or self._found_gradients != _gradient_marks(self._model.holdings())
+        self.parameters.record(holdings, sharing, gradients=self._has_backward)
 
-    def _record(self, tag: str, tensor: Tensor, shown: bool) -> Soon[Measurement] | None:
-        share = self._share(tag, tensor)
-        if share is None:
-            return None
-        need = Need.HISTOGRAM if shown and share.owned else Need.MOMENTS
-        measured = share.measure(need)
-        if shown and share.owned:
-            key = self._recorder.key("stats", tag, self._step, self._part(tensor))
-            # A step's later blocks (micro-batches) see the same weights, and gradients that include the earlier ones.
-            self._recorder.measured(key, measured, tolerance_of(share.type_name), draft=True)
-        return measured
+    def _look(self, optimizer: torch.optim.Optimizer | None = None) -> tuple[list[Holding], Sharing]:
+        holdings = self._model.holdings()
+        sharing = self._model.sharing(holdings, self.scribe.recorder.size, self._options.replicated)
+        return holdings if optimizer is None else stepped_by(optimizer, holdings), sharing
 
-    def _record_total(self) -> None:
-        def record(part: str | None, tolerance: float, parts: list[Soon[Measurement]]) -> None:
-            merged = then(together(parts), lambda ready: Measurement.merge([Measurement(one.moments) for one in ready]))
-            key = self._recorder.key("2norm", _TOTAL, self._step, part)
-            self._recorder.measured(key, merged, tolerance, draft=True)
 
-        if shards := [measured for part, _, measured in self._gradients if part is None]:
-            record(None, 0.0, shards)
-        for part, tolerance, measured in self._gradients:
-            if part is not None:
-                record(part, tolerance, [measured])
+def stepped_by(optimizer: torch.optim.Optimizer, holdings: list[Holding]) -> list[Holding]:
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [holding for holding in holdings if id(holding.parameter) in stepped]
 
-    def _part(self, tensor: Tensor) -> str | None:
-        """A mesh may hide data-parallel copies, so a DTensor's shards count once for each position."""
-        if tensors.is_dtensor(tensor):
-            return None if self._choices.replicated is False else tensors.local(tensor).position
-        return "" if self._plain_are_copies else None
 
-    def _share(self, tag: str, tensor: Tensor) -> tensors.TensorShard | None:
-        try:
-            return tensors.local(tensor)
-        except (TypeError, ValueError) as error:
-            total = f", and so is {_TOTAL}" if tag.startswith("gradients/") else ""
-            self._notices.warn_once(tag, f"'{tag}' is left out{total}: {error}")
-            return None
-
-    def _await_gradient(self, tensor: Tensor, blob: _Blob) -> None:
-        # A view that is changed in place drops out of the graph, but its base stays.
-        base = tensor._base
-        source = base if base is not None and base.grad_fn is not None and base.numel() == tensor.numel() else tensor
-        if source.grad_fn is None:
-            return
-        index = source.output_nr
-
-        def measure_gradient(gradients: tuple[Tensor | None, ...]) -> None:
-            if (gradient := gradients[index]) is not None and not is_transformed(gradient):
-                blob.diff = tensors.TensorShard(tensors.local_tensor(gradient)).measure(Need.RANGE)
-
-        self.handles.append(source.grad_fn.register_prehook(measure_gradient))
+def _gradient_marks(holdings: Sequence[Holding]) -> list[Any]:
+    """They change with each backward pass, which adds to a gradient in place or makes a new one."""
+    gradients = [holding.parameter.grad for holding in holdings]
+    return [
+        (id(gradient), gradient._version, getattr(gradient, "_local_tensor", gradient)._version)
+        for gradient in gradients
+        if gradient is not None
+    ] or [None]

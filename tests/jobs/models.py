@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+ADAM = {"lr": 0.01, "eps": 1e-3}  # With the usual eps, the rounding of a gradient near 0 would decide its step.
+
 
 class BadBackward(torch.autograd.Function):
     @staticmethod

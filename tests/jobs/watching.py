@@ -1,4 +1,4 @@
-"""`watch` and DTensors on 3 ranks (DDP, FSDP2, own averaging) or on 4 (meshes of two dimensions)."""
+"""`watch` and DTensors on 3 ranks (DDP, FSDP, own averaging) or on 4 (meshes of two dimensions)."""
 
 import contextlib
 import dataclasses
@@ -6,16 +6,20 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed._composable import replicate
+from torch.distributed._composable.fsdp import fully_shard
+from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 import job
 from job import rank, scenario, size
 from lbsummary import Summary
 from lbsummary.torch import watch
-from models import Net, Trap, batch, loss_of
+from models import ADAM, Net, Trap, batch, loss_of
 
 comm = job.MPI.COMM_WORLD if hasattr(job, "MPI") else None
 if comm:
@@ -28,6 +32,12 @@ def sharded(model, mesh):
     for part in (model.first, model.block, model):
         fully_shard(part, mesh=mesh)
     return model
+
+
+def flat(model, strategy=ShardingStrategy.FULL_SHARD, **options):
+    options |= {"device_id": torch.device("cpu"), "sharding_strategy": strategy}
+    model.block = FullyShardedDataParallel(model.block, **options)
+    return FullyShardedDataParallel(model, ignored_states=[model.norm.bias], **options)
 
 
 def tensor_parallel(model):
@@ -50,22 +60,41 @@ if grid:
         "hsdp": (lambda model: sharded(model, grid), 4, False),
         "fsdp_tp": (lambda model: sharded(tensor_parallel(model), grid["dp"]), 2, False),
         "tp": (tensor_parallel, 2, True),
+        "ddp_tp": (lambda model: DDP(tensor_parallel(model), device_mesh=grid["dp"]), 2, False),
+        "hybrid_flat": (lambda model: flat(model, ShardingStrategy.HYBRID_SHARD, device_mesh=grid), 4, False),
     }
 else:
     PLANS = {
-        "ddp": (torch.nn.parallel.DistributedDataParallel, 3, False),
+        "ddp": (DDP, 3, False),
         "fsdp": (lambda model: sharded(model, line), 3, False),
         "own": (lambda model: model, 3, True),
     }
+if not grid and not comm:
+    PLANS |= {
+        "inner_ddp": (DDP, 3, False),
+        "late_inner_zero": (DDP, 3, False),
+        "replicate": (replicate, 3, False),
+        "flat": (flat, 3, False),
+        "inner_flat_originals": (lambda model: flat(model, use_orig_params=True), 3, False),
+        "late_inner_flat_gradients": (lambda model: flat(model, ShardingStrategy.SHARD_GRAD_OP), 3, False),
+        "flat_unsharded": (lambda model: flat(model, ShardingStrategy.NO_SHARD), 3, False),
+    }
+if torch.__version__ < "2.6":  # FSDP1 takes no CPU there.
+    PLANS = {name: plan for name, plan in PLANS.items() if "flat" not in name}
 
 
 def train(plan, summary, steps, fault=None):
     wrap, ways, by_hand = PLANS[plan]
     net, losses = Net(), []
-    model = wrap(net)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     options = {"every": 99 if fault else 2, "find_nan": True, "replicated": True if plan == "own" else None}
-    watcher = summary and watch(model, summary, **options)
+    options |= {"updates": True, "optimizer_state": True}
+    watcher = summary and "late" in plan and watch(net, summary, **options)
+    model = wrap(net)
+    watcher = watcher or (summary and watch(net if "inner" in plan else model, summary, **options))
+    if "zero" in plan:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, **ADAM)
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), **ADAM)
     for step in range(steps):
         inputs, now = batch(step).chunk(ways)[rank * ways // size], fault if (rank, step) == (2, 3) else None
         net.block[1].armed = now if now in ("forward", "backward") else None
@@ -88,6 +117,7 @@ def train(plan, summary, steps, fault=None):
     return losses, watcher and watcher.first_nonfinite
 
 
+job.tell("plans", names=list(PLANS))
 for plan in PLANS:
     with scenario(plan) as facts, Summary(plan, comm) as summary:
         facts["watched"], found = train(plan, summary, 3)
@@ -136,6 +166,9 @@ with scenario("dtensors") as facts, Summary("dtensors", comm) as summary:
         summary.reduce_mean("partial", DTensor.from_local(whole, line, [Partial()]), 0)
     except ValueError as error:
         facts["partial"] = str(error)
+
+if not grid and not comm:
+    import surprises  # noqa: F401  It shares this launch.
 
 if comm:
     dist.destroy_process_group()

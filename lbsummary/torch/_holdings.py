@@ -1,0 +1,125 @@
+"""What this rank holds of each parameter, and how that relates to what the other ranks hold."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._backends import torch as tensors
+from ._wrappers import Claim
+
+
+class NotYetReducedError(ValueError):
+    """The ranks have not added up their gradients yet. A later block of the same step may."""
+
+    def __init__(self) -> None:
+        super().__init__("FSDP had not reduced the gradients when the step's last watcher.step() block ended")
+
+
+class Part(NamedTuple):
+    """This rank's real values of a tensor."""
+
+    values: Tensor
+    piece: str | None  # None for a shard. Parts with the same piece are copies, and count once.
+    counts: bool = True  # False where another rank answers for these values.
+    is_presumed: bool = False  # Nothing shows that it is a shard; it only has no wrapper that makes it a copy.
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """The rules by which tensors are shards or copies, for one model at one moment."""
+
+    ranks: int  # Of the Summary.
+    replicated: bool | None
+    claims: Any
+    is_parallel: bool  # Whether any of the model's parameters has a wrapper, or is a DTensor.
+
+    def claim_on(self, parameter: Tensor) -> Claim:
+        """In a parallel model, a plain parameter that no wrapper speaks of was left whole on every rank."""
+        claim: Claim = self.claims.get(parameter) or Claim(self.is_parallel)
+        return claim if self.replicated is None else claim._replace(is_copy=self.replicated)
+
+    def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
+        position, owned = tensors.place_on(mesh, placements)
+        self._check_reach(math.prod(n for n, way in zip(mesh.shape, placements, strict=True) if not way.is_replicate()))
+        if position is not None and mesh.size() > self.ranks:  # Its first holder may be no rank of this Summary.
+            return Part(values, position)
+        # A mesh of fewer ranks may hide data-parallel copies.
+        return Part(values, None if mesh.size() == self.ranks or self.replicated is False else position, owned)
+
+    def in_group(self, values: Tensor, rank: int, size: int) -> Part:
+        """The shard of this rank in a group of that size, of which the job may have several."""
+        self._check_reach(size)
+        return Part(values, None if size == self.ranks else f"of {rank}")
+
+    def _check_reach(self, shards: int) -> None:
+        if shards > self.ranks:
+            raise ValueError(f"there are shards on {shards} ranks, and this Summary has only {self.ranks}")
+
+
+class Holding:
+    """A plain parameter or a DTensor. Asking for a part raises ValueError, with the cause, if it cannot be right."""
+
+    def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:
+        self.name, self.layer, self._owner = name, layer, owner
+        self.parameter = parameter  # What an optimizer has.
+
+    def stored_weight(self) -> Tensor | None:
+        """The weight's values, if they are there. Quicker than `weight`, for those who look for NaN."""
+        return None if _packing_of(self.parameter, self._owner) else self.parameter
+
+    def stored_gradient(self) -> Tensor | None:
+        return self.parameter.grad
+
+    def weight(self, sharing: Sharing) -> Part:
+        if packing := _packing_of(self.parameter, self._owner):
+            raise ValueError(f"{packing} is stored in another form than its values")
+        return self.part_of(self.parameter, sharing)
+
+    def gradient(self, sharing: Sharing) -> Part | None:
+        if self.parameter.requires_grad and (cause := sharing.claim_on(self.parameter).hides_gradient):
+            raise ValueError(cause)
+        return None if (gradient := self.stored_gradient()) is None else self.part_of(gradient, sharing)
+
+    def part_of(self, tensor: Any, sharing: Sharing) -> Part:
+        """Of a tensor that goes with the parameter, such as its gradient or an optimizer's state for it."""
+        if tensors.is_dtensor(tensor):
+            return sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
+        layout = getattr(self.parameter, "_st_info", None) or getattr(self.parameter, "_spec", None)
+        if layout is None and sharing.claim_on(self.parameter).is_copy:
+            return Part(real_values(tensor), "")
+        values = real_values(tensor)
+        if values.shape != tensors.local_tensor(self.parameter).shape:
+            raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")
+        if layout is not None:  # DDP over tensor parallelism keeps the local tensors of DTensors.
+            return sharing.on_mesh(values, layout.mesh, layout.placements)
+        return Part(values, None, is_presumed=sharing.replicated is None)
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """This rank's elements, or their magnitudes if they are complex."""
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values")
+    values = tensors.local_tensor(tensor)
+    if tensors.wraps_others(values):
+        raise ValueError(f"a {type(values).__name__} is stored in another form than its values")
+    return (values.coalesce() if values.is_sparse else values).abs() if values.is_complex() else values
+
+
+def _packing_of(parameter: Any, owner: nn.Module) -> str:
+    """A name for the parameter's type, if its storage holds quantised codes or another wrapper's whole buffer."""
+    is_narrow = parameter.element_size() == 1 or not (parameter.is_floating_point() or parameter.is_complex())
+    if type(parameter) is nn.Parameter and not is_narrow and not vars(parameter):
+        return ""
+    if getattr(parameter, "quant_state", None) is not None or (is_narrow and hasattr(parameter, "SCB")):
+        return "a quantised parameter of bitsandbytes"
+    if getattr(parameter, "_is_flat_param", False):
+        return "a flat parameter whose FSDP wrapper is not found"
+    if is_narrow and any("scale" in name for name in (*owner._parameters, *owner._buffers)):
+        return "a quantised parameter with a separate scale"
+    if tensors.wraps_others(local := getattr(parameter, "_local_tensor", parameter)):
+        return f"a {type(local).__name__}"
+    return ""

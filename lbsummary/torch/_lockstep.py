@@ -1,0 +1,59 @@
+"""Notices parameters that are counted as shards, but are trained as copies by something that `watch` cannot see."""
+
+import time
+import zlib
+from collections.abc import Sequence
+
+from .._kernels import Soon, then, together
+from .._records import Batch, Key, Record
+from .._records.findings import Findings
+from .._session import Recorder
+from .._stats import Measurement
+
+_MOST_LOOKS = 8
+
+
+class Lockstep:
+    """Each rank sends a fingerprint of those tensors. The exchange keeps the least and the greatest."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._call = recorder.listen("fingerprints", self)
+        self._looks = 0
+        self._common_weights: dict[str, int] = {}
+
+    def send(self, tag: str, step: int, measured: dict[str, Soon[Measurement]]) -> None:
+        """`tag` ends in "weights" or "gradients"."""
+        rank, names = self._recorder.rank, list(measured)
+
+        def to_record(ready: Sequence[Measurement]) -> Record | None:
+            moments = [one.moments for one in ready]
+            if not any(one.spread or one.center for one in moments) or any(one.nonfinite for one in moments):
+                return None
+            mark = zlib.crc32(ascii((names, [f"{one.center:.9g} {one.spread:.9g}" for one in moments])).encode())
+            ends = {0: (mark, rank), 1: (-mark, -rank)}
+            return Findings(time.time(), ends, "watch must be called on every rank, and rank 0 lacks it")
+
+        if measured and self._recorder.size > 1 and self._looks < _MOST_LOOKS:
+            self._looks += 1
+            key = Key(self._call, self._recorder.prefix + tag, step)
+            self._recorder.add(key, then(together(list(measured.values())), to_record))
+
+    def hear(self, records: Batch) -> tuple[Batch, None]:
+        for key, record in records.items():
+            assert isinstance(record, Findings)
+            (least, first), (greatest, last) = record.first[0], record.first[1]
+            if least != -greatest or first == -last:
+                continue
+            # Shards may start from one seed, so weights must be seen to change together.
+            if key.tag.endswith("gradients") or self._common_weights.setdefault(key.tag, least) != least:
+                self._recorder.notices.warn_once(
+                    self._call,
+                    f"all ranks hold the same {key.tag} at step {key.step}, but no wrapper makes them copies, so they "
+                    "are counted as shards, and their norms and counts are too large. Pass replicated=True to watch(), "
+                    "or replicated=False if they are shards",
+                )
+        return {}, None
+
+    def learn(self, _news: object) -> None:
+        pass

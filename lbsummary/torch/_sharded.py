@@ -1,0 +1,169 @@
+"""Reads the shards that FSDP and ZeRO keep, whatever they have put into the modules at the moment."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._backends.torch import is_dtensor
+from ._holdings import Holding, NotYetReducedError, Part, Sharing, real_values
+from ._wrappers import Kind, Wrappers, is_distributed
+
+_Maker = Callable[[str, str, nn.Module], Holding]
+# By module and name: how to make the holding. The names of a tied parameter share one maker.
+Managed = dict[nn.Module, dict[str, _Maker]]
+
+
+def managed_parameters(wrappers: Wrappers) -> Managed:
+    found: Managed = {}
+    for module, name, maker in (
+        (*_of_fsdp2(), *_of_fsdp1(wrappers), *_of_ddp_over_tensors(wrappers)) if is_distributed() else ()
+    ):
+        found.setdefault(module, {})[name] = maker
+    return found
+
+
+class Fsdp2Holding(Holding):
+    """Between the forward and backward passes the module holds a gathered copy, perhaps in a narrower type."""
+
+    def __init__(self, state: Any, name: str, layer: str, owner: nn.Module) -> None:
+        super().__init__(name, layer, owner, state.sharded_param)
+        self._state = state
+
+    @property
+    def layout_in_use(self) -> Any:
+        """That of the gathered parameter, if it is still a DTensor."""
+        return getattr(self._state, "_unsharded_dtensor_spec", None) or getattr(self._state, "_tp_spec", None)
+
+    def gradient(self, sharing: Sharing) -> Part | None:
+        gathered = getattr(self._state, "_unsharded_param", None)
+        if self._state.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None:
+            raise NotYetReducedError
+        return super().gradient(sharing)
+
+
+class FlatHolding(Holding):
+    """One of the parameters that FSDP1 has laid end to end, padded and cut into shards."""
+
+    def __init__(self, handle: Any, index: int, name: str, layer: str, owner: nn.Module) -> None:
+        self._handle, self._flat = handle, handle.flat_param
+        self._is_original = self._flat._params is not None
+        super().__init__(name, layer, owner, self._flat._params[index] if self._is_original else self._flat)
+        place = self._flat._shard_param_infos[index]
+        self._start, self._length = place.offset_in_shard or 0, place.numel_in_shard or 0
+        self.layout_in_use = self._flat._param_extensions[index]
+
+    def stored_weight(self) -> Tensor | None:
+        return self._own_weights if self._flat.is_floating_point() else None
+
+    def stored_gradient(self) -> Tensor | None:
+        gradient = self.parameter.grad
+        if gradient is None or not self._is_reduced:
+            return None
+        return gradient if self._is_original else self._cut(gradient)
+
+    def weight(self, sharing: Sharing) -> Part:
+        if hasattr(self._owner, "quant_state"):
+            raise ValueError("a quantised parameter of bitsandbytes is stored in another form than its values")
+        return self._part(self._own_weights, sharing)
+
+    def gradient(self, sharing: Sharing) -> Part | None:
+        if not self._is_reduced:
+            raise NotYetReducedError
+        if (gradient := self.stored_gradient()) is not None:
+            return self._part(gradient, sharing)
+        return None if self._length or self._flat.grad is None else Part(torch.empty(0), None, counts=False)
+
+    def part_of(self, tensor: Tensor, sharing: Sharing) -> Part:
+        if tensor.numel() != (self._length if self._is_original else self._flat._sharded_size.numel()):
+            raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")
+        return self._part(tensor if self._is_original else self._cut(tensor), sharing)
+
+    @property
+    def _own_weights(self) -> Tensor:
+        """Until the first forward pass, the flat parameter is the shard itself."""
+        return self._cut(getattr(self._flat, "_local_shard", self._flat))
+
+    @property
+    def _is_reduced(self) -> bool:
+        gradient = self._flat.grad
+        return gradient is None or bool(gradient.shape == self._flat._sharded_size)
+
+    def _cut(self, shard: Tensor) -> Tensor:
+        return shard.detach()[self._start : self._start + self._length]
+
+    def _part(self, values: Tensor, sharing: Sharing) -> Part:
+        handle, values = self._handle, real_values(values)
+        part = sharing.in_group(values, *((handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)))
+        if self.layout_in_use is None or part.piece is None:
+            return part
+        inner = sharing.on_mesh(values, self.layout_in_use.mesh, self.layout_in_use.placements)
+        coordinate = self.layout_in_use.mesh.get_coordinate()
+        return inner._replace(piece=f"{part.piece} {inner.piece or coordinate}")
+
+
+class Zero3Holding(Holding):
+    """The parameter is an empty placeholder, with this rank's padded partition attached."""
+
+    parameter: Any
+
+    def stored_weight(self) -> Tensor | None:
+        partition: Tensor = self.parameter.ds_tensor
+        rank, _ = self._place()
+        return partition[: max(self.parameter.ds_numel - rank * partition.numel(), 0)]
+
+    def stored_gradient(self) -> None:
+        return None
+
+    def weight(self, sharing: Sharing) -> Part:
+        partition = self.parameter.ds_tensor
+        if partition.numel() != partition.ds_numel or hasattr(partition, "ds_quant_scale"):
+            raise ValueError("DeepSpeed's ZeRO stage 3 keeps the weights on a disk, or quantised")
+        return sharing.in_group(real_values(self.stored_weight()), *self._place())  # type: ignore[arg-type]
+
+    def gradient(self, sharing: Sharing) -> None:
+        if self.parameter.requires_grad:
+            raise ValueError("DeepSpeed's ZeRO stage 3 keeps the gradients in buffers of its own")
+
+    def _place(self) -> tuple[int, int]:
+        group = self.parameter.ds_process_group
+        return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+
+
+def _of_fsdp2() -> Iterator[tuple[nn.Module, str, _Maker]]:
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for entry in list(states.values()):
+        state = entry() if isinstance(entry, weakref.ref) else entry
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for parameter in (parameter for group in groups if group is not None for parameter in group.fsdp_params):
+            info, maker = parameter._module_info, functools.partial(Fsdp2Holding, parameter)
+            yield info.module, info.param_name, maker
+            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield module, name, maker
+
+
+def _of_fsdp1(wrappers: Wrappers) -> Iterator[tuple[nn.Module, str, _Maker]]:
+    for handle in filter(None, (vars(wrapper).get("_handle") for wrapper in wrappers.of_kind(Kind.FSDP1))):
+        makers: dict[tuple[nn.Module, str], _Maker] = {}
+        for index, info in enumerate(handle.flat_param._param_infos):
+            maker = makers[info.module, info.param_name] = functools.partial(FlatHolding, handle, index)
+            yield info.module, info.param_name, maker
+        for tied in handle.flat_param._shared_param_infos:
+            yield tied.module, tied.param_name, makers[tied.prim_module, tied.prim_param_name]
+
+
+def _of_ddp_over_tensors(wrappers: Wrappers) -> Iterator[tuple[nn.Module, str, _Maker]]:
+    """Over tensor parallelism, DDP trains local tensors, and puts DTensors made of them in their place."""
+    for ddp in wrappers.of_kind(Kind.DDP):
+        if not any(hasattr(parameter, "_st_info") for parameter in getattr(ddp, "_module_parameters", ())):
+            continue
+        for module in ddp.module.modules():
+            for name, value in (module._parameters | vars(module)).items():
+                if is_dtensor(value) and value.grad_fn is not None:
+                    value = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+                if hasattr(value, "_st_info") or is_dtensor(value):
+                    yield module, name, functools.partial(Holding, parameter=value)

@@ -1,0 +1,39 @@
+"""Finding tensors, and looking at them without torch's transforms noticing."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, torch.distributions.Distribution):
+        yield from tensors_in(vars(value))
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, field.name, None))
+
+
+def is_recomputing() -> bool:
+    """Activation checkpointing runs the forward pass again, inside the backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Keeps our operations from dispatch modes: selective checkpointing expects the same ones in both passes."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Inside torch.vmap or torch.func.grad, a tensor has no values that could leave."""
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
