@@ -29,7 +29,7 @@ class Array(NamedTuple):
     def widen(self, part: NDArray[Any] | None = None) -> NDArray[Any]:
         """The values of `data`, or of a part of it, in a type that NumPy has: bfloat16 and float8 become float32."""
         part = self.data if part is None else part
-        return part if self.pattern_values is None else np.asarray(self.pattern_values.take(part))
+        return part if self.pattern_values is None else np.asarray(self.pattern_values[part])
 
     def in_order(self, length: int) -> Iterator[NDArray[Any]]:
         """All values, masked or not, in C order, as vectors of at most `length`. Each is valid until the next."""

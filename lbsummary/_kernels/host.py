@@ -36,6 +36,10 @@ class HostKernel(abc.ABC):
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         """How often each value occurs in a vector of uint8 or uint16."""
 
+    def widen(self, array: Array) -> NDArray[Any]:
+        """The values of 8- or 16-bit floats, in a type that NumPy has."""
+        return array.widen()
+
     @subnormals.keeping
     def measure(self, array: Array, need: Need) -> Measurement:
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
@@ -44,8 +48,8 @@ class HostKernel(abc.ABC):
                 return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
             if data.itemsize <= 2 and data.size > self.most_widened:
                 return _measure_patterns(array, need, self)
-            if array.pattern_values is not None:
-                array = Array(array.widen(), array.type_name, None, array.mask)
+            if array.pattern_values is not None or data.dtype == np.float16:
+                array = Array(self.widen(array), array.type_name, None, array.mask)
             dtype = array.data.dtype
             if dtype.itemsize <= (4 if dtype.kind == "f" else 2):
                 return _merge_blocks(array, "f4", lambda block: self.measure_floats(block, need))

@@ -9,8 +9,8 @@ from ..._stats.keys import MANTISSA_BITS
 from .bins import coarsen, key_of, pack, settle, shift_needed
 from .compiler import part_of_a_loop
 from .scanning import find_moments, scan
-from .strays import take_strays
-from .sweep import BUSIEST_SLOTS, MISSED_SLOTS, NEGATIVE, SPREAD
+from .strays import keeps_bits, take_strays
+from .sweep import BUSIEST_SLOTS, MISSED_SLOTS, NEGATIVE, QUEUE, SLOTS, SPREAD
 
 _CHUNK = 32  # Slots that are skipped at once if all are empty.
 
@@ -32,8 +32,13 @@ def count_run(values: Any, window: Any, key_shift: int, table: Any, strays: Any,
 
     Returns the fields of the Moments, the numbers of values read and of stray bins, and the lowest and highest place.
     """
+    queue = table[SLOTS:]
+    for waiting in range(QUEUE):
+        queue[waiting] = MISSED_SLOTS + waiting
     moments, read, stray_bins, used = scan(values, 1.0, table, strays, window, key_shift)
-    take_strays(strays, work[2][:stray_bins], work[3])
+    for waiting in range(QUEUE):
+        table[queue[waiting]] += 1
+    take_strays(strays, work[2][:stray_bins], work[3], keeps_bits(values, window, key_shift))
     return moments, read, stray_bins, used
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..._stats import Histogram, Measurement, Moments, Need
 from ..._stats.keys import MANTISSA_BITS
+from ..array import Array, values_by_pattern
 from ..host import HostKernel
 from . import counting, placing, scanning
 from .batches import WORK, CompiledBatches
@@ -41,6 +42,14 @@ class NumbaKernel(HostKernel):
             part, more = _count_run(values[read : read + _LONGEST_RUN], measured.histogram.shift)
             measured, read = Measurement.merge([measured, part]), read + more
         return measured
+
+    def widen(self, array: Array) -> NDArray[Any]:
+        data, table = array.data, array.pattern_values
+        if not (data.flags.c_contiguous and data.flags.aligned and data.dtype.isnative):
+            return array.widen()
+        patterns, values = data.reshape(-1).view(f"u{data.itemsize}"), np.empty(data.size, np.float32)
+        _widening_loop(patterns.dtype)(patterns, values_by_pattern(data.dtype) if table is None else table, values)
+        return values.reshape(data.shape)
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         counts = np.zeros(256**patterns.itemsize, np.int64)
@@ -94,6 +103,11 @@ def _counting_loops(dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
         compiled(counting.count_run, values, window, whole, table, words, WORK),
         compiled(counting.pack_table, table, window, whole, whole, whole, whole, whole, WORK, data),
     )
+
+
+@functools.cache
+def _widening_loop(dtype: np.dtype[Any]) -> Any:
+    return compiled(scanning.widen, vector(dtype), vector("f4"), vector("f4", True))
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 
 from .compiler import part_of_a_loop
 from .strays import BLOCK, MOST_STRAYS, add_strays, count_one_by_one
-from .sweep import LANES, MISSED_SLOTS, QUEUE, SLOTS, WIDTH, sweep
+from .sweep import LANES, SLOTS, WIDTH, sweep
 
 NO_WINDOW = (0, 0, 0, 0, 0)
 
@@ -34,12 +34,7 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
             elif table is None or not window[2]:
                 swept = sweep(block, pivot, None, None, window)
             else:
-                queue = table[SLOTS:]
-                for waiting in range(QUEUE):
-                    queue[waiting] = MISSED_SLOTS + waiting
-                swept = sweep(block, pivot, table, queue, window)
-                for waiting in range(QUEUE):
-                    table[queue[waiting]] += 1
+                swept = sweep(block, pivot, table, table[SLOTS:], window)
         low, high, total, square, block_zeros, hits, first, last = swept
         if table is not None and size < LANES:
             block_zeros, hits, first, last = count_one_by_one(block, table, window)
@@ -98,6 +93,11 @@ def _sweep_one_by_one(block: Any) -> Any:
         elif value < 0:
             negative += 1
     return size, pivot, low, high, total, square, zeros, positive, negative
+
+
+def widen(patterns: Any, values_by_pattern: Any, values: Any) -> None:
+    for index in range(len(patterns)):
+        values[index] = values_by_pattern[patterns[index]]
 
 
 def count_patterns(patterns: Any, tables: Any) -> None:

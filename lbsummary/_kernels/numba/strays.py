@@ -65,6 +65,12 @@ def count_one_by_one(block: Any, table: Any, window: Any) -> Any:
 
 
 @part_of_a_loop
+def keeps_bits(values: Any, window: Any, key_shift: int) -> bool:
+    """Where each float32 is a stray and a bin of its own, its bits stand for its key, as they hash faster."""
+    return bool(values.itemsize == 4 and not key_shift and not window[2])
+
+
+@part_of_a_loop
 def add_strays(block: Any, window: Any, key_shift: int, strays: Any, in_use: int) -> int:
     """Count the finite values, other than zeros, that miss the window. Returns how many pairs are then in use."""
     totals, used = strays[1:], strays[_USED:]
@@ -73,14 +79,21 @@ def add_strays(block: Any, window: Any, key_shift: int, strays: Any, in_use: int
         batch = block[start : start + _BATCH]
         # Hashed first, in a loop that vectorises: a load may have to wait until all earlier stores know their address.
         found = 0
-        for index in range(len(batch)):
-            key = key_of(batch[index]) >> key_shift
-            is_stray = (place_of(magnitude_at(batch, index), window) == WIDTH) & is_ordinary(batch[index])
-            keys[index] = key if is_stray else _NO_BIN
-            places[index] = 2 * (
-                np.int64(hashed(key, _PAIR_BITS)) if is_stray else _PAIRS + (index & (_IDLE_PAIRS - 1))
-            )
-            found |= is_stray
+        if keeps_bits(block, window, key_shift):
+            for index in range(len(batch)):
+                bits, is_stray = np.float32(batch[index]).view(np.uint32), is_ordinary(batch[index])
+                pair = np.uint32(np.uint32(bits ^ (bits >> 15)) * np.uint32(0x2C1B3C6D)) >> (32 - _PAIR_BITS)
+                keys[index] = np.int64(bits) if is_stray else _NO_BIN
+                places[index] = 2 * (np.int64(pair) if is_stray else _PAIRS + (index & (_IDLE_PAIRS - 1)))
+            found = 1
+        else:
+            for index in range(len(batch)):
+                key = key_of(batch[index]) >> key_shift
+                is_stray = (place_of(magnitude_at(batch, index), window) == WIDTH) & is_ordinary(batch[index])
+                keys[index] = key if is_stray else _NO_BIN
+                pair = hashed(key, _PAIR_BITS)
+                places[index] = 2 * (np.int64(pair) if is_stray else _PAIRS + (index & (_IDLE_PAIRS - 1)))
+                found |= is_stray
         for index in range(len(batch) if found else 0):
             key, at = keys[index], np.uint64(places[index])
             while strays[at] != key:
@@ -93,9 +106,11 @@ def add_strays(block: Any, window: Any, key_shift: int, strays: Any, in_use: int
 
 
 @part_of_a_loop
-def take_strays(strays: Any, bins: Any, counts: Any) -> None:
+def take_strays(strays: Any, bins: Any, counts: Any, are_bits: bool) -> None:
     """Move the pairs in use, as many as `bins` is long, out of the table."""
     for index in range(len(bins)):
         at = strays[_USED + index]
         bins[index], counts[index] = strays[at], strays[at + 1]
+        if are_bits:
+            bins[index] = key_of(np.uint32(strays[at]).view(np.float32))
         strays[at], strays[at + 1] = _NO_BIN, 0

@@ -5,14 +5,16 @@ import numpy as np
 from .bins import LONGEST_PACKED, ROOM
 from .placing import MARK_BITS, SAMPLE
 from .strays import new_strays
-from .sweep import QUEUE, SLOTS
+from .sweep import LANES, QUEUE, SLOTS
 
 
 class Workspace:
     """About 2 MiB, of which a call touches only a part."""
 
     def __init__(self) -> None:
-        self.table, self.strays = np.zeros(SLOTS + QUEUE, np.uint32), new_strays()
+        table = np.zeros(SLOTS + QUEUE + LANES, np.uint32)
+        self.table = table[-table[SLOTS:].ctypes.data % 64 // 4 :]  # The queue, at its end, starts a cache line.
+        self.strays = new_strays()
         self.work, self.packed = np.empty((6, ROOM + 72), np.int64), np.empty(LONGEST_PACKED, np.uint8)
         self.keys, self.marks = self.work[0], np.zeros(2**MARK_BITS, np.uint8)
         self.samples = {np.dtype(dtype): np.empty(SAMPLE, dtype) for dtype in (np.float32, np.float64)}
