@@ -89,6 +89,33 @@ def test_pooled_moments_are_those_merged_in_pairs(groups):
     assert pooled.spread == pytest.approx(merged.spread, rel=1e-9)
 
 
+def test_a_narrow_window_leaves_nothing_behind_for_a_wider_one():
+    for levels in ([0, 1, -2, 4, np.inf, -np.inf, np.nan], [1, 1 + 2**-7, -(2.0**120), 2.0**-125]):
+        values = np.resize(levels, 50000).astype("f4")
+        assert measured(values, NumbaKernel).histogram.packed() == measured(values).histogram.packed()
+
+
+OTHER_VECTORS = """
+import sys, numpy
+sys.modules["torch"] = None
+from lbsummary._kernels.numba import NumbaKernel, sweep
+from lbsummary._kernels.numpy import NumpyKernel
+
+sweep._VECTOR_BITS = {256: 512, 512: 256}[sweep._VECTOR_BITS]
+bell = numpy.random.default_rng(0).standard_normal(50001, "f4")
+for values in (bell, numpy.maximum(bell, 0), numpy.minimum(bell, 0.3), numpy.round(bell * 9), bell**9):
+    ours, plain = (kernel().measure_floats(values, 2) for kernel in (NumbaKernel, NumpyKernel))
+    assert ours.histogram.packed() == plain.histogram.packed() and ours.moments[4:] == plain.moments[4:]
+    assert numpy.isclose(ours.moments.spread, plain.moments.spread, 1e-12, 0)
+print("same")
+"""
+
+
+def test_the_vector_width_of_other_processors(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert run(tmp_path, "-c", OTHER_VECTORS).out.split() == ["same"]
+
+
 def test_threads_share_no_tables():
     vectors = [drawn(name, 50000, "f4") for name in ("bell", "relu", "levels", "narrow")]
     with ThreadPoolExecutor(4) as pool:

@@ -132,7 +132,7 @@ def test_nonfinite_values_are_left_out(summary, written):
     summary.reduce_histogram("empty", [], 0)
     with pytest.warns(SummaryWarning) as caught:
         log = written()
-    assert [str(warning.message)[:28] for warning in caught] == [
+    assert [line[:28] for warning in caught for line in str(warning.message).splitlines()] == [
         "'none' holds 2 NaN and 0 Inf",
         "'some' holds 0 NaN and 1 Inf",
     ]

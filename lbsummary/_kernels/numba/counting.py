@@ -38,6 +38,8 @@ def count_run(values: Any, window: Any, key_shift: int, table: Any, strays: Any,
     moments, read, stray_bins, used = scan(values, 1.0, table, strays, window, key_shift)
     for waiting in range(QUEUE):
         table[queue[waiting]] += 1
+    for missed in range(window[2], window[2] + SPREAD):  # The next window may be wider.
+        table[missed] = table[NEGATIVE + missed] = 0
     take_strays(strays, work[2][:stray_bins], work[3], keeps_bits(values, window, key_shift))
     return moments, read, stray_bins, used
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .compiler import part_of_a_loop
-from .strays import BLOCK, MOST_STRAYS, add_strays, count_one_by_one
+from .strays import BLOCK, MOST_STRAYS, add_strays, count_one_by_one, place_of, places_in
 from .sweep import LANES, SLOTS, WIDTH, sweep
 
 NO_WINDOW = (0, 0, 0, 0, 0)
@@ -27,7 +27,7 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
         block = values[done : done + (left if left < LANES else min(left - left % LANES, BLOCK))]
         done += len(block)
         size, pivot = len(block), np.float64(block[0])
-        swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, WIDTH, 0)
+        swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, 0)
         if size >= LANES:
             if with_sums is None:
                 swept = sweep(block, None, None, None, window)
@@ -35,17 +35,21 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
                 swept = sweep(block, pivot, None, None, window)
             else:
                 swept = sweep(block, pivot, table, table[SLOTS:], window)
-        low, high, total, square, block_zeros, hits, first, last = swept
-        if table is not None and size < LANES:
-            block_zeros, hits, first, last = count_one_by_one(block, table, window)
-        if table is not None and hits + block_zeros < size:
-            stray_bins = add_strays(block, window, key_shift, strays, stray_bins)
+        low, high, total, square, block_zeros, smallest, off_grid = swept
+        if table is not None and block_zeros < size:
+            if size < LANES:
+                count_one_by_one(block, table, window)
+            first, last = place_of(smallest, window), place_of(_magnitude(max(high, -low), block), window)
+            if off_grid or max(first, last) == WIDTH or not (math.isfinite(low) and math.isfinite(high)):
+                stray_bins = add_strays(block, window, key_shift, strays, stray_bins)
+                first, last = places_in(block, window)
+            lowest, highest = min(lowest, first), max(highest, last)
         if not (math.isfinite(low) and math.isfinite(high)):
             size, pivot, low, high, total, square, block_zeros, positive, negative = _sweep_one_by_one(block)
             nans += len(block) - size - positive - negative
             above += positive
             below += negative
-        least, greatest, lowest, highest = min(least, low), max(greatest, high), min(lowest, first), max(highest, last)
+        least, greatest = min(least, low), max(greatest, high)
         finite += size
         zeros += block_zeros
         if with_sums is not None and size:
@@ -70,6 +74,12 @@ def find_range(values: Any) -> Any:
 @part_of_a_loop
 def find_moments(values: Any) -> Any:
     return scan(values, 1.0, None, None, NO_WINDOW, 0)[0]
+
+
+@part_of_a_loop
+def _magnitude(value: float, block: Any) -> Any:
+    """The bits of a value that is not negative, in the block's type."""
+    return np.int64(np.float32(value).view(np.int32)) if block.itemsize == 4 else np.float64(value).view(np.int64)
 
 
 @part_of_a_loop

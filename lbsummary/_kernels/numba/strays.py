@@ -52,16 +52,22 @@ def place_of(magnitude: Any, window: Any) -> Any:
 
 
 @part_of_a_loop
-def count_one_by_one(block: Any, table: Any, window: Any) -> Any:
-    """For a block that is too short for a vector. Returns the last four of the numbers that `sweep` does."""
-    zeros, hits, lowest, highest = 0, 0, WIDTH, 0
+def count_one_by_one(block: Any, table: Any, window: Any) -> None:
+    """For a block that is too short for a vector."""
     for index in range(len(block)):
         place = place_of(magnitude_at(block, index), window)
-        zeros += block[index] == 0
         if place < WIDTH:
             table[place + (NEGATIVE if block[index] < 0 else 0)] += 1
-            hits, lowest, highest = hits + 1, min(lowest, place), max(highest, place)
-    return zeros, hits, lowest, highest
+
+
+@part_of_a_loop
+def places_in(block: Any, window: Any) -> Any:
+    """The lowest and the highest place among the values that lie in the window."""
+    lowest, highest = np.int32(WIDTH), np.int32(0)
+    for index in range(len(block) if window[2] else 0):
+        place = np.int32(place_of(magnitude_at(block, index), window))
+        lowest, highest = min(lowest, place), max(highest, np.int32(place & (WIDTH - 1)))
+    return np.int64(lowest), np.int64(highest)
 
 
 @part_of_a_loop
