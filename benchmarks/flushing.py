@@ -1,5 +1,6 @@
 """What each way of flushing costs the training loop. Run it on 2 ranks, under mpirun or torchrun."""
 
+import functools
 import itertools
 import os
 import statistics
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from lbsummary import Summary
 from timing import duration, print_table, seconds
 
-TENSORS, ROUNDS, LATE = 300, 15, 0.1
+TENSORS, ROUNDS, LATE, OPERATIONS = 300, 15, 0.1, 30_000
 steps = itertools.count()
 torch.set_num_threads(1)
 
@@ -36,19 +37,24 @@ SHARDS = np.random.default_rng(rank).standard_normal((TENSORS, 2**15), np.float3
 SMALL = torch.ones(16)
 
 
-def with_tensors_pending(summary: Summary, work: Callable[[], object]) -> float:
+def with_tensors_pending(summary: Summary, timed: Callable[[], float]) -> float:
     step = next(steps)
     for index, shard in enumerate(SHARDS):
         summary.reduce_stats(f"tensor/{index}", shard, step)
     barrier()
-    taken = seconds(work)
+    taken = timed()
     summary.flush()
     return taken
 
 
-def small_operations(count: int = 100_000) -> None:
-    for _ in range(count if rank == 0 else 0):
+def lost_by_a_loop(first: Callable[[], object]) -> float:
+    """The time for `first` and a loop after it, beyond as many typical turns. Drifting speed hardly moves it."""
+    marks = [time.perf_counter()]
+    first()
+    for _ in range(OPERATIONS if rank == 0 else 1):
         SMALL.add(1)
+        marks.append(time.perf_counter())
+    return marks[-1] - marks[0] - OPERATIONS * float(np.median(np.diff(marks)))
 
 
 def idle_share(**options: float) -> float:
@@ -64,31 +70,27 @@ def idle_share(**options: float) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
 
-        def late(wait: bool) -> None:
-            time.sleep(LATE) if rank else None
-            summary.flush(wait=wait)
+        def call(wait: bool, delay: float = 0) -> float:
+            time.sleep(delay) if rank else None
+            return seconds(lambda: summary.flush(wait=wait))
 
-        def loop_after(wait: bool) -> None:
-            summary.flush(wait=wait)
-            small_operations()
+        def medians(*timed: Callable[[], float]) -> list[str]:
+            rounds = [[with_tensors_pending(summary, one) for one in timed] for _ in range(ROUNDS)]
+            return [duration(statistics.median(times)) for times in zip(*rounds, strict=True)]
 
-        def loop_alone() -> float:
-            barrier()
-            return seconds(small_operations)
-
-        rows = []
-        for name, measure in {
-            "The call": lambda wait: with_tensors_pending(summary, lambda: summary.flush(wait=wait)),
-            "The call, with rank 1 late by 100 ms": lambda wait: with_tensors_pending(summary, lambda: late(wait)),
-            "Time lost by a loop of small torch operations": lambda wait: (
-                -loop_alone() / 2 + with_tensors_pending(summary, lambda: loop_after(wait)) - loop_alone() / 2
-            ),
-        }.items():
-            rounds = [(measure(True), measure(False)) for _ in range(ROUNDS)]
-            rows.append([name, *(duration(statistics.median(times)) for times in zip(*rounds, strict=True))])
+        flushes = [summary.flush, lambda: summary.flush(wait=False), lambda: None]
+        rows = [
+            ["The call", *medians(lambda: call(True), lambda: call(False)), ""],
+            ["The call, with rank 1 late by 100 ms", *medians(lambda: call(True, LATE), lambda: call(False, LATE)), ""],
+            [
+                "Time lost by a loop of small torch operations",
+                *medians(*(functools.partial(lost_by_a_loop, flush) for flush in flushes)),
+            ],
+        ]
     idle = [["Between flushes", f"{idle_share():.2%}"], ["`flush_secs=1`", f"{idle_share(flush_secs=1):.2%}"]]
     if rank == 0:
-        print_table(f"Rank 0, with {TENSORS} tensors pending.", ["Cost", "`flush()`", "`flush(wait=False)`"], rows)
+        header = ["Cost", "`flush()`", "`flush(wait=False)`", "No flush"]
+        print_table(f"Rank 0, with {TENSORS} tensors pending.", header, rows)
         print_table("Rank 0's use of a core while the program sleeps.", ["Idle", "Share"], idle)
 
 

@@ -2,8 +2,11 @@
 
 The simulation runs the real decoding, merging and encoding along the longest path of the real tree. Siblings would
 run at the same time, so one's message stands for them all. It leaves out the network, and each rank's measuring.
+
+Given the folder of another checkout, it holds the largest simulation against that checkout's own, and does no more.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +20,7 @@ from lbsummary import Summary
 from lbsummary._backends import measure
 from lbsummary._base.notices import Notices
 from lbsummary._exchange.tree import place_in_tree
+from lbsummary._kernels import note_histogram
 from lbsummary._records import Batch, Key, merge_batches, wire
 from lbsummary._records.tensors import Shards
 from lbsummary._stats import Need
@@ -56,6 +60,8 @@ def simulated() -> None:
         }
         for seed in range(9)
     ]
+    for _ in range(TENSORS):  # As the recording calls do, after which a flush's loops are compiled.
+        note_histogram()
     rows = []
     for size in (16, 64, 256, 1024, 4096, 16384):
         merged, received, path, depth = simulate(range(size), batches)
@@ -65,6 +71,24 @@ def simulated() -> None:
             writer.close()
         rows.append([f"{size:,}", depth, f"{received / 1e6:.1f} MB", duration(path + writing)])
     print_table("SIMULATED flush of 300 tensors.", ["Ranks", "Levels", "Bytes into rank 0", "Critical path"], rows)
+
+
+def against(other: Path) -> None:
+    """Each checkout runs its own copy of this file, as the simulation uses private names."""
+
+    def largest(checkout: Path) -> tuple[str, float]:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(checkout / "benchmarks")])}
+        command = [sys.executable, "-c", "import scale; scale.simulated()"]
+        table = subprocess.check_output(command, cwd=checkout, env=environment, text=True, timeout=600)
+        *_, received, path = table.strip("| \n").split(" | ")
+        number, unit = path.split()
+        return received, float(number) * {"s": 1, "ms": 1e-3}[unit]
+
+    results = {"This one": largest(Path(__file__).resolve().parents[1]), other.name: largest(other)}
+    base = results[other.name][1]
+    rows = [[name, received, duration(path), f"{path / base:.2f}"] for name, (received, path) in results.items()]
+    header = ["Checkout", "Bytes into rank 0", "Critical path", "Ratio"]
+    print_table("SIMULATED flush of 300 tensors on 16,384 ranks.", header, rows)
 
 
 def one_real_rank() -> None:
@@ -94,6 +118,8 @@ def real() -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["rank"]:
         one_real_rank()
+    elif sys.argv[1:]:
+        against(Path(sys.argv[1]).resolve())
     else:
         simulated()
         real()

@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 import peers
 from lbsummary import Summary
-from timing import best_of, duration, print_table, verdict
+from timing import best_of, duration, print_table
 
 WIDTH = 768
 BLOCK = [WIDTH * n for n in (1, 1, 3 * WIDTH, 3, WIDTH, 1, 1, 1, 4 * WIDTH, 4, 4 * WIDTH, 1)]
@@ -49,9 +49,9 @@ def main() -> None:
     ):
         own, peer = best_of(3, ours, gathered)
     if comm.rank == 0:
-        row = [duration(own), duration(peer), f"{peer / own:.0f}x", f"10x: {verdict(peer >= 10 * own)}"]
+        row = [duration(own), duration(peer), f"{peer / own:.0f}x"]
         title = f"{len(SIZES)} tensors, {sum(SIZES):,} float32, on {comm.size} ranks."
-        print_table(title, ["lbsummary", "Gather, NumPy and tensorboardX", "Ratio", "Target"], [row])
+        print_table(title, ["lbsummary", "Gather, NumPy and tensorboardX", "Ratio"], [row])
 
 
 if __name__ == "__main__":

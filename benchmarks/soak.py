@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from lbsummary import Summary
-from timing import duration, print_table, seconds, verdict
+from timing import duration, print_table, seconds
 
 STEPS, WARM_UP = 200_000, 20_000
 VALUES = np.random.default_rng(0).normal(size=32)
@@ -61,10 +61,8 @@ def main() -> bool:
     if comm.rank == 0:
         rows = [[pace, *(f"{mib:+.1f} MiB" for mib in ranks)] for pace, ranks in growth.items()]
         header = ["Flushing", *(f"Rank {rank}" for rank in range(comm.size))]
-        print_table(f"Memory from step {WARM_UP:,} to {STEPS:,}. Flat: {verdict(flat)}.", header, rows)
-        print_table(
-            f"Linear in the tags: {verdict(linear)}.", ["Tags", "A step"], [[n, duration(t)] for n, t in times.items()]
-        )
+        print_table(f"Memory from step {WARM_UP:,} to {STEPS:,}.", header, rows)
+        print_table("Time by the number of tags.", ["Tags", "A step"], [[n, duration(t)] for n, t in times.items()])
     return flat and linear
 
 

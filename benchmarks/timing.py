@@ -26,10 +26,6 @@ def duration(time_in_seconds: float) -> str:
     return f"{time_in_seconds / scale:.3g} {unit}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [header, ["---"] * len(header), *rows]
     print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)

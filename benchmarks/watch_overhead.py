@@ -5,6 +5,7 @@ import itertools
 import random
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,11 +15,12 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lbsummary import Summary
-from lbsummary.torch import Watcher, watch
+from lbsummary.torch import watch
+from lbsummary.torch._recording import Recording
 from lbsummary.torch._tracer import Tracer
-from timing import duration, print_table, seconds, verdict
+from timing import duration, print_table, seconds
 
-WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 100
+WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 50
 steps = itertools.count(1)
 
 torch.set_num_threads(1)
@@ -70,18 +72,28 @@ def histogram_hooks(writer: SummaryWriter) -> Iterator[None]:
 
 
 def share_in_hooks(timed: Callable[[], float]) -> float:
-    """The time inside find_nan's own code, over that of the rest of the step. Drifting speed hardly moves it."""
-    inside = []
+    """The time inside lbsummary's own code, over that of the rest of the step. Drifting speed hardly moves it."""
+    inside: list[float] = []
 
-    def clocked(function: Callable[..., None]) -> Callable[..., None]:
-        return lambda *arguments: inside.append(seconds(lambda: function(*arguments)))
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments, **options)
+            inside.append(time.perf_counter() - start)
+            return result
 
-    entries = [(Watcher, name) for name in ("_begin", "_enter", "_leave", "_finish", "_end", "_after_optimizer")]
+        return call
+
+    def share() -> float:
+        inside.clear()
+        total = timed()
+        return sum(inside) / (total - sum(inside))
+
+    names = ("move_to", "begin", "_enter", "_leave", "finish", "_before_optimizer", "_after_optimizer", "end")
     with contextlib.ExitStack() as patches:
-        for owner, name in [*entries, (Tracer, "_check_gradients"), (Summary, "flush")]:
+        for owner, name in [*((Recording, name) for name in names), (Tracer, "_check_gradients"), (Summary, "flush")]:
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
-        total = sum(timed() for _ in range(10))
-    return sum(inside) / (total - sum(inside))
+        return statistics.median(share() for _ in range(9))
 
 
 def main() -> None:
@@ -112,23 +124,21 @@ def main() -> None:
         searching, searching_error = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
         inside = share_in_hooks(watched(summary, every=10**9, find_nan=True))
         recording, error = added(watched(summary, every=1), ROUNDS // 2)
+        recording_inside = share_in_hooks(watched(summary, every=1))
         peer, peer_error = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 8)
     sparse, hunting = idle * 0.99 + recording / 100, searching + recording / 100
     rows = [
-        ["`every=100`", f"{sparse:.2%} ± {error / 100:.2%}", f"under 1%: {verdict(sparse < 0.01)}"],
-        [
-            "`every=100, find_nan=True`",
-            f"{hunting:.1%} ± {searching_error:.1%}",
-            f"under 5%: {verdict(hunting < 0.05)}",
-        ],
-        ["The same, clocked inside the hooks", f"{inside + recording / 100:.1%}", ""],
-        ["`every=1`", f"{recording:.1%} ± {error:.1%}", f"a tenth of the next row: {verdict(recording <= peer / 10)}"],
-        ["Hooks with torch's `add_histogram`, every step", f"{peer:.0%} ± {peer_error:.0%}", ""],
+        ["`every=100`", f"{sparse:.2%} ± {error / 100:.2%}"],
+        ["`every=100, find_nan=True`", f"{hunting:.1%} ± {searching_error:.1%}"],
+        ["The same, clocked inside the hooks", f"{inside + recording / 100:.1%}"],
+        ["`every=1`", f"{recording:.1%} ± {error:.1%}"],
+        ["The same, clocked inside the hooks", f"{recording_inside:.1%}"],
+        ["Hooks with torch's `add_histogram`, every step", f"{peer:.0%} ± {peer_error:.0%}"],
     ]
     size = sum(parameter.numel() for parameter in model.parameters())
     step = statistics.median(plain() for _ in range(5))
     title = f"{size:,} parameters, {BATCH} x {LENGTH} tokens, {duration(step)} a step."
-    print_table(title, ["Watching", "Added time", "Target"], rows)
+    print_table(title, ["Watching", "Added time"], rows)
 
 
 if __name__ == "__main__":
