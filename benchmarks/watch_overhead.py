@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lbsummary import Summary
+from lbsummary._backends.torch import TensorShard
 from lbsummary.torch import watch
 from lbsummary.torch._recording import Recording
 from lbsummary.torch._tracer import Tracer
@@ -33,21 +34,24 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def train(around: contextlib.AbstractContextManager[Any]) -> None:
-    tokens = torch.randint(WORDS, (BATCH, LENGTH + 1))
+def train(around: contextlib.AbstractContextManager[Any], batch: int = BATCH, length: int = LENGTH) -> None:
+    tokens = torch.randint(WORDS, (batch, length + 1))
     with around:
         nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
-def watched(summary: Summary, **options: Any) -> Callable[[], float]:
-    def step(watcher: Any) -> None:
-        train(watcher.step(next(steps)))
+def watched(summary: Summary, **options: Any) -> Callable[..., float]:
+    def step(watcher: Any, *shape: int) -> None:
+        train(watcher.step(next(steps)), *shape)
         summary.flush()
 
-    def timed() -> float:
+    def timed(on_start: Callable[[], None] = lambda: None) -> float:
+        """A new watcher each time, so that the plain steps have none. A tiny step takes its one-time work."""
         with watch(model, summary, **options) as watcher:
+            step(watcher, 1, 2)
+            on_start()
             return seconds(lambda: step(watcher))
 
     return timed
@@ -71,27 +75,27 @@ def histogram_hooks(writer: SummaryWriter) -> Iterator[None]:
     writer.flush()
 
 
-def share_in_hooks(timed: Callable[[], float]) -> float:
+def share_in_hooks(timed: Callable[..., float]) -> float:
     """The time inside lbsummary's own code, over that of the rest of the step. Drifting speed hardly moves it."""
     inside: list[float] = []
 
     def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            start = time.perf_counter()
+            earlier, start = len(inside), time.perf_counter()
             result = function(*arguments, **options)
-            inside.append(time.perf_counter() - start)
+            inside[earlier:] = [time.perf_counter() - start]  # In place of the clocked calls within this one.
             return result
 
         return call
 
     def share() -> float:
-        inside.clear()
-        total = timed()
+        total = timed(inside.clear)
         return sum(inside) / (total - sum(inside))
 
     names = ("move_to", "begin", "_enter", "_leave", "finish", "_before_optimizer", "_after_optimizer", "end")
+    others = [(Tracer, "_check_gradients"), (TensorShard, "measure"), (Summary, "flush")]
     with contextlib.ExitStack() as patches:
-        for owner, name in [*((Recording, name) for name in names), (Tracer, "_check_gradients"), (Summary, "flush")]:
+        for owner, name in [*((Recording, name) for name in names), *others]:
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         return statistics.median(share() for _ in range(9))
 
