@@ -164,7 +164,7 @@ class Job:
         self.now, self.rounds, self.disk_stalls_at = 0.0, 0, math.inf
         self.recorded = defaultdict(Counter)
         self.points = defaultdict(list)  # For each tag and step, how often each rank was counted, in each write.
-        self.written_at = {}
+        self.written_at, self.order = {}, []
         self.messages_to_root = 0
         self.notices = Notices(postponed=True)
         self._ripening = period and Ripening(period, timeout, size, self.notices)
@@ -202,6 +202,7 @@ class Job:
                 for key, total in (self._ripening.ripe(batch, write, self.now) if self._ripening else batch).items():
                     digits = {rank: total.fixed_point // _DIGIT**rank % _DIGIT for rank in range(self.size)}
                     self.points[key.tag, key.step].append(+Counter(digits))
+                    self.order.append((key.tag, key.step))
                     self.written_at[key.tag, key.step] = self.now
             self.ranks[0].machine.written({})
             self.ranks[0].turn()

@@ -79,6 +79,25 @@ def test_records_after_a_caught_interrupt_are_counted(job, root_flushes):
     assert counted(job, name, "final") == [(1, 3)] and facts(job, name, "warnings") == [[]] * 3
 
 
+def test_two_summaries_may_be_closed_in_any_order(job):
+    assert facts(job, "order", "error") == [None] * 3
+    assert counted(job, "order_a") == counted(job, "order_b") == [(0, 7)]
+
+
+def test_a_close_in_finally_does_not_hide_rank_0s_exception(job):
+    assert facts(job, "finally", "error") == ["KeyError", "RankError", "RankError"]
+    assert all("rank 0 left by an exception (KeyError" in message for message in facts(job, "finally", "message")[1:])
+    assert counted(job, "finally") == [(0, 7)]
+
+
+@pytest.mark.mpi
+def test_ranks_that_exit_without_closing_at_different_times(tmp_path):
+    assert "lbsummary" not in run(tmp_path, JOBS / "unclosed.py", launcher="mpirun", ranks=2, timeout=90).err
+    assert Log(tmp_path / "backlog").series("ranks") == [(0, 3), (1, 3)]
+    for name in ("first", "second"):
+        assert Log(tmp_path / name).series("ranks") == [(0, 1), (1, 1)]
+
+
 def test_a_stalled_device_is_bounded_and_named(job):
     assert facts(job, "device", "ranks") == [[1]] * 3
     assert all("rank 1 has waited for its device" in message for message in facts(job, "device", "message"))

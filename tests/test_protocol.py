@@ -7,6 +7,7 @@ import random
 import pytest
 
 from lbsummary._exchange import limits, tree
+from lbsummary._flushing import ripening
 from simulation import Failed, Interrupted, Job
 
 SIZES = [2, 3, 5, 9, 30, 200]
@@ -271,6 +272,102 @@ def test_by_the_clock_a_late_part_rewrites_its_point_and_those_after_it():
     with pytest.warns(UserWarning, match="whole point is written again") as caught:
         job.notices.show()
     assert len(caught) == 1
+
+
+def said(job):
+    with pytest.warns(UserWarning) as caught:
+        job.notices.show()
+    return [str(warning.message) for warning in caught]
+
+
+def test_by_the_clock_no_rank_passes_by_a_step_of_a_tag_with_steps_of_its_own():
+    """Rank 1 cannot know it yet: so far the tag was at its greatest step, as after an evaluation before training."""
+
+    def program(rank):
+        rank.record(0, "own")
+        rank.record(500, "other")
+        yield 5 + 10 * rank.rank
+        rank.record(1, "own")
+        yield 20 - rank.job.now
+        yield from rank.close()
+
+    Job(2, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
+
+
+def test_by_the_clock_a_late_point_does_not_hide_those_after_it():
+    def program(rank):
+        yield 10 * rank.rank
+        for step in [3] if rank.rank else [1, 5, 7]:
+            rank.record(step)
+        yield 20 - rank.job.now
+        yield from rank.close()
+
+    job = Job(2, program, period=1.0).run()
+    assert [step for _, step in job.order] == [1, 5, 7, 3, 5, 7] and len(said(job)) == 1
+
+
+def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_another_warning(monkeypatch):
+    monkeypatch.setattr(ripening, "_MOST_REMEMBERED", 2000)
+
+    def program(rank):
+        yield 5 * rank.rank
+        for step in [range(10), [9], [0]][rank.rank]:
+            rank.record(step)
+        yield 20 - rank.job.now
+        yield from rank.close()
+
+    again, too_old = said(Job(3, program, period=1.0).run())
+    assert "written again" in again and "partial" in too_old
+
+
+def test_by_the_clock_whole_points_make_room_before_any_is_cut_short(monkeypatch):
+    monkeypatch.setattr(ripening, "_MOST_HELD", 8000)
+
+    def program(rank):
+        for step in range(21 - rank.rank):
+            for tag in "abc":
+                rank.record(step, tag)
+        yield 15
+        for tag in "abc" * rank.rank:
+            rank.record(20, tag)
+        yield from rank.close()
+
+    job = Job(2, program, period=10.0).run()
+    job.assert_each_point_is_written_once_and_whole()
+    assert job.written_at["a", 0] < 11, "new tags are not held for a period when there is no room"
+
+
+# The large ones once lost a point or split it in two.
+@pytest.mark.parametrize("seeds", [range(200), [1534, 2546, 3162, 3482]], ids=["fresh", "known"])
+def test_any_mix_of_failures_paces_and_closes_ends_in_whole_points(monkeypatch, seeds):
+    monkeypatch.setattr(tree, "FAN_IN", 2)
+
+    def program(rank):
+        steps, share = draw.choice([10, 10, draw.randrange(10)]), draw.choice([0, 0.5, 1])
+        think = draw.choice([0, 0.02, 0.02, 1, 4])
+        for step in range(steps):
+            yield draw.random() * think * draw.choice([1, 1, 1, 0])
+            rank.record(step)
+            if failures.get(rank.rank) == step:
+                yield from rank.abandon()
+                return
+            if not period:
+                with contextlib.suppress(Failed):
+                    yield from rank.flush(draw.random() < share)
+        if draw.random() < 0.5:
+            rank.record(steps)
+        yield draw.choice([0, 0, 1, 5])
+        with contextlib.suppress(Failed):
+            yield from rank.close(patient=draw.random() < 0.6)
+
+    for seed in seeds:
+        draw = random.Random(seed)
+        size, period = draw.choice([2, 3, 4, 6, 9]), draw.choice([None, None, 0.3, 2.0])
+        failing = draw.sample(range(1, size), min(size - 1, draw.choice([0, 0, 1, 1, 2, 3])))
+        failures = {rank: draw.randrange(10) for rank in failing}
+        job = Job(size, program, seed, period=period, timeout=60, delay=draw.choice([0.001, 0.01, 0.05])).run()
+        assert job.blamed() <= set(failures), seed
+        assert {point: writes[-1] for point, writes in job.points.items()} == job.recorded, seed
 
 
 def test_by_the_clock_a_failure_is_written_at_once_while_the_others_are_busy():

@@ -23,6 +23,7 @@ class Write(NamedTuple):
     complete: bool  # Every rank that is still in the job was heard.
     urgent: bool  # A rank has failed, so the job may be killed at any moment.
     last: bool
+    deserted: bool = False  # It is the last, and every other rank has left too: no part of any point can follow.
 
 
 class Settled(NamedTuple):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from .._records import Batch, merge_batches
 
 _MOST_UNMERGED = 32
+_LATEST_PART = 3  # In flushes: a late rank may bring its flush, then its parting records, and those may be held.
 
 
 class Parts(dict[int, Batch]):
@@ -31,6 +32,7 @@ class Ledger:
         self._partings: defaultdict[int, Parts] = defaultdict(Parts)
         self._held: Batch = {}
         self._incomplete: Batch = {}  # Written without the ranks that were late.
+        self._flushes_to_keep = 0
 
     @property
     def ahead(self) -> int:
@@ -61,7 +63,8 @@ class Ledger:
         """A point that was written without a late rank is written again, whole, when that rank's part comes."""
         if self._incomplete:
             batch = merge_batches([{key: part for key, part in self._incomplete.items() if key in batch}, batch])
-        if ranks_are_late or (self._incomplete and self.ahead):
+        self._flushes_to_keep = _LATEST_PART if ranks_are_late else self._flushes_to_keep - (not self.ahead)
+        if self._flushes_to_keep > 0:
             self._incomplete |= batch
         else:
             self._incomplete = {}

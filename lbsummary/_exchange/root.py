@@ -157,8 +157,8 @@ class Root(Machine):
             self._file(sender, farewell)
         if self.automatic and self._parted:
             self._give_up_on_silence(batches)
-        alone = self._parted and not self._flushes and len(tally.leaving) == len(self._ranks) - 1
-        self._is_last = failing or alone
+        alone = len(tally.leaving) == len(self._ranks) - 1
+        self._is_last = failing or (alone and self._parted and not self._flushes)
         if self._is_last:
             batches += [ledger.take(hold=True) for _ in range(ledger.ahead)]
             batches += [ledger.take(hold=False)] if ledger.ahead else []
@@ -166,7 +166,7 @@ class Root(Machine):
             batches = [ledger.completed(batch, ranks_are_late=bool(late)) for batch in batches]
         if late and len(batches) > 1 and any(batches[1:]):
             self._effects.append(Warn("the last points of the log lack the ranks that were too far behind"))
-        self._effects.append(Write(batches, not late, bool(tally.blame), self._is_last))
+        self._effects.append(Write(batches, not late, bool(tally.blame), self._is_last, self._is_last and alone))
         self._replies, self._progress_at = None, self._now
         self._enter(State.WRITING)
 

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from .engine import Engine
 from .pending import Request
 
 _IDLE_NAP = 0.05  # Also how late a deadline may be noticed.
+_RESTING_NAP = 0.25
 _UNHURRIED_NAP = 0.01  # Each poll takes the GIL from the training loop, so it is rare unless somebody waits.
 _HURRIED_NAP = 0.001
 _SPIN = 0.0003
@@ -27,8 +28,8 @@ class Driver(Protocol):
     def make_room(self) -> None:
         """Have the pending entries merged, without communicating."""
 
-    def wait_for(self, request: Request) -> None:
-        """Return once the request is done, showing warnings meanwhile. A signal handler may raise out of it."""
+    def wait_for(self, request: Request, give_up: Callable[[], bool] = ...) -> None:
+        """Return once the request is done or given up, showing warnings meanwhile. A signal handler may raise in it."""
 
 
 def start_driver(engine: Engine, notices: Notices) -> Driver:
@@ -42,7 +43,7 @@ def start_driver(engine: Engine, notices: Notices) -> Driver:
 
 
 class BackgroundDriver:
-    """Turns the engine on a daemon thread, which sleeps without polling while there is nothing to flush."""
+    """Turns the engine on a daemon thread, which sleeps while there is nothing to flush."""
 
     no_background = ""
 
@@ -54,10 +55,10 @@ class BackgroundDriver:
     def make_room(self) -> None:
         self._engine.wake()
 
-    def wait_for(self, request: Request) -> None:
+    def wait_for(self, request: Request, give_up: Callable[[], bool] = lambda: False) -> None:
         self._awaited = request
         self._engine.wake()
-        while not (request.done or self._engine.ended):
+        while not (request.done or self._engine.ended or give_up()):
             request.bell.wait(_SHOW_EVERY)
             self._notices.show()
 
@@ -66,7 +67,8 @@ class BackgroundDriver:
         engine.turn()
         while not engine.ended:
             awaited = self._awaited
-            engine.sleep(None if engine.is_at_rest else _nap(engine, awaited is not None and not awaited.done))
+            hurried = awaited is not None and not awaited.done
+            engine.sleep(_rest(engine) if engine.is_at_rest else _nap(engine, hurried))
             engine.turn()
 
 
@@ -81,15 +83,25 @@ class BlockingDriver:
         with _handlers_held_back(), self._lock:
             self._engine.collect()
 
-    def wait_for(self, request: Request) -> None:
+    def wait_for(self, request: Request, give_up: Callable[[], bool] = lambda: False) -> None:
         while True:
             with _handlers_held_back(), self._lock:
                 self._engine.turn()
-                if request.done or self._engine.ended:
+                if request.done or self._engine.ended or give_up():
                     return
                 nap = _nap(self._engine, hurried=True)
             self._notices.show()
             self._engine.sleep(nap)
+
+
+def _rest(engine: Engine) -> float | None:
+    """MPI moves a large message only while both sides poll, and a rank that leaves may send one to rank 0 any time."""
+    transport = engine.transport
+    if transport.wakes:
+        return None
+    if transport.busy():
+        return _UNHURRIED_NAP
+    return None if transport.rank else _RESTING_NAP
 
 
 def _nap(engine: Engine, hurried: bool) -> float:

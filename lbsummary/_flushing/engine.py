@@ -41,6 +41,7 @@ class Engine:
         self._collector, self._progress = Collector(self.pending, notices, self.wake), ProgressKeeper()
         self._writing = Worker("writer", self.wake)
         self._written: deque[dict[int, Reply]] = deque()
+        self._unread: deque[tuple[int, bytes]] = deque()
         self._points_seen = 0
         self._unsettled: deque[tuple[Request, int]] = deque()  # With the bytes that each holds.
         self._endings: list[Request] = []
@@ -55,6 +56,11 @@ class Engine:
     def is_at_rest(self) -> bool:
         """Whether only a request can give it work."""
         return self.machine.state is State.IDLE and not self.machine.automatic
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Changes when records are written."""
+        return self.publisher.progress, self.pending.released
 
     def take_error(self) -> Exception | None:
         """What has gone wrong since the last call. Only one error can be raised, so the others become warnings."""
@@ -94,9 +100,12 @@ class Engine:
         self._collector.collect()
         self._hand_in()
         self._connected = self._connected or transport.connect()
-        if self._connected and (self._unsettled or self._endings or self._collector.sealed or not self.is_at_rest):
-            while (arrival := transport.receive()) is not None:
-                machine.receive(arrival[0], messages.unpack(arrival[1]))
+        while self._connected and (arrival := transport.receive()) is not None:
+            self._unread.append(arrival)
+        # A rank that is not flushing answers nothing, so that the others can tell that it is missing.
+        if self._unsettled or self._endings or self._collector.sealed or not self.is_at_rest:
+            for sender, data in drained(self._unread):
+                machine.receive(sender, messages.unpack(data))
                 self.active_at = time.monotonic()
         self._advance()
 
@@ -141,7 +150,7 @@ class Engine:
             if request.action is Action.ABANDON:
                 self.machine.abandon(batch, request.blame)
             else:  # A flush that its caller has stopped waiting for was interrupted, perhaps because it hung.
-                patient = not any(flush.awaited for flush, _ in self._unsettled)
+                patient = request.patient and not any(flush.awaited for flush, _ in self._unsettled)
                 self.machine.close(batch, patient=patient, timeout=request.timeout)
         elif not self._endings:
             if request.action is Action.TICK:

@@ -43,6 +43,7 @@ class Request:
     keys: Sequence[Key] = ()  # For COMMIT.
     blame: Blame = field(default_factory=dict)  # For ABANDON.
     timeout: float = math.inf  # For CLOSE: a shorter wait for other ranks than the usual one.
+    patient: bool = True  # For CLOSE: whether to stay until the earlier flushes are written.
     stall_limit: float = math.inf  # For both: the longest wait for this rank's own device or disk.
     reply: Reply = field(default_factory=dict)
     done: bool = False

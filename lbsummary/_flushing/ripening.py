@@ -5,6 +5,7 @@ each series that it logs. A point is written once all of those have gone on to a
 and nothing has been added for a period.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -40,7 +41,7 @@ class ProgressKeeper:
             self._in_step[series] = step == greatest[is_position]
         return Progress(
             {
-                series: (step, max(step, greatest[step >= LEAST_POSITION] - 1) if self._in_step[series] else step)
+                series: (step, max(step, greatest[step >= LEAST_POSITION] - 1), self._in_step[series])
                 for series, step in self._latest.items()
             }
         )
@@ -60,6 +61,8 @@ class _Series:
     first_seen: float
     held: dict[int, _Point] = field(default_factory=dict)
     written: dict[int, _Point] = field(default_factory=dict)
+    last_written: float = -math.inf  # Steps.
+    last_forgotten: float = -math.inf
 
 
 class Ripening:
@@ -69,21 +72,25 @@ class Ripening:
         self._period, self._timeout, self._notices = period, timeout, notices
         self._grace = period if ranks > 1 else 0.0  # For a rank that logs a new tag too, but has not begun to.
         self._series: dict[SeriesName, _Series] = {}
-        self._steps: dict[SeriesName, tuple[int, int]] = {}
+        self._steps: dict[SeriesName, tuple[int, int, bool]] = {}
         self._remembered: OrderedDict[tuple[SeriesName, int], int] = OrderedDict()
         self._held_bytes = self._remembered_bytes = 0
 
     def ripe(self, batch: Batch, write: Write, now: float) -> Batch:
         """A batch without progress comes from ranks that have closed, or from the flush() of a single process."""
         progress = batch.get(PROGRESS)
-        if write.complete:
-            self._steps = progress.steps if isinstance(progress, Progress) else {}
+        if write.complete:  # A rank that has left may have handed in its progress before its last records.
+            self._steps = progress.steps if isinstance(progress, Progress) and not write.deserted else {}
         self._hold(batch, now)
         hasty = write.urgent or write.last or (write.complete and progress is None)
         ripe: Batch = {key: record for key, record in batch.items() if key.call == AS_CALLED}
         for name, series in self._series.items():
             if series.held and (hasty or (write.complete and now - series.first_seen >= self._grace)):
                 self._pick(name, series, now, hasty, write.complete, ripe)
+        # Room is made first with points that only wait for time to pass, and then with those that lack a rank.
+        for crowded in (False, True) if write.complete else ():
+            for name, series in self._series.items() if self._held_bytes > _MOST_HELD else ():
+                self._pick(name, series, now, hasty, True, ripe, crowded)
         if write.last and (left := [name[1] for name, series in self._series.items() if series.held]):
             self._notices.warn(f"the last points of {_some(left)} are left out: not all ranks had given their parts")
         self._forget_oldest()
@@ -91,22 +98,33 @@ class Ripening:
 
     def _hold(self, batch: Batch, now: float) -> None:
         again: list[str] = []
+        too_old: list[str] = []
         for key, record in batch.items():
             if not key.tag:
                 continue
             series = self._series.get(key[:2]) or self._series.setdefault(key[:2], _Series(now))
-            if key.step in series.written:
-                self._reopen(key[:2], series, key.step)
-                if self._notices.is_new(("steps", key.tag)):  # The writer's own warning of a repeated step.
-                    again.append(key.tag)
+            if key.step <= series.last_written:
+                # "steps" is the topic of the writer's own warning of a repeated step, which these two replace.
+                first_time = self._notices.is_new(("steps", key.tag))
+                if key.step in series.written or key.step > series.last_forgotten:
+                    self._reopen(key[:2], series, key.step)
+                    again += [key.tag] * first_time
+                elif self._notices.is_new(("too old", key.tag)):
+                    too_old.append(key.tag)
             earlier = series.held.get(key.step)
             pieces = {key: record} if earlier is None else merge_batches([earlier.pieces, {key: record}])
             point = series.held[key.step] = _Point(pieces, now)
             self._held_bytes += point.size - (0 if earlier is None else earlier.size)
         if again:
             self._notices.warn(
-                f"a part of {_some(again)} came after its point was written, so the whole point is written again. "
-                "A larger flush_secs= gives slow ranks more time"
+                f"a part of {_some(again)} came after its point or a later one was written, so the whole point is "
+                "written again. A larger flush_secs= gives slow ranks more time. If your steps go back, note that "
+                "all calls with one tag and step are parts of one point"
+            )
+        if too_old:
+            self._notices.warn(
+                f"a part of {_some(too_old)} came when its point was too old to be added to, so its values may "
+                "be partial, and TensorBoard may hide later points. A larger flush_secs= gives slow ranks more time"
             )
 
     def _reopen(self, name: SeriesName, series: _Series, first_step: int) -> None:
@@ -115,15 +133,26 @@ class Ripening:
             point = series.held[step] = series.written.pop(step)
             self._held_bytes += point.size
             self._remembered_bytes -= self._remembered.pop((name, step))
+        series.last_written = max(series.last_forgotten, max(series.written, default=-math.inf))
 
-    def _pick(self, name: SeriesName, series: _Series, now: float, hasty: bool, known: bool, ripe: Batch) -> None:
+    def _pick(
+        self,
+        name: SeriesName,
+        series: _Series,
+        now: float,
+        hasty: bool,
+        known: bool,
+        ripe: Batch,
+        crowded: bool = False,
+    ) -> None:
         """Without `known`, some rank was not heard, so a series without earlier progress may lack its parts."""
         for step in sorted(series.held):
             point = series.held[step]
-            latest, settled = self._steps.get(name, (step, step if known else step - 1))
+            latest, passed, in_step = self._steps.get(name, (step, step if known else step - 1, True))
+            settled = passed if in_step else latest
             quiet = now - point.added_at
             if step >= latest and not (step <= settled and (hasty or quiet >= self._period)):
-                if step <= settled or (quiet <= self._timeout and self._held_bytes <= _MOST_HELD):
+                if step <= settled or not (quiet > self._timeout or (crowded and self._held_bytes > _MOST_HELD)):
                     return
                 self._notices.warn_once(
                     "unripe",
@@ -131,6 +160,7 @@ class Ripening:
                 )
             ripe |= point.pieces
             series.written[step] = series.held.pop(step)
+            series.last_written = max(series.last_written, step)
             self._remembered[name, step] = point.size
             self._held_bytes -= point.size
             self._remembered_bytes += point.size
@@ -138,7 +168,9 @@ class Ripening:
     def _forget_oldest(self) -> None:
         while self._remembered_bytes > _MOST_REMEMBERED:
             (name, step), size = self._remembered.popitem(last=False)
-            del self._series[name].written[step]
+            series = self._series[name]
+            del series.written[step]
+            series.last_forgotten = max(series.last_forgotten, step)
             self._remembered_bytes -= size
 
 

@@ -33,10 +33,11 @@ class Names(Plain):
 class Progress(Plain):
     """For each series, how far the slowest of the ranks that log it has come.
 
-    That is two steps: the latest that it has logged, and the latest for which it owes nothing.
+    That is two steps, the latest that it has logged and the latest that it has logged or passed by, and whether the
+    series counts in the busiest series' steps on all ranks. If it does not, no rank can have passed a step by.
     """
 
-    steps: dict[SeriesName, tuple[int, int]]
+    steps: dict[SeriesName, tuple[int, int, bool]]
     wall_time: float = 0.0
 
     @classmethod
@@ -46,7 +47,7 @@ class Progress(Plain):
             for series, theirs in part.steps.items():
                 mine = steps.setdefault(series, theirs)
                 if mine != theirs:
-                    steps[series] = min(mine[0], theirs[0]), min(mine[1], theirs[1])
+                    steps[series] = min(mine[0], theirs[0]), min(mine[1], theirs[1]), mine[2] and theirs[2]
         return cls(steps)
 
     def footprint(self) -> int:

@@ -52,9 +52,10 @@ def _install_mpi_handler() -> None:
 
 def _close_all(only_mpi: bool = False) -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for session in list(_open):
-        if only_mpi and not session.uses_mpi:
-            continue
+    sessions = [session for session in _open if session.uses_mpi or not only_mpi]
+    for session in sessions:  # Rank 0 stays in each until the others leave it, and they may be flushing the next.
+        session.begin_exit(uncaught)
+    for session in sessions:
         del _open[session]
         try:
             if uncaught is None:

@@ -1,13 +1,15 @@
 """The collective life of a Summary: open, flush, close."""
 
 import re
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .._base import dynamo
 from .._base.errors import NonFiniteError, RankError, SummaryError
 from .._base.notices import Notices
-from .._exchange import limits
+from .._exchange import State, limits
 from .._flushing import Action, Engine, Request, start_driver
 from .._records.bookkeeping import ASKED, MODES, Names
 from .._transport import Transport
@@ -20,6 +22,7 @@ _WRITING, _NO_WRITER, _FAILED = "writing", "no writer", "failed"
 _BY_CLOCK, _BY_CALL = "by the clock", "by flush()"
 _LONGEST_WAIT_AT_EXIT = 15.0
 _LONGEST_STALL_AT_EXIT = 60.0
+_LONGEST_SILENCE_IN_A_HANDLER = 60.0
 _URL_IN_A_PATH = re.compile(r"(s3a?|gc?s|hdfs|https?|az|abfss?|memory):/(?!/)")
 
 
@@ -127,12 +130,13 @@ class Session:
             raise error.with_traceback(None)
 
     def close(self, at_exit: bool = False) -> None:
-        request = Request(Action.CLOSE)
-        if at_exit:
-            request.timeout, request.stall_limit = _LONGEST_WAIT_AT_EXIT, _LONGEST_STALL_AT_EXIT
+        handled = sys.exc_info()[1]
         with self.notices.delivered():
             try:
-                self._leave(request)
+                if isinstance(handled, Exception) and self._transport.size > 1 and not at_exit:
+                    self._close_while_handling(handled)
+                else:
+                    self._leave(self._closing(at_exit))
             except BaseException as error:
                 if not is_orderly(error):  # After sys.exit(0), the close goes on, and is awaited again at exit.
                     self.abandon(error)
@@ -141,22 +145,51 @@ class Session:
 
     def abandon(self, error: BaseException) -> None:
         """Hand on what is pending, within seconds, and raise nothing that would mask `error`."""
-        passed_on = isinstance(error, RankError) and self._engine.has_blamed(error)
-        passed_on |= isinstance(error, NonFiniteError)  # The other ranks have the same verdict.
-        blame = {} if passed_on else {self._transport.rank: f"left by an exception ({_describe(error)})"}
         with self.notices.delivered(may_raise=False):
-            self._leave(Request(Action.ABANDON, blame=blame, stall_limit=limits.PATIENCE))
+            self._leave(self._abandoning(error))
             while (other := self._engine.take_error()) is not None:
                 if not isinstance(other, RankError):
                     self.notices.warn(f"the log may be incomplete: {other}")
             for words in filter(None, (sentinel.last_words() for sentinel in self.sentinels)):
                 self.notices.warn(words)
 
-    def _leave(self, request: Request) -> None:
+    def begin_exit(self, error: BaseException | None) -> None:
+        """Begin what `close` at exit or `abandon` will wait for."""
+        self._leave(self._closing(at_exit=True) if error is None else self._abandoning(error), give_up=lambda: True)
+
+    def _closing(self, at_exit: bool) -> Request:
+        if not at_exit:
+            return Request(Action.CLOSE)
+        # A rank that stayed for its earlier flushes would blame a slower one after this short timeout.
+        return Request(Action.CLOSE, timeout=_LONGEST_WAIT_AT_EXIT, patient=False, stall_limit=_LONGEST_STALL_AT_EXIT)
+
+    def _abandoning(self, error: BaseException) -> Request:
+        passed_on = isinstance(error, RankError) and self._engine.has_blamed(error)
+        passed_on |= isinstance(error, NonFiniteError)  # The other ranks have the same verdict.
+        blame = {} if passed_on else {self._transport.rank: f"left by an exception ({_describe(error)})"}
+        return Request(Action.ABANDON, blame=blame, stall_limit=limits.PATIENCE)
+
+    def _close_while_handling(self, error: Exception) -> None:
+        """As in `finally: close()`. The other ranks may close too, or may wait for this one in a collective."""
+        engine = self._engine
+        progress, since = engine.progress, time.monotonic()
+
+        def is_silent() -> bool:
+            nonlocal progress, since
+            if engine.progress != progress:
+                progress, since = engine.progress, time.monotonic()
+            is_own_wait = engine.machine.state in (State.FETCHING, State.WRITING)
+            return time.monotonic() > since + _LONGEST_SILENCE_IN_A_HANDLER and not is_own_wait
+
+        self._leave(Request(Action.CLOSE), is_silent)
+        if not engine.ended:
+            self.abandon(error)
+
+    def _leave(self, request: Request, give_up: Callable[[], bool] = lambda: False) -> None:
         self.pending.closed = True
         if not self._engine.ended:
             self.pending.request(request)
-            self._driver.wait_for(request)
+            self._driver.wait_for(request, give_up)
 
     def _await(self, request: Request) -> Request:
         request.awaited = True

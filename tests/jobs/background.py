@@ -12,6 +12,7 @@ from job import barrier, rank, scenario
 from lbsummary import Summary
 from lbsummary._exchange import limits
 from lbsummary._kernels import Later
+from lbsummary._session import session
 from lbsummary._summary import recorder_of
 
 limits.PATIENCE, limits.GRACE, limits.HURRY = 1.0, 0.5, 0.5
@@ -86,6 +87,25 @@ for root_flushes in (False, True):
         if root_flushes and rank == 0:
             summary.flush()
         summary.sum_reduce_scalar("final", 1, 1)
+
+with scenario("order"):
+    summaries = [Summary(name, timeout=30) for name in ("order_a", "order_b")]
+    for summary in summaries[:: -1 if rank else 1]:
+        record(summary, 0)
+        summary.report_text("too large for MPI to send unasked", "x" * 2**20, 0)
+        summary.close()
+
+with scenario("finally"):
+    session._LONGEST_SILENCE_IN_A_HANDLER = 0.5
+    summary = Summary("finally", timeout=60)
+    try:
+        record(summary, 0)
+        summary.flush()
+        if rank == 0:
+            raise KeyError("the real cause")
+        until(Path("finally.0.json").exists)  # As in a collective that rank 0 has missed.
+    finally:
+        summary.close()
 
 thaw = threading.Event()
 
