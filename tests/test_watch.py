@@ -76,13 +76,13 @@ def test_choices_and_an_optimizer_inside_the_block(summary, written):
 
 
 def test_hooks_come_off(summary, written):
-    model = Net()
+    model, others = Net(), set(_global_optimizer_post_hooks)
     with watch(model, summary, every=1, find_nan=True) as watcher, pytest.raises(KeyError), watcher.step(0):
         raise KeyError
     with watcher.step(1):
         loss_of(model, batch(0)).backward()
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    assert not _global_optimizer_post_hooks
+    assert set(_global_optimizer_post_hooks) <= others
     assert not written().tags
 
 

@@ -232,9 +232,11 @@ def test_a_bad_option_is_named(summary, options):
         watch(Net(), summary, **options)
 
 
-def test_a_removed_watcher_lets_go_of_its_model(summary):
-    with watch(model := Net(), summary, find_nan=True) as watcher, watcher.step(0):
+@pytest.mark.parametrize("removed", [True, False])
+def test_a_dropped_watcher_lets_go_of_its_model(summary, removed):
+    with (watcher := watch(model := Net(), summary, find_nan=True)).step(0):
         loss_of(model, batch(0)).backward()
+    removed and watcher.remove()
     reference = weakref.ref(model)
     del model, watcher
     gc.collect()

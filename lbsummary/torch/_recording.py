@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._base import dynamo
 from .._base.notices import Notices
@@ -18,6 +17,7 @@ from ._hooks import Hooks
 from ._lockstep import Lockstep
 from ._model import Layer, Model, may_run_fused
 from ._omissions import Omissions
+from ._optimizers import OptimizerHooks
 from ._options import Options
 from ._report import Report
 from ._scribe import Scribe
@@ -39,11 +39,7 @@ class Recording:
         self._guard = self._omissions.guard("a part of what watch records")
         self.search = Search(recorder, options, self._omissions) if options.find_nan else None
         self._wrappers, self._hooks = Wrappers(), Hooks()
-        # These stay on: the optimizer may step outside the block, and a compiled one must not see them come and go.
-        self._optimizer_hooks = [
-            register_optimizer_step_pre_hook(self._before_optimizer),
-            register_optimizer_step_post_hook(self._after_optimizer),
-        ]
+        self._optimizer_hooks = OptimizerHooks(self._before_optimizer, self._after_optimizer)
         self._step: int | None = None
         self._snapshots: dict[str, Snapshot] = {}  # Those of that step, by prefix.
         self._steps_without_optimizer: int | None = 0  # None once one has stepped.
@@ -109,8 +105,7 @@ class Recording:
         self._close_step()
         if self._steps_without_optimizer and self._recorder.rank == 0:
             _unseen.warn_of_optimizer(self._notices)
-        for handle in self._optimizer_hooks:
-            handle.remove()
+        self._optimizer_hooks.remove()
         self._wrappers.remove()
 
     @property
@@ -173,7 +168,7 @@ class Recording:
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, arguments: Any, options: Any) -> Any:
         # A recorded step may yet begin inside the closure.
-        if torch.compiler.is_compiling() or not (self._snapshots or self._options.updates):
+        if not (self._snapshots or self._options.updates):
             return None
         closure = options.get("closure") or next(iter(arguments[1:]), None)
         if not callable(closure):
@@ -191,10 +186,9 @@ class Recording:
         return (arguments[0], evaluate, *arguments[2:]), options
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._tell_snapshots(Snapshot.after_optimizer, optimizer)
-            if self.search is not None:
-                self.search.after_optimizer(optimizer)
+        self._tell_snapshots(Snapshot.after_optimizer, optimizer)
+        if self.search is not None:
+            self.search.after_optimizer(optimizer)
 
     def _tell_snapshots(self, method: Any, optimizer: torch.optim.Optimizer) -> None:
         for snapshot in () if self._recorder.closed else self._snapshots.values():
