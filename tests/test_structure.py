@@ -22,7 +22,7 @@ LAYERS = [
     "_session",
     "_flushing",
     "_exchange _events",
-    "_transport _records",
+    "_transport _records _analysis",
     "_backends",
     "_kernels",
     "_stats",

@@ -24,16 +24,17 @@ def position_text(coordinates: Sequence[int]) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> str:
     """`alignment` has a '<' or a '>' for each column."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*lines, strict=True)]
 
     def padded(cell: str, width: int, side: str) -> str:
-        padding = " " * (width - _width(cell))
+        padding = " " * (width - width_of(cell))
         return cell + padding if side == "<" else padding + cell
 
     return "\n".join("  ".join(map(padded, line, widths, alignment)).rstrip() for line in lines)
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
+    """In a terminal's columns."""
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

@@ -5,8 +5,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__
+from .._session.session import import_writer
 from .diff import diff
 from .doctor import doctor
 from .inspect import inspect
@@ -22,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = inspect(options.files)
         elif options.command == "diff":
             status = diff(options.a, options.b, options.rtol, options.atol)
+        elif options.command == "show":
+            status = _show(options)
         else:
             status = doctor()
         sys.stdout.flush()
@@ -36,14 +40,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _show(options: argparse.Namespace) -> int:
+    # tensorboardX imports torch if it can, which takes longer than reading most logs.
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    try:
+        problem = import_writer()
+    finally:
+        if modules["torch"] is None:
+            del modules["torch"]
+    if isinstance(problem, str):
+        raise InputError(problem)
+    from .show import show
+
+    return show(options.runs, options.tags, options.follow)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lbsummary",
-        description="Look into saved tensors, and check a job's set-up.",
+        description="Look into logs and saved tensors, and check a job's set-up.",
         epilog="Exit status: 0 fine, 1 found something, 2 could not run.",
     )
     parser.add_argument("--version", action="version", version=f"lbsummary {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("show", help="show runs' anomalies and latest values, from any writer's event files")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="a folder of runs, a run or a file, by path or URL")
+    command.add_argument(
+        "--tags", action="append", default=[], metavar="GLOB", help="list only these tags; may be given again"
+    )
+    command.add_argument("--follow", action="store_true", help="go on reading as the runs grow, until Ctrl-C")
     command = commands.add_parser("inspect", help="show the statistics of saved tensors, and the first NaN or Inf")
     command.add_argument("files", nargs="+", metavar="FILE", help="a .npy, .npz or trace file, or a folder of dumps")
     command = commands.add_parser("diff", help="find the first layer at which two runs part")

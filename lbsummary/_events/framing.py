@@ -24,6 +24,15 @@ def read_events(file: BinaryIO) -> Iterator[bytes]:
         yield event
 
 
+def is_damaged_at(file: BinaryIO, offset: int, size: int) -> bool:
+    """Whether what could not be read is more than a torn last record, which a writer may yet finish."""
+    if size - offset < FRAME:
+        return False
+    file.seek(offset)
+    header = file.read(12)
+    return header[8:] != _checksum(header[:8]) or offset + _LENGTH.unpack_from(header)[0] + FRAME <= size
+
+
 def first_boundary(records: bytearray, least: int) -> int:
     """The end of the first record that reaches `least` bytes, or else of the last one."""
     if len(records) <= least:

@@ -2,7 +2,7 @@
 
 from .drivers import BackgroundDriver, BlockingDriver, Driver, start_driver
 from .engine import Engine
-from .listeners import Listener, Listeners
+from .listeners import Listener, Listeners, Observer
 from .pending import Action, Pending, Rekeyed, Request
 from .publisher import Publisher
 
@@ -14,6 +14,7 @@ __all__ = [
     "Engine",
     "Listener",
     "Listeners",
+    "Observer",
     "Pending",
     "Publisher",
     "Rekeyed",

@@ -1,11 +1,11 @@
-"""Lets a client on rank 0 read the merged records of its own kind, and answer to the log and to all ranks."""
+"""Lets a client on rank 0 read merged records, and answer to the log and to all ranks."""
 
 import itertools
 from typing import Any, Protocol
 
 from .._base.notices import Notices
 from .._exchange.messages import Reply
-from .._records import Batch
+from .._records import Batch, merge_batches
 
 
 class Listener(Protocol):
@@ -18,12 +18,21 @@ class Listener(Protocol):
         """On every rank, once those records are written."""
 
 
+class Observer(Protocol):
+    def observe(self, records: Batch, last: bool) -> Batch:
+        """On rank 0's writing thread, with all the whole points that are about to be written. Returns more of them.
+
+        It must not change `records`. They are `last` when the log is about to be closed, and may then be none.
+        """
+
+
 class Listeners:
     """Each listener has a call of its own, and the records of that call go to it instead of the file."""
 
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._by_call: dict[str, Listener] = {}
+        self.observers: dict[Observer, str] = {}  # With their names.
 
     def add(self, name: str, listener: Listener) -> str:
         """The listener's call, which is the same on all ranks that add listeners of this name in the same order."""
@@ -51,6 +60,16 @@ class Listeners:
             if news is not None:
                 reply[call] = news
         return answers
+
+    def observe(self, records: Batch, last: bool) -> Batch:
+        """The records with the observers' additions. One that fails is not asked again."""
+        additions = []
+        for observer in list(self.observers):
+            try:
+                additions.append(observer.observe(records, last))
+            except Exception as error:
+                self._notices.warn(f"the {self.observers.pop(observer)} has failed, and ends here: {error!r}")
+        return merge_batches([records, *additions]) if any(additions) else records
 
     def learn(self, reply: Reply) -> None:
         for call, news in reply.items():

@@ -55,9 +55,9 @@ class Publisher:
             for place, batch in enumerate(batches):
                 reply: Reply = {}
                 asked = batch.get(ASKED)
-                values = writer.add(
-                    self._to_write(batch, write, reply), asked.names if isinstance(asked, Names) else ()
-                )
+                last = write.last and place + 1 == len(batches)
+                points = self._listeners.observe(self._to_write(batch, write, reply), last)
+                values = writer.add(points, asked.names if isinstance(asked, Names) else ())
                 if values:
                     reply["values"] = values
                 if reply:

@@ -97,6 +97,10 @@ class Copy(NamedTuple):
     def wall_time(self) -> float:
         return self.shards.wall_time
 
+    @property
+    def is_left_out(self) -> bool:
+        return self.must_agree and bool(self.disagreeing)
+
     @classmethod
     def merge(cls, parts: Sequence[Copy]) -> Copy:
         by_rank: dict[int, list[Copy]] = {}
@@ -120,7 +124,7 @@ class Copy(NamedTuple):
         return cls(Shards.from_wire(fields[0], histogram), *fields[1:])
 
     def render(self, key: Key, canvas: Canvas) -> None:
-        if self.disagreeing and self.must_agree:
+        if self.is_left_out:
             if (pair := self.disagreeing)[0] != pair[1]:
                 canvas.remark(
                     "copies",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import dynamo, subnormals
-from .._flushing import Action, Listener, Request
+from .._flushing import Action, Listener, Observer, Request
 from .._kernels import Soon, note_histogram, then
 from .._records import Key, Record
 from .._records.tensors import STATS, Copy, Shards
@@ -89,3 +89,7 @@ class Recorder:
     def listen(self, name: str, listener: Listener) -> str:
         """A new call, whose merged records go to `listener` on rank 0."""
         return self._session.listeners.add(name, listener)
+
+    def observe(self, name: str, observer: Observer) -> None:
+        """On rank 0, show `observer` all that is written from now until the log is closed."""
+        self._session.listeners.observers[observer] = name

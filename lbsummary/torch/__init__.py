@@ -1,8 +1,9 @@
 """Watch a PyTorch model, sharded or not, and find the rank and layer of its first NaN."""
 
+from .._analysis import Anomaly
 from .._base.errors import NonFiniteError
 from . import _version  # noqa: F401  First, as an old torch would fail obscurely in the other imports.
 from ._judge import NonFinite
 from ._watcher import Watcher, watch
 
-__all__ = ["NonFinite", "NonFiniteError", "Watcher", "watch"]
+__all__ = ["Anomaly", "NonFinite", "NonFiniteError", "Watcher", "watch"]

@@ -25,6 +25,7 @@ class Options:
     histogram_every: int | None
     updates: bool
     optimizer_state: bool
+    overview: bool
     stop_on_nan: bool
     scaler: Any
     eager: bool

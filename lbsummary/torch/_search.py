@@ -1,10 +1,7 @@
 """This rank's part in finding the job's first NaN or Inf."""
 
-import functools
-import gc
 import sys
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -17,6 +14,7 @@ from ._judge import Sighting, Stage
 from ._model import Model
 from ._omissions import Omissions
 from ._options import Options
+from ._scalers import scaler_test
 from ._snapshot import stepped_by
 from ._tracer import Tracer
 from ._verdicts import Verdicts
@@ -28,8 +26,7 @@ class Search:
     def __init__(self, recorder: Recorder, options: Options, omissions: Omissions) -> None:
         self.is_on = True
         self.tracer: Tracer | None = None
-        scaler_is_in_use = functools.cache(_any_scaler) if options.scaler is None else options.scaler.is_enabled
-        self.verdicts = Verdicts(recorder, options.prefix, options.stop_on_nan, scaler_is_in_use)
+        self.verdicts = Verdicts(recorder, options.prefix, options.stop_on_nan, scaler_test(options.scaler))
         self.guard = omissions.guard("a check for NaN")
         self._recorder, self._buffers = recorder, Buffers()
         self._harmless: set[Hashable] = set()
@@ -85,14 +82,3 @@ class Search:
             return verdicts.to_record(sighting, step, previous_step)
 
         self._recorder.add(verdicts.key(step), then(checks.seal(failed), to_record))
-
-
-def _any_scaler() -> bool:
-    """A scaler leaves no trace in the model or the graph. This search runs once, at the first bad gradient."""
-    return any(_is_scaling(found) for found in gc.get_objects())
-
-
-def _is_scaling(found: Any) -> bool:
-    if issubclass(type(found), torch.amp.GradScaler):
-        return getattr(found, "_scale", None) is not None
-    return type(found).__name__ == "DeepSpeedEngine" and bool(found.fp16_enabled())

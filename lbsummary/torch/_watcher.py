@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from torch import nn
 
+from .._analysis import Anomaly
 from .._base import dynamo
 from .._base.notices import Notices
 from .._session.arguments import whole_number
@@ -17,6 +18,7 @@ from .._summary import Summary, recorder_of
 from ..debug import DebugInformation
 from ._judge import NonFinite
 from ._options import Options, globs_of, is_eager, prefix_of, scaler_of
+from ._overview import overview_of
 from ._recording import Recording
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
@@ -38,6 +40,7 @@ def watch(
     histogram_every: int | None = None,
     updates: bool = False,
     optimizer_state: bool = False,
+    overview: bool = True,
     stop_on_nan: bool = False,
     scaler: Any = None,
     compiled: Literal["skip", "eager"] = "skip",
@@ -59,6 +62,7 @@ def watch(
         histogram_every: Only recorded steps that are divisible by this get histograms.
         updates: Record `updates/<parameter>/ratio`: the norm of the optimizer's change, over that of the weight.
         optimizer_state: Record statistics under `optimizer/<parameter>/<state>`.
+        overview: Put heat maps by layer and step, and a list of anomalies, at the top of TensorBoard.
         stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or `step()` raises NonFiniteError.
         scaler: The GradScaler, whose skipped steps are no finding. By default it is searched for.
         compiled: "eager" runs the recorded steps without torch.compile, so that they have activations. Their rounding
@@ -81,6 +85,7 @@ def watch(
         histogram_every=None if histogram_every is None else whole_number(histogram_every, "histogram_every", 1),
         updates=updates,
         optimizer_state=optimizer_state,
+        overview=overview,
         stop_on_nan=stop_on_nan,
         scaler=scaler_of(scaler),
         eager=is_eager(compiled),
@@ -105,6 +110,9 @@ class Watcher:
                 )
         recorder = recorder_of(summary)
         self._recording = None if recorder is None else Recording(model, recorder, options, self._notices)
+        self._anomalies: Callable[[], list[Anomaly]] = list
+        if recorder is not None and recorder.rank == 0:
+            self._anomalies = overview_of(recorder, options)
         _watchers.add(self)
         dynamo.announce()
 
@@ -117,6 +125,11 @@ class Watcher:
         """
         search = self._recording and self._recording.search
         return search.verdicts.first if search else None
+
+    @property
+    def anomalies(self) -> list[Anomaly]:
+        """On rank 0, what the overview has found in the points written so far, the earliest first. Else empty."""
+        return self._anomalies()
 
     @contextlib.contextmanager
     def step(self, step: Any, *, prefix: str = "") -> Iterator[None]:

@@ -1,0 +1,58 @@
+"""A tensor's level: the one number by which the rules and the maps know it at a step.
+
+It is the root mean square, or the nearest thing that was logged. It is 0 if all elements are, Inf if some are Inf, and
+NaN if some are NaN and none is Inf. None means that nothing is wrong, but that the size is not known.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+
+from .._stats import Moments, Need
+from .tags import ACTIVATIONS
+
+HISTOGRAM = "histogram"
+COUNTS = ("nan_count", "inf_count")
+_STATISTIC = re.compile(r"mean|stdev|min|max|2norm|rms|absmax|(nan|inf)_count|zero_fraction|histogram|p[\d.]+")
+_SIZES = ("rms", "stdev", "2norm", "absmax")  # The best first.
+
+
+def split_statistic(tag: str) -> tuple[str, str]:
+    """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
+    tensor, _, statistic = tag.rpartition("/")
+    return (tensor, statistic) if tensor and _STATISTIC.fullmatch(statistic) else (tag, "")
+
+
+def level_of_moments(moments: Moments, family: str, need: Need) -> float | None:
+    """Of a tensor that is not empty. An activation's -inf is taken for a mask."""
+    if moments.nans or moments.positive_infs or (moments.negative_infs and family != ACTIVATIONS):
+        return math.inf if moments.infs else math.nan
+    if moments.negative_infs:
+        return None
+    return moments.root_mean_square if need >= Need.MOMENTS else float(max(moments.greatest, -moments.least))
+
+
+def level_of_statistics(values: Mapping[str, float], family: str) -> tuple[float | None, str]:
+    """The level, and the name of the statistic behind it. Under HISTOGRAM, `values` has the root mean square."""
+    if not math.isfinite(sum(values.values())) or values.get("nan_count") or values.get("inf_count"):
+        if family == ACTIVATIONS and _is_masked(values):
+            return None, ""
+        return math.inf if values.get("inf_count") or any(map(math.isinf, values.values())) else math.nan, ""
+    for name in _SIZES:
+        if name in values:
+            return math.hypot(values[name], values.get("mean", 0.0) if name == "stdev" else 0.0), name
+    if "min" in values and "max" in values:
+        return max(values["max"], -values["min"]), "range"
+    if HISTOGRAM in values:
+        return values[HISTOGRAM], HISTOGRAM
+    if "zero_fraction" in values:
+        return float(values["zero_fraction"] < 1), "zero_fraction"
+    return None, ""
+
+
+def _is_masked(values: Mapping[str, float]) -> bool:
+    """A NaN or a +inf would have spoiled the mean and the maximum."""
+    tops = [values[name] for name in ("mean", "max") if name in values]
+    if tops:
+        return all(top < math.inf for top in tops)
+    return values.get("min") == -math.inf and not values.get("nan_count")

@@ -1,0 +1,73 @@
+"""The event files at a path or a URL, by run."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from ..._base.urls import is_url, open_url
+from ..terminal import InputError
+
+Sizes = dict[str, int]  # By path, in the order in which TensorBoard loads them.
+_PASSWORD = re.compile(r"(?<=://)[^/@]*:[^/@]*@")
+
+
+class Place:
+    """An event file, or a folder. As in TensorBoard, each folder within it that holds event files is a run."""
+
+    def __init__(self, location: str) -> None:
+        self._name = _PASSWORD.sub("", location).rstrip("/") or location
+        self._system: Any = None
+        self._path = location
+        if is_url(location):
+            try:
+                self._system, self._path = open_url(location)
+            except Exception as error:
+                raise InputError(f"{self._name}: {cause(error)}") from None
+
+    def runs(self) -> dict[str, Sizes]:
+        root = self._path.rstrip("/")
+        try:
+            files = sorted(self._local_files() if self._system is None else self._remote_files())
+        except Exception as error:  # Each driver has errors of its own.
+            raise InputError(f"{self._name}: {cause(error)}") from None
+        runs: dict[str, Sizes] = {}
+        for path, size in files:
+            inside = posixpath.dirname(path[len(root) :]).strip("/")
+            runs.setdefault(posixpath.join(self._name, inside) if inside else self._name, {})[path] = size
+        if not runs:
+            raise InputError(f"{self._name}: holds no event files")
+        return dict(sorted(runs.items()))
+
+    def open(self, path: str) -> BinaryIO:
+        file: BinaryIO = open(path, "rb", 2**20) if self._system is None else self._system.open(path, "rb")  # noqa: SIM115
+        return file
+
+    def _local_files(self) -> Iterator[tuple[str, int]]:
+        if not os.path.isdir(self._path):
+            yield self._path, os.path.getsize(self._path)
+            return
+        os.listdir(self._path)  # os.walk() would hide why it cannot be read.
+        visited = set()
+        for folder, subfolders, names in os.walk(self._path, followlinks=True):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            subfolders.sort()
+            paths = [os.path.join(folder, name) for name in names if _is_event_file(name)]
+            yield from ((path, os.path.getsize(path)) for path in paths if os.path.isfile(path))
+
+    def _remote_files(self) -> Iterator[tuple[str, int]]:
+        for path, details in self._system.find(self._path, detail=True).items():
+            if path == self._path or _is_event_file(posixpath.basename(path)):
+                yield path, details["size"] if "size" in details else self._system.size(path)
+
+
+def cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _is_event_file(name: str) -> bool:
+    return "tfevents" in name and not name.startswith(".")  # Such as a copy that rsync is still making.
