@@ -247,3 +247,52 @@ def test_an_old_torch_is_refused_by_name(tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '2.3.1+cpu'")
     finished = run(tmp_path, "-c", "import lbsummary.torch", check=False)
     assert "needs torch 2.4 or later, and this is 2.3.1" in finished.err
+
+
+class SharpnessAware(torch.optim.SGD):
+    """Climbs before it runs its closure, which takes an argument, and clears the gradients when it is done."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        (weight,) = self.param_groups[0]["params"]
+        weight += 10
+        torch.enable_grad()(closure)(closure.scale)
+        weight -= 10 + weight.grad
+        self.state[weight]["last"], weight.grad = weight.grad, None
+
+
+def test_an_optimizer_that_moves_the_weights_around_its_closure(summary, written):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 4)
+
+    def passes(scale):
+        model.zero_grad()
+        model(torch.ones(1)).mul(scale).backward()
+
+    passes.scale = 3
+    with watch(model, summary, updates=True, optimizer_state=True) as watcher, watcher.step(0):
+        passes(1)
+        SharpnessAware(model.parameters()).step(passes)
+    tags = ["weights/weight/mean", "gradients/weight/mean", "updates/weight/ratio", "optimizer/weight/last/mean"]
+    assert list(map(written().scalar, tags)) == [4, 3, 0.75, 3]
+
+
+def test_what_is_no_closure_reaches_the_optimizer_as_it_is(summary):
+    class Takes(torch.optim.SGD):
+        def step(self, closure):
+            return closure
+
+    model, losses = nn.Linear(1, 1), torch.ones(3)
+    with watch(model, summary, gradients=False) as watcher, watcher.step(0):
+        model(torch.ones(1))
+        assert Takes(model.parameters()).step(model) is model
+        assert Takes(model.parameters()).step(closure=losses) is losses
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Adafactor"), reason="needs torch 2.5")
+def test_one_process_records_a_state_of_any_shape(summary, written):
+    optimizer = torch.optim.Adafactor((model := Net()).parameters())
+    with watch(model, summary, optimizer_state=True) as watcher, watcher.step(0):
+        loss_of(model, batch(0)).backward()
+        optimizer.step()
+    assert_stats(written(), "optimizer/first.weight/row_var", optimizer.state[model.first.weight]["row_var"])

@@ -112,7 +112,8 @@ def test_experts_that_ddp_ignores_are_shards(surprises):
     facts, log = surprises("experts")
     assert facts["warnings"] == [] and log.scalar("gradients/total_2norm") == 13
     assert log.scalar("gradients/shared.weight/2norm") == 3
-    assert_stats(log, "gradients/expert.weight", [4, 12, 0])
+    assert_stats(log, "gradients/expert.weight", [4, 12])
+    assert log.scalar("updates/expert.weight/ratio") == pytest.approx((160 / 3) ** 0.5)
 
 
 def test_fsdp2_trains_after_watched_evaluations(surprises):

@@ -92,7 +92,7 @@ class Holding:
         if layout is None and sharing.claim_on(self.parameter).is_copy:
             return Part(real_values(tensor), "")
         values = real_values(tensor)
-        if values.shape != tensors.local_tensor(self.parameter).shape:
+        if sharing.ranks > 1 and values.shape != tensors.local_tensor(self.parameter).shape:
             raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")
         if layout is not None:  # DDP over tensor parallelism keeps the local tensors of DTensors.
             return sharing.on_mesh(values, layout.mesh, layout.placements)

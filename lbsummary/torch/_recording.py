@@ -13,6 +13,7 @@ from .._base import dynamo
 from .._base.notices import Notices
 from .._session import Recorder
 from . import _unseen
+from ._closures import with_closure_followed
 from ._hooks import Hooks
 from ._lockstep import Lockstep
 from ._model import Layer, Model, may_run_fused
@@ -170,20 +171,12 @@ class Recording:
         # A recorded step may yet begin inside the closure.
         if not (self._snapshots or self._options.updates):
             return None
-        closure = options.get("closure") or next(iter(arguments[1:]), None)
-        if not callable(closure):
-            self._tell_snapshots(Snapshot.before_optimizer, optimizer)
-            return None
-
-        def evaluate() -> Any:
-            """The gradients of this step do not exist before the closure has run."""
-            loss = closure()
-            self._tell_snapshots(Snapshot.before_optimizer, optimizer)
-            return loss
-
-        if "closure" in options:
-            return arguments, options | {"closure": evaluate}
-        return (arguments[0], evaluate, *arguments[2:]), options
+        tell = functools.partial(self._tell_snapshots, Snapshot.before_optimizer, optimizer)
+        if followed := with_closure_followed(arguments, options, tell):
+            self._tell_snapshots(Snapshot.before_closure, optimizer)
+        else:
+            tell()
+        return followed
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._tell_snapshots(Snapshot.after_optimizer, optimizer)

@@ -48,6 +48,15 @@ class Snapshot:
         while self.outputs.handles:
             self.outputs.handles.pop().remove()
 
+    def before_closure(self, optimizer: torch.optim.Optimizer) -> None:
+        """With gradients at hand, an optimizer may move the weights before it runs its closure, as SAM does."""
+        holdings, sharing = self._look(optimizer)
+        holdings = [holding for holding in holdings if holding.parameter.grad is not None]
+        if self._in_block:
+            self.parameters.record(holdings, sharing, gradients=False)
+        if self._has_backward:
+            self._updates.before(holdings, sharing)
+
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Once the gradients are there, which with a closure is after its first call."""
         holdings, sharing = self._look(optimizer)

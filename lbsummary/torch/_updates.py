@@ -21,10 +21,16 @@ class Updates:
     def __init__(self, scribe: Scribe, options: Options) -> None:
         self._scribe, self._options = scribe, options
         self._before: dict[str, Tensor] = {}
+        self._stepped: set[str] = set()  # Noted beforehand, as an optimizer may clear the gradients.
         self._updated: set[str] = set()
         self._remembered: set[str] = set()
 
     def before(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        for holding in holdings:
+            # Where each rank has its own expert, an idle one is still a part of the whole.
+            is_own = sharing.ranks > 1 and not sharing.claim_on(holding.parameter).is_copy
+            if holding.parameter.grad is not None or is_own:
+                self._stepped.add(holding.name)
         for holding in holdings if self._options.updates else ():
             name, tag = holding.name, f"updates/{holding.name}/ratio"
             if name in self._updated or name in self._before or not holding.parameter.requires_grad:
@@ -43,8 +49,7 @@ class Updates:
 
     def _record_ratio(self, holding: Holding, sharing: Sharing, before: Tensor) -> None:
         part, after, now = holding.weight(sharing), _comparable(holding, sharing), time.time()
-        # Several ranks' shards must all be there, and FSDP1 gives no gradient to an empty one.
-        if holding.parameter.grad is None and part.values.numel():
+        if holding.name not in self._stepped:
             return
         self._updated.add(holding.name)
         if not part.counts or not part.values.numel():
@@ -60,7 +65,7 @@ class Updates:
         self._scribe.recorder.add(key, then(together(measured), to_record))
 
     def _record_state(self, holding: Holding, sharing: Sharing, states: dict[object, object]) -> None:
-        if states and holding.parameter.grad is not None:
+        if states and holding.name in self._stepped:
             self._remembered.add(holding.name)
             for name, state in states.items():
                 tag = f"optimizer/{holding.name}/{name}"

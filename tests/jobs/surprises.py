@@ -27,6 +27,7 @@ class Experts(nn.Module):
     def __init__(self):
         super().__init__()
         self.shared, self.expert = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+        nn.init.ones_(self.expert.weight)
 
     def forward(self, x):
         return 3 * self.shared(x) + (4, 12, 0)[rank] * self.expert(x)
@@ -36,8 +37,11 @@ with scenario("experts"), Summary("experts") as summary:
     inner = Experts()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ["expert.weight"])
     model = DistributedDataParallel(inner)
-    with watch(inner, summary) as watcher, watcher.step(0):
+    with watch(inner, summary, updates=True) as watcher, watcher.step(0):
         model(torch.ones(1)).backward()
+        if rank == 2:
+            inner.expert.weight.grad = None  # As if it had been given no token.
+        torch.optim.SGD(inner.parameters(), lr=1).step()
 
 with scenario("evaluated"), Summary("evaluated") as summary:
     model = PLANS["fsdp"][0](Net())
