@@ -191,7 +191,8 @@ def test_copies_made_during_a_step_are_plain_models(summary, written):
     with watch(model, summary, gradients=False, find_nan=True) as watcher, watcher.step(0):
         torch.save(model, file)
         output = model(batch(0))
-        assert torch.equal(copy.deepcopy(model)(batch(0)), output)
+        assert torch.equal((copied := copy.deepcopy(model))(batch(0)), output)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in copied.modules())
     assert b"lbsummary" not in file.getvalue()
     assert_stats(written(), "activations/0", output.detach())
 
@@ -226,3 +227,35 @@ def test_two_models_on_one_summary_draw_a_warning(summary):
     with watch(Net(), summary), pytest.warns(SummaryWarning, match="ModuleDict"):
         watch(Net(), summary).remove()
     watch(Net(), summary).remove()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_scripted_layer_hides_only_its_own_outputs(summary, written):
+    model = nn.Sequential(torch.jit.script(nn.Linear(5, 3)), nn.Tanh())
+    with pytest.warns(SummaryWarning, match="TorchScript"), watch(model, summary) as watcher, watcher.step(0):
+        (output := model(batch(0))).sum().backward()
+    assert_stats(log := written(), "activations/1", output.detach())
+    assert_stats(log, "gradients/0.weight", model[0].weight.grad)
+
+
+def test_a_module_that_only_has_the_name_of_a_wrapper(summary, written):
+    model = type("ActivationWrapper", (nn.Sequential,), {})(nn.Linear(5, 3))
+    with watch(model, summary) as watcher, watcher.step(0):
+        model(batch(0)).sum().backward()
+    assert_stats(written(), "gradients/0.weight", model[0].weight.grad)
+
+
+def test_outputs_under_vmap_are_left_out_with_a_warning(summary, written):
+    model = nn.Sequential(nn.Linear(5, 3))
+    with pytest.warns(SummaryWarning, match="torch.vmap"), watch(model, summary) as watcher, watcher.step(0):
+        torch.vmap(model)(batch(0)).sum().backward()
+    assert names(written(), "gradients/") == {"0.weight", "0.bias", "total_2norm"}
+
+
+def test_a_container_is_not_taken_for_a_compiled_layer(summary, written):
+    torch.compiler.reset()
+    model = nn.ModuleDict({"layer": nn.Linear(5, 3), "scales": nn.ParameterList([torch.ones(1)])})
+    loss = torch.compile(lambda output, scale: (output * scale).sum(), backend="eager")
+    with watch(model, summary) as watcher, watcher.step(0):
+        loss(model.layer(batch(0)), model.scales[0]).backward()
+    assert names(written(), "activations/") == {"layer"}

@@ -37,7 +37,10 @@ def test_a_gan_shows_the_gradients_that_were_applied(tmp_path, inside, flush_sec
         applied[name] = model[name].weight.detach().clone(), [p.grad.clone() for p in model[name].parameters()]
         optimizers[name].step()
 
-    with Summary(tmp_path, flush_secs=flush_secs) as summary, watch(model, summary, every=1) as watcher:
+    with (
+        Summary(tmp_path, flush_secs=flush_secs) as summary,
+        watch(model, summary, every=1, activations=False) as watcher,
+    ):
         for step in range(3):
             for name, sign in (("d", 1), ("g", -7)):
                 optimizers[name].zero_grad()

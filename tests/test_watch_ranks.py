@@ -135,9 +135,14 @@ def test_gradients_that_are_not_reduced_are_left_out(surprises, job, name, words
     assert log.scalar("gradients/total_2norm") == pytest.approx(facts["norm"], rel=1e-5)
 
 
-def test_copies_without_a_wrapper_draw_a_warning(surprises):
-    (warning,) = surprises("by_hand")[0]["warnings"]
+@pytest.mark.parametrize("name", ["by_hand", "never_removed", "untrained"])
+def test_copies_without_a_wrapper_draw_a_warning(surprises, name):
+    (warning,) = surprises(name)[0]["warnings"]
     assert "replicated=True" in warning
+
+
+def test_parameters_can_be_swapped_after_watching(surprises):
+    assert surprises("swapped")[0]["error"] is None
 
 
 def test_a_summary_of_one_rank_leaves_sharded_weights_out(surprises):
@@ -170,3 +175,36 @@ def test_a_rank_that_fails_alone_says_what_it_saw(surprises, job):
     facts = job.result("asserts", 1)
     assert facts["error"] == "AssertionError"
     assert any("step 1 on rank 1, in the forward pass of '1'" in warning for warning in facts["warnings"])
+
+
+@pytest.fixture
+def meshes(job):
+    """The same for jobs/meshes.py."""
+    if job.size != 4:
+        pytest.skip("these scenarios run in one of the launches")
+    return lambda name: (job.result(name, 0), Log(job.folder / name))
+
+
+def test_experts_with_a_ddp_of_their_own_count_once_for_each_group(meshes):
+    facts, log = meshes("grouped_experts")
+    assert facts["warnings"] == []
+    assert_stats(log, "weights/1.weight", [4, 12])
+    assert log.scalar("gradients/total_2norm") == pytest.approx(np.linalg.norm([8, 3, 3]))
+
+
+def test_gradients_that_await_the_other_replicas_are_left_out(meshes):
+    facts, log = meshes("unreplicated")
+    (warning,) = facts["warnings"]
+    assert "had not reduced" in warning and [step for step, _ in log.series("gradients/total_2norm")] == [0]
+
+
+def test_a_sharded_model_keeps_the_name_of_its_class(meshes):
+    assert "activations/Net/mean" in meshes("unreplicated")[1].tags
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older stages must be told their shapes")
+def test_the_pass_in_which_a_pipeline_learns_its_shapes_does_not_count(meshes):
+    facts, log = meshes("schedule")
+    assert (facts["error"], facts["warnings"]) == (None, [])
+    for rank in range(4):
+        assert_stats(log, f"{rank}/activations/0", np.ones(24))

@@ -40,7 +40,7 @@ class Sharing:
     def claim_on(self, parameter: Tensor) -> Claim:
         """In a parallel model, a plain parameter that no wrapper speaks of was left whole on every rank."""
         claim: Claim = self.claims.get(parameter) or Claim(self.is_parallel)
-        return claim if self.replicated is None else claim._replace(is_copy=self.replicated)
+        return claim if self.replicated is None else Claim(self.replicated, claim.hides_gradient)
 
     def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
         position, owned = tensors.place_on(mesh, placements)
@@ -89,8 +89,8 @@ class Holding:
         if tensors.is_dtensor(tensor):
             return sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
         layout = getattr(self.parameter, "_st_info", None) or getattr(self.parameter, "_spec", None)
-        if layout is None and sharing.claim_on(self.parameter).is_copy:
-            return Part(real_values(tensor), "")
+        if layout is None and (claim := sharing.claim_on(self.parameter)).is_copy:
+            return Part(real_values(tensor), f"of {claim.group}" if claim.is_ignored else "")
         values = real_values(tensor)
         if sharing.ranks > 1 and values.shape != tensors.local_tensor(self.parameter).shape:
             raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")

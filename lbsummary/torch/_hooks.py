@@ -13,13 +13,17 @@ Call = Callable[[Any, Any], None]
 
 
 class _Hook:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, on_copy: Callable[[dict[int, Any]], None]) -> None:
+        self._call, self._on_copy = call, on_copy
 
     def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
         # Traced into a compiled graph, it does nothing: it must not break the graph and so change the results.
         if not torch.compiler.is_compiling():
             self._call(first, second)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Any:
+        self._on_copy(copies)
+        return ().__init__  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that is copied or saved during a step gets a builtin that takes any arguments and does nothing."""
@@ -43,10 +47,10 @@ class Hooks(contextlib.ExitStack):
             self._surround(module, before, after)
             return
         if before is not None:
-            self._put(module._forward_pre_hooks, _Hook(before))
+            self._put_hook(module._forward_pre_hooks, before)
             self._put(module._forward_pre_hooks_with_kwargs, True)
         if after is not None:
-            self._put(module._forward_hooks, _Hook(after))
+            self._put_hook(module._forward_hooks, after)
             self._put(module._forward_hooks_always_called, True)
 
     def take_off(self, root: nn.Module) -> None:
@@ -77,6 +81,13 @@ class Hooks(contextlib.ExitStack):
 
         module._compiled_call_impl = call
         self.callback(restore)
+
+    def _put_hook(self, table: dict[int, Any], call: Call) -> None:
+        def on_copy(copies: dict[int, Any]) -> None:
+            """Even an idle hook would keep the copy from being scripted, and from its fused kernels."""
+            self.callback(copies.get(id(table), {}).pop, self._key, None)
+
+        self._put(table, _Hook(call, on_copy))
 
     def _put(self, table: dict[int, Any], value: Any) -> None:
         table[self._key] = value

@@ -19,11 +19,11 @@ class Lockstep:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._call = recorder.listen("fingerprints", self)
-        self._looks = 0
+        self._looks: set[Key] = set()
         self._common_weights: dict[str, int] = {}
 
-    def send(self, tag: str, step: int, measured: dict[str, Soon[Measurement]]) -> None:
-        """`tag` ends in "weights" or "gradients"."""
+    def send(self, tag: str, step: int, measured: dict[str, Soon[Measurement]], is_trained: bool) -> Key:
+        """`tag` ends in "weights" or "gradients". It is a draft: a later block may average the gradients."""
         rank, names = self._recorder.rank, list(measured)
 
         def to_record(ready: Sequence[Measurement]) -> Record | None:
@@ -31,13 +31,14 @@ class Lockstep:
             if not any(one.spread or one.center for one in moments) or any(one.nonfinite for one in moments):
                 return None
             mark = zlib.crc32(ascii((names, [f"{one.center:.9g} {one.spread:.9g}" for one in moments])).encode())
-            ends = {0: (mark, rank), 1: (-mark, -rank)}
+            ends = {0: (mark, rank), 1: (-mark, -rank), 2: (not is_trained,)}
             return Findings(time.time(), ends, "watch must be called on every rank, and rank 0 lacks it")
 
-        if measured and self._recorder.size > 1 and self._looks < _MOST_LOOKS:
-            self._looks += 1
-            key = Key(self._call, self._recorder.prefix + tag, step)
-            self._recorder.add(key, then(together(list(measured.values())), to_record))
+        key = Key(self._call, self._recorder.prefix + tag, step)
+        if measured and self._recorder.size > 1 and len(self._looks | {key}) <= _MOST_LOOKS:
+            self._looks.add(key)
+            self._recorder.add(key, then(together(list(measured.values())), to_record), draft=True)
+        return key
 
     def hear(self, records: Batch) -> tuple[Batch, None]:
         for key, record in records.items():
@@ -45,8 +46,9 @@ class Lockstep:
             (least, first), (greatest, last) = record.first[0], record.first[1]
             if least != -greatest or first == -last:
                 continue
-            # Shards may start from one seed, so weights must be seen to change together.
-            if key.tag.endswith("gradients") or self._common_weights.setdefault(key.tag, least) != least:
+            # Shards may start from one seed, so weights that are trained must be seen to change together.
+            (is_idle,) = record.first[2]
+            if key.tag.endswith("gradients") or is_idle or self._common_weights.setdefault(key.tag, least) != least:
                 self._recorder.notices.warn_once(
                     self._call,
                     f"all ranks hold the same {key.tag} at step {key.step}, but no wrapper makes them copies, so they "

@@ -10,7 +10,7 @@ from .._backends.torch import is_dtensor
 from ._holdings import Holding, Sharing
 from ._sharded import Managed, Zero3Holding, managed_parameters
 from ._tensors import tensors_in
-from ._wrappers import Kind, Wrappers, kind_of, peeled
+from ._wrappers import Kind, Wrappers, class_of, kind_of, peeled
 
 _PARAMETER_BOXES = (nn.ParameterList, nn.ParameterDict)
 
@@ -52,7 +52,7 @@ class Model:
         self._wrappers, self.runs_eagerly = wrappers, runs_eagerly
         self._visit(root, "", is_hidden=False)
         self.name = next(iter(self.nodes.values())).name
-        self._managed: Managed = managed_parameters(wrappers)
+        self._managed: Managed = managed_parameters(wrappers, self.nodes)
         for module, node in self.nodes.items():
             if not node.is_hidden:
                 self._add_layer(module, node)
@@ -104,7 +104,7 @@ class Model:
         if compiled is None and getattr(module, "_compiled_call_impl", None) is not None:
             compiled = module
         compiled = None if self.runs_eagerly else compiled
-        self.nodes[module] = _Node(path, path or type(module).__name__, compiled, is_hidden)
+        self.nodes[module] = _Node(path, path or class_of(module).__name__, compiled, is_hidden)
         is_hidden |= compiled is not None or _is_attention(module) or isinstance(module, torch.jit.ScriptModule)
         for name, child in module.named_children():
             self._visit(child, f"{path}.{name}" if path else name, is_hidden or name == "parametrizations")
@@ -136,7 +136,7 @@ class Model:
 
 def _is_attention(module: nn.Module) -> bool:
     """FSDP2 makes a subclass."""
-    return type(module).forward is nn.MultiheadAttention.forward
+    return isinstance(module, nn.MultiheadAttention) and type(module).forward is nn.MultiheadAttention.forward
 
 
 def _is_stand_in(parameter: Any, managed: Managed) -> bool:

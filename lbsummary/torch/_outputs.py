@@ -52,7 +52,9 @@ class Outputs:
 
     def _chosen(self, layer: Layer, output: Any) -> list[Tensor]:
         """Of a module with children only one: its others are a loss, attention weights or a cache."""
-        found = [tensor for tensor in tensors_in(output) if not is_transformed(tensor)]
+        found = list(tensors_in(output))
+        if any(map(is_transformed, found)):
+            raise ValueError("inside torch.vmap or torch.func, an output has no values that could be read")
         found = [tensor for tensor in found if tensor.is_floating_point() or tensor.is_complex()] or found
         if layer.role is Role.LEAF or len(found) < 2:
             return found

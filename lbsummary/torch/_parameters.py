@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._kernels import Soon, then, together
+from .._records import Key
 from .._stats import Measurement
 from ._holdings import Holding, NotYetReducedError, Part, Sharing
 from ._lockstep import Lockstep
@@ -34,7 +35,8 @@ class Parameters:
         self._applied: set[str] = set()
         self._terms: dict[str, _Term] = {}
         self._missing: dict[str, Exception] = {}
-        self._total_is_due = False
+        self._total_is_due = self._is_trained = False
+        self._fingerprints: set[Key] = set()
         self._presumed: dict[str, dict[str, Soon[Measurement]]] = {"weights": {}, "gradients": {}}
 
     @property
@@ -44,6 +46,7 @@ class Parameters:
 
     def record(self, holdings: Sequence[Holding], sharing: Sharing, gradients: bool = True) -> None:
         for holding in holdings:
+            self._is_trained |= holding.parameter.grad is not None
             if holding.name not in self._weighed:
                 self._weighed.add(holding.name)
                 self._record_weight(holding, sharing)
@@ -70,14 +73,20 @@ class Parameters:
                     moments = then(together([measured]), _merged_moments)
                     scribe.record(scribe.key("2norm", _TOTAL, f"{name}@{piece}"), moments, tolerance, _TOTAL)
 
+    def send_fingerprints(self) -> None:
+        scribe = self._scribe
+        for kind, measured in self._presumed.items():
+            with scribe.guard(kind):
+                self._fingerprints.add(
+                    self._lockstep.send(scribe.prefix + kind, scribe.step, measured, self._is_trained)
+                )
+
     def close(self) -> None:
         """No block of this step will follow."""
         self.record_total()
         for name, error in self._missing.items():
             self._say_missing(name, error)
-        for kind, measured in self._presumed.items():
-            with self._scribe.guard(kind):
-                self._lockstep.send(self._scribe.prefix + kind, self._scribe.step, measured)
+        self._scribe.recorder.commit(list(self._fingerprints))
 
     def _record_weight(self, holding: Holding, sharing: Sharing) -> None:
         tag = f"weights/{holding.name}"

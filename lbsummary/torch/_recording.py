@@ -24,7 +24,7 @@ from ._report import Report
 from ._scribe import Scribe
 from ._search import Search
 from ._snapshot import Snapshot
-from ._tensors import is_recomputing
+from ._tensors import is_recomputing, is_rehearsing
 from ._wrappers import Wrappers, is_distributed
 
 _MOST_STEPS_WITHOUT_OPTIMIZER = 20  # A gradient scaler skips a few.
@@ -164,7 +164,7 @@ class Recording:
         if self.search is not None and self.search.tracer is not None:
             with self.search.guard:
                 self.search.tracer.leave(layer, output)
-        if is_recorded and self._snapshot is not None and not is_recomputing():
+        if is_recorded and self._snapshot is not None and not (is_recomputing() or is_rehearsing()):
             self._snapshot.outputs.record(layer, output)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, arguments: Any, options: Any) -> Any:

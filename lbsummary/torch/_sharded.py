@@ -3,7 +3,7 @@
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,10 +18,11 @@ _Maker = Callable[[str, str, nn.Module], Holding]
 Managed = dict[nn.Module, dict[str, _Maker]]
 
 
-def managed_parameters(wrappers: Wrappers) -> Managed:
+def managed_parameters(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Managed:
+    """FSDP comes last, so that it has the last word on its DTensors."""
     found: Managed = {}
     for module, name, maker in (
-        (*_of_fsdp2(), *_of_fsdp1(wrappers), *_of_ddp_over_tensors(wrappers)) if is_distributed() else ()
+        (*_of_ddp_over_tensors(wrappers, modules), *_of_fsdp2(), *_of_fsdp1(wrappers)) if is_distributed() else ()
     ):
         found.setdefault(module, {})[name] = maker
     return found
@@ -30,9 +31,9 @@ def managed_parameters(wrappers: Wrappers) -> Managed:
 class Fsdp2Holding(Holding):
     """Between the forward and backward passes the module holds a gathered copy, perhaps in a narrower type."""
 
-    def __init__(self, state: Any, name: str, layer: str, owner: nn.Module) -> None:
+    def __init__(self, group: Any, state: Any, name: str, layer: str, owner: nn.Module) -> None:
         super().__init__(name, layer, owner, state.sharded_param)
-        self._state = state
+        self._group, self._state = group, state
 
     @property
     def layout_in_use(self) -> Any:
@@ -41,7 +42,9 @@ class Fsdp2Holding(Holding):
 
     def gradient(self, sharing: Sharing) -> Part | None:
         gathered = getattr(self._state, "_unsharded_param", None)
-        if self._state.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None:
+        awaits_replicas = self._group._partial_reduce_output if self.parameter.requires_grad else None
+        unreduced = (self._state.unsharded_accumulated_grad, getattr(gathered, "grad", None), awaits_replicas)
+        if any(gradient is not None for gradient in unreduced):
             raise NotYetReducedError
         return super().gradient(sharing)
 
@@ -139,8 +142,8 @@ def _of_fsdp2() -> Iterator[tuple[nn.Module, str, _Maker]]:
     for entry in list(states.values()):
         state = entry() if isinstance(entry, weakref.ref) else entry
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        for parameter in (parameter for group in groups if group is not None for parameter in group.fsdp_params):
-            info, maker = parameter._module_info, functools.partial(Fsdp2Holding, parameter)
+        for group, parameter in ((some, one) for some in groups if some is not None for one in some.fsdp_params):
+            info, maker = parameter._module_info, functools.partial(Fsdp2Holding, group, parameter)
             yield info.module, info.param_name, maker
             for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                 yield module, name, maker
@@ -156,14 +159,13 @@ def _of_fsdp1(wrappers: Wrappers) -> Iterator[tuple[nn.Module, str, _Maker]]:
             yield tied.module, tied.param_name, makers[tied.prim_module, tied.prim_param_name]
 
 
-def _of_ddp_over_tensors(wrappers: Wrappers) -> Iterator[tuple[nn.Module, str, _Maker]]:
-    """Over tensor parallelism, DDP trains local tensors, and puts DTensors made of them in their place."""
-    for ddp in wrappers.of_kind(Kind.DDP):
-        if not any(hasattr(parameter, "_st_info") for parameter in getattr(ddp, "_module_parameters", ())):
-            continue
-        for module in ddp.module.modules():
-            for name, value in (module._parameters | vars(module)).items():
-                if is_dtensor(value) and value.grad_fn is not None:
-                    value = getattr(value.grad_fn.next_functions[0][0], "variable", None)
-                if hasattr(value, "_st_info") or is_dtensor(value):
-                    yield module, name, functools.partial(Holding, parameter=value)
+def _of_ddp_over_tensors(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, _Maker]]:
+    """Over tensor parallelism, DDP and `replicate` train local tensors, and leave DTensors of them in their place."""
+    trained = (one for ddp in wrappers.of_kind(Kind.DDP) for one in getattr(ddp, "_module_parameters", ()))
+    for module in modules if any(hasattr(parameter, "_st_info") for parameter in trained) else ():
+        attributes: dict[str, Any] = module._parameters | vars(module)
+        for name, value in attributes.items():
+            if is_dtensor(value) and value.grad_fn is not None:
+                value = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+            if hasattr(value, "_st_info") or is_dtensor(value):
+                yield module, name, functools.partial(Holding, parameter=value)

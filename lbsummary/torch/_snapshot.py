@@ -41,6 +41,7 @@ class Snapshot:
         """At the end of a block that did not raise."""
         self._record(*self._look())
         self.parameters.record_total()
+        self.parameters.send_fingerprints()
         return Report(self.outputs.blobs, self.parameters.blobs)
 
     def end(self) -> None:

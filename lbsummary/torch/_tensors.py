@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+
+_REHEARSALS = ("_shape_inference", "_forward_metadata_inference")  # As older and newer torch name it.
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -26,6 +30,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def is_recomputing() -> bool:
     """Activation checkpointing runs the forward pass again, inside the backward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_rehearsing() -> bool:
+    """To learn its shapes, a pipeline stage first runs once on zeros, or on memory that was never written."""
+    frame: FrameType | None = sys._getframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and frame.f_code.co_name not in _REHEARSALS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:

@@ -19,7 +19,8 @@ from ._holdings import Holding
 from ._judge import Stage
 from ._model import Layer, Model, Role
 from ._omissions import Guard
-from ._tensors import is_recomputing, tensors_in
+from ._tensors import is_recomputing, is_rehearsing, tensors_in
+from ._wrappers import class_of
 
 _LOSS = "(loss)"
 _MARK = "lbsummary"
@@ -58,6 +59,8 @@ class Tracer:
 
     def enter(self, layer: Layer, arguments: Any) -> None:
         self.saw_a_layer = True
+        if not self._running and is_rehearsing():
+            return
         inputs, running = list(tensors_in(arguments)), self._running
         parent = running[-1] if running else None
         self._claim(inputs, parent)
@@ -77,14 +80,16 @@ class Tracer:
     def leave(self, layer: Layer, output: Any) -> None:
         running = self._running
         if not running or running[-1].layer is not layer:
-            return  # An earlier hook raised before this module was entered.
+            return  # A rehearsal, or an earlier hook raised before this module was entered.
         frame, outputs = running.pop(), list(tensors_in(output))
         self._claim(outputs, frame)
         if is_recomputing():
             return
         self._forward_position += 1
         # Only of torch's own layers do we know that -inf in the first input is no mask.
-        is_plain = type(layer.module).__module__.startswith("torch.nn") and not isinstance(layer.module, _TAKE_MASKS)
+        is_plain = class_of(layer.module).__module__.startswith("torch.nn") and not isinstance(
+            layer.module, _TAKE_MASKS
+        )
         is_leaf = layer.role is Role.LEAF or layer.is_compiled
         source = frame.first_input if is_leaf and is_plain else None
         # Beside outputs that are trained on, one without a gradient may be the labels, handed back.

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Collection
 
+from torch import nn
+
 from .._base.notices import Notices
 from ._model import Layer, Model
 from ._options import Options
@@ -28,7 +30,8 @@ def warn_of_parameters(notices: Notices, model: Model, snapshot: Snapshot, optio
 
 
 def warn_of_layers(notices: Notices, model: Model, hooked: list[Layer], ran: Collection[str], step: int) -> None:
-    silent = [layer.name for layer in hooked if layer.is_innermost and layer.name not in ran]
+    idle = [layer for layer in hooked if layer.is_innermost and layer.name not in ran]
+    silent = [layer.name for layer in idle if type(layer.module).forward is not nn.Module.forward]  # No container.
     if model.opaque or (silent and not model.runs_eagerly and _has_compiled()):
         notices.warn_once(
             "compiled",

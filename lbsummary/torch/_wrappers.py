@@ -34,6 +34,14 @@ class Claim(NamedTuple):
 
     is_copy: bool
     hides_gradient: str = ""  # Why the parameter's `grad` is not its gradient, if it is not.
+    group: int = 0  # The lowest of the ranks whose copies it keeps alike.
+    is_ignored: bool = False  # Then each such group, or else each rank, has a parameter of its own.
+
+    def joined(self, other: "Claim | None") -> "Claim":
+        """Experts that the model's DDP ignores may have a DDP of their own, over fewer ranks."""
+        if other is None or other.is_ignored == self.is_ignored:
+            return self
+        return (other if self.is_ignored else self)._replace(is_ignored=True)
 
 
 def kind_of(module: object) -> Kind | None:
@@ -48,10 +56,23 @@ def _kind_of_class(cls: type) -> Kind | None:
 def peeled(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     """The module as its author wrote it, and its wrappers, the outermost first."""
     wrappers = []
-    while (kind := kind_of(module)) is not None:
+    # A class of the user's may have a wrapper's name, and no such child.
+    while (kind := kind_of(module)) is not None and (
+        inner := module._modules.get(_INNER.get(kind, "module"))
+    ) is not None:
         wrappers.append(module)
-        module = getattr(module, _INNER.get(kind, "module"))
+        module = inner
     return module, wrappers
+
+
+def class_of(module: nn.Module) -> type:
+    """Its author's. `fully_shard` and `replicate` give a module a new class, made of theirs and that one."""
+    cls: type = type(module)
+    while len(bases := cls.__bases__) == 2 and bases[0].__module__.startswith("torch.distributed"):
+        if not cls.__name__.endswith(bases[1].__name__):
+            break
+        cls = bases[1]
+    return cls
 
 
 def is_distributed() -> bool:
@@ -66,7 +87,11 @@ class Wrappers:
         self._known: weakref.WeakKeyDictionary[nn.Module, Kind] = weakref.WeakKeyDictionary()
         self._unread: list[weakref.ref[nn.Module]] = []
         self._searched = False
-        self.remove = register_module_module_registration_hook(lambda module, *_: self.note(module)).remove
+        self._hook = register_module_module_registration_hook(lambda module, *_: self.note(module))
+
+    def remove(self) -> None:
+        self._hook.remove()
+        self.claims.clear()  # torch.utils.swap_tensors refuses a tensor that has a weak reference.
 
     def note(self, module: Any) -> None:
         if (kind := kind_of(module)) is not None and module not in self._known:
@@ -101,7 +126,8 @@ class Wrappers:
         for wrapper in filter(lambda found: found is not None, (reference() for reference in unread)):
             # One whose constructor has failed has no claims.
             if hasattr(wrapper, "reducer") or hasattr(wrapper, "_delay_all_reduce_all_params"):
-                self.claims.update(dict(_claims_of_ddp(wrapper)))
+                for parameter, claim in _claims_of_ddp(wrapper):
+                    self.claims[parameter] = claim.joined(self.claims.get(parameter))
             elif hasattr(wrapper, "zero_optimization_stage") and hasattr(wrapper, "module"):
                 self.claims.update(dict(_claims_of_deepspeed(wrapper)))
 
@@ -113,8 +139,9 @@ def _claims_of_ddp(ddp: Any) -> Iterator[tuple[Tensor, Claim]]:
         for name, parameter in module.named_parameters(recurse=False):
             if f"{path}.{name}" not in ddp.parameters_to_ignore:  # As DDP spells it, with a dot even at the root.
                 reduced.add(id(parameter))
+    copy = Claim(True, group=dist.get_global_rank(ddp.process_group, 0))
     for parameter in ddp.module.parameters():
-        yield parameter, Claim(is_copy=id(parameter) in reduced or not parameter.requires_grad)
+        yield parameter, copy if id(parameter) in reduced else Claim(not parameter.requires_grad, is_ignored=True)
 
 
 def _claims_of_deepspeed(engine: Any) -> Iterator[tuple[Tensor, Claim]]:

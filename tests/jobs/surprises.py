@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import sys
 import time
@@ -79,6 +80,22 @@ with scenario("by_hand"), Summary("by_hand") as summary, watch(model := Net(), s
     for step in range(3):
         with watcher.step(step):
             loss_of(model, batch(step)).backward()
+
+for name, is_trained in (("never_removed", True), ("untrained", False)):
+    with scenario(name), Summary(name) as summary, torch.set_grad_enabled(is_trained):
+        watcher = watch(model := Net(), summary, gradients=is_trained)
+        with watcher.step(0):
+            loss = loss_of(model, batch(0))
+            is_trained and loss.backward()
+    watcher.remove()
+
+with scenario("swapped"), Summary("swapped") as summary:
+    wrapper = DistributedDataParallel(model := trapped())
+    with watch(model, summary) as watcher, watcher.step(0):
+        wrapper(batch(0)).sum().backward()
+    del wrapper
+    gc.collect()
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.ones(1)))
 
 with scenario(f"self{rank}"), Summary(f"self{rank}", "self") as summary:
     with watch(model := PLANS["fsdp"][0](Net()), summary) as watcher, watcher.step(0):

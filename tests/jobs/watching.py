@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 
 import torch
@@ -44,6 +45,12 @@ def tensor_parallel(model):
     return parallelize_module(model, grid["tp"], {"block.0": ColwiseParallel(), "block.2": RowwiseParallel()})
 
 
+def replicated_over_tensors(model):
+    replicate(tensor_parallel(model), device_mesh=grid["dp"])
+    replicate.state(model).lazy_init()  # It makes new parameters, which the optimizer must get.
+    return model
+
+
 def average(model):
     for parameter in (p for p in model.parameters() if p.grad is not None):
         local = parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad
@@ -61,6 +68,7 @@ if grid:
         "fsdp_tp": (lambda model: sharded(tensor_parallel(model), grid["dp"]), 2, False),
         "tp": (tensor_parallel, 2, True),
         "ddp_tp": (lambda model: DDP(tensor_parallel(model), device_mesh=grid["dp"]), 2, False),
+        "replicate_tp": (replicated_over_tensors, 2, False),
         "hybrid_flat": (lambda model: flat(model, ShardingStrategy.HYBRID_SHARD, device_mesh=grid), 4, False),
     }
 else:
@@ -167,8 +175,8 @@ with scenario("dtensors") as facts, Summary("dtensors", comm) as summary:
     except ValueError as error:
         facts["partial"] = str(error)
 
-if not grid and not comm:
-    import surprises  # noqa: F401  It shares this launch.
+if not comm:
+    importlib.import_module("meshes" if grid else "surprises")  # It shares this launch.
 
 if comm:
     dist.destroy_process_group()
