@@ -37,6 +37,7 @@ test-install: $(VENV)/dev-installed
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/writers.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/sharded_model.py
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/flushing.py

@@ -59,6 +59,27 @@ def test_nan_hunt(tmp_path):
     assert "NonFinite(step=6, rank=1, module='unit', phase='forward')" in out
 
 
+def test_accelerate(tmp_path):
+    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "accelerate_loop.py", launcher="torchrun", ranks=2).err
+    log = Log(tmp_path / "runs/accelerate")
+    assert log.series("loss")[-1][1] < 0.05 and log.histogram("activations/1/histogram").num == 2 * 2 * 16 * 32
+    assert log.series("gradients/total_2norm") == [
+        (step, pytest.approx(norm, 1e-5)) for step, norm in log.series("grad_norm")[::10]
+    ]
+
+
+def test_transformers(tmp_path):
+    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "transformers_trainer.py", env={"HF_HUB_OFFLINE": "1"}).err
+    log = Log(*(tmp_path / "runs/transformers/runs").iterdir())
+    assert log.series("train/loss")[-1][1] < 2 and len(log.series("gradients/total_2norm")) == 6
+
+
+def test_lightning(tmp_path):
+    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "lightning_logger.py").err
+    log = Log(tmp_path / "runs/lightning/version_0")
+    assert log.series("loss")[-1][1] < 0.05 and log.histogram("activations/net.1/histogram").num == 2 * 32 * 32
+
+
 def test_the_readme_shows_the_first_example():
     assert code_in(PAGES[0])[0] == (EXAMPLES / "first.py").read_text()
 

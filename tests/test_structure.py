@@ -14,6 +14,7 @@ from launching import ROOT
 # A module may import only from the lines below its own.
 LAYERS = [
     "__main__",
+    "integrations",
     "_cli torch",
     "debug",
     "__init__",
@@ -46,6 +47,7 @@ def test_only_the_seams_import_a_framework():
         "torch": (
             "torch/",
             "_dropin/protos",
+            "integrations/",
             "_backends/torch",
             "_kernels/t",
             "_kernels/s",

@@ -61,6 +61,11 @@ class WriterBase:
         """For scripts that build protos of their own."""
         return FileWriter(self)
 
+    @property
+    def all_writers(self) -> dict[str, FileWriter]:
+        """For scripts that flush each of them. One flushes all runs."""
+        return {self.logdir: self.file_writer}
+
     def get_logdir(self) -> str:
         """The run's folder. With several ranks, it is rank 0's on all."""
         return self.logdir

@@ -1,0 +1,61 @@
+"""`watch` for a loop that is not ours, where one hook begins a `watcher.step()` block and another ends it."""
+
+import contextlib
+import inspect
+import warnings
+from typing import Any
+
+from torch import nn
+
+from .._base.errors import SummaryWarning
+from .._summary import Summary
+from ..torch import Watcher, watch
+
+_STILL_SCALED = "gradients are left out: a fused optimizer unscales them itself, so they can only be seen scaled"
+
+
+class Watching:
+    """One model's watcher, for the length of a training run."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        try:
+            inspect.signature(watch).bind(None, None, **options)
+        except TypeError as error:  # Now, and not when the model and the data have been loaded.
+            raise TypeError(f"the options are those of lbsummary.torch.watch, which {error}") from None
+        self._options = options
+        self._watcher: Watcher | None = None
+        self._block: contextlib.AbstractContextManager[None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watching, (self._options,)
+
+    def start(self, model: nn.Module, summary: Summary, scaler: Any, scaled: bool = False) -> None:
+        """`scaled` says that the gradients are never unscaled in place."""
+        self.stop()
+        options: dict[str, Any] = {"scaler": scaler, **self._options}
+        if scaled and options.get("gradients", True):
+            options["gradients"] = False
+            if summary.rank == 0:
+                warnings.warn(_STILL_SCALED, SummaryWarning, stacklevel=2)
+        self._watcher = watch(model, summary, **options)
+
+    def begin(self, step: int) -> None:
+        """Does nothing while a block is open."""
+        if self._watcher is not None and self._block is None:
+            block = self._watcher.step(step)
+            block.__enter__()
+            self._block = block
+
+    def end(self) -> None:
+        """Records the gradients as they are now."""
+        block, self._block = self._block, None
+        if block is not None:
+            block.__exit__(None, None, None)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """An open block is left as by an exception, since its gradients are not whole."""
+        block, watcher, self._block, self._watcher = self._block, self._watcher, None, None
+        if block is not None:
+            block.__exit__(GeneratorExit, GeneratorExit(), None)
+        if watcher is not None:
+            watcher.__exit__(None, error, None)

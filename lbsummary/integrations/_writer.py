@@ -1,0 +1,47 @@
+"""A SummaryWriter whose ranks meet only for the stages of a trainer."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from .._base.errors import NonFiniteError, SummaryError, SummaryWarning
+from .._dropin import SummaryWriter
+from .._summary import recorder_of
+
+
+class StageWriter(SummaryWriter):
+    """Between stages any rank may call it alone, so it is then rank 0's, and does nothing on the others."""
+
+    _joined = False
+
+    def _open(self, _comm: Any) -> None:
+        """Ranks construct it whenever they first need it, so they cannot meet here."""
+
+    def _place(self, rank: int) -> None:
+        if not self._joined:
+            self._outlet.rank = rank
+
+    def _join(self, ranks: int, purge_step: int | None) -> None:
+        """All ranks call this, at the start of a stage."""
+        outlet = self._outlet
+        if ranks > 1 or purge_step is not None:
+            self._leave()
+            outlet.settings = dataclasses.replace(outlet.settings, purge_step=purge_step)
+            outlet.open("world" if ranks > 1 else "self")
+        self._joined = True
+
+    def _hurry(self) -> None:
+        """A job that resumes from a checkpoint does not log the steps before it again, so those are written now."""
+        if (recorder := recorder_of(self.summary)) is not None:
+            recorder.hurry()
+
+    def _leave(self, error: BaseException | None = None) -> None:
+        """With an `error`, this takes seconds at most, and raises nothing that would hide it."""
+        try:
+            self._outlet.close(error)
+        except NonFiniteError:
+            raise
+        except SummaryError as failure:  # The script may not have saved its model yet.
+            warnings.warn(f"the log may be incomplete: {failure}", SummaryWarning, stacklevel=2)
+        finally:
+            self._joined, self._outlet.is_single = False, True

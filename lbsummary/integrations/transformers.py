@@ -1,0 +1,148 @@
+"""The callback for the Trainer of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.integrations.integration_utils import rewrite_logs
+
+from .._base.errors import SummaryError
+from ._watching import Watching
+from ._writer import StageWriter
+
+__all__ = ["SummaryCallback"]
+
+_STATE_KEY = "lbsummary"  # In the Trainer's state, which each checkpoint holds.
+
+
+class SummaryCallback(TrainerCallback):
+    """Writes the Trainer's logs under their usual tags, and watches its model. Gradients are those before clipping.
+
+    Args:
+        logdir: A folder or an fsspec URL. The default is a new folder in `<output_dir>/runs`, and for a run that
+            resumes from a checkpoint, that checkpoint's folder.
+        watch_options: Those of `lbsummary.torch.watch`.
+    """
+
+    def __init__(self, logdir: str | os.PathLike[str] | None = None, **watch_options: Any) -> None:
+        self._logdir = None if logdir is None else os.fsdecode(logdir)
+        self._watching = Watching(watch_options)
+        self._writer: StageWriter | None = None
+        self._name, self._runs = _new_name(), 0
+        self._patches = contextlib.ExitStack()
+        self._latest: dict[str, tuple[int, Any]] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """All ranks open the log. After a checkpoint, TensorBoard forgets the steps that are now run again."""
+        trainer, resumed = _calling_trainer(), state.global_step > 0
+        self._stop()
+        if resumed and _STATE_KEY in state.stateful_callbacks:
+            self._name = state.stateful_callbacks[_STATE_KEY]["args"]["name"]
+        elif self._runs:
+            self._name = f"{_new_name()}-{self._runs}"
+        self._runs += 1
+        state.stateful_callbacks[_STATE_KEY] = {"args": {"name": self._name}, "attributes": {}}
+        writer = self._writer = self._new_writer(args, state)
+        writer._join(args.world_size, state.global_step + 1 if resumed else None)
+        if not resumed:
+            writer.add_text("args", args.to_json_string())
+            if hasattr(config := getattr(trainer.model, "config", None), "to_json_string"):
+                writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
+        self._watching.start(trainer.model, writer.summary, trainer.accelerator.scaler)
+        self._patch(trainer, "training_step", self._watched(trainer, trainer.training_step))
+        self._patch(trainer.accelerator, "unscale_gradients", self._ending(trainer.accelerator.unscale_gradients))
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Ends the block of a step whose gradients only the scaler's own step has unscaled."""
+        self._watching.end()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        """During training a number is the mean over the ranks that log it. Before and after, it is rank 0's."""
+        writer = self._writer = self._writer or self._new_writer(args, state)
+        for tag, value in rewrite_logs(logs or {}).items():
+            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            if not isinstance(value, numbers.Real | str) or self._latest.get(tag) == (state.global_step, value):
+                continue  # An evaluation logs its step's epoch once more.
+            self._latest[tag] = state.global_step, value
+            if isinstance(value, str):
+                writer.add_text(tag, value, state.global_step)
+            else:
+                writer.add_scalar(tag, value, state.global_step)
+        if not writer._joined:
+            writer.flush()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Has the steps up to the checkpoint written soon."""
+        if self._writer is not None:
+            self._writer._hurry()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """On rank 0, all is written when this returns."""
+        self._stop()
+
+    def _new_writer(self, args: Any, state: Any) -> StageWriter:
+        folder = self._logdir or os.path.join(args.output_dir, "runs", self._name)
+        if self._logdir and state.is_hyper_param_search:
+            folder = os.path.join(folder, state.trial_name or self._name)
+        writer, self._latest = StageWriter(folder), {}
+        writer._place(args.process_index)
+        return writer
+
+    def _watched(self, trainer: Any, training_step: Callable[..., Any]) -> Callable[..., Any]:
+        """No hook of a callback runs between the last backward pass and the clipping, or on an exception."""
+
+        def watched_step(*arguments: Any, **options: Any) -> Any:
+            try:
+                self._watching.begin(trainer.state.global_step + 1)
+                loss = training_step(*arguments, **options)
+                if trainer.accelerator.sync_gradients and trainer.accelerator.scaler is None:
+                    self._watching.end()
+                return loss
+            except BaseException as error:
+                self._stop(error)
+                raise
+
+        return watched_step
+
+    def _ending(self, unscale: Callable[..., None]) -> Callable[..., None]:
+        """With a gradient scaler, the block lasts until Accelerate has unscaled, which it does just before it clips."""
+
+        def unscale_and_end(*arguments: Any, **options: Any) -> None:
+            unscale(*arguments, **options)
+            self._watching.end()
+
+        return unscale_and_end
+
+    def _patch(self, owner: Any, name: str, replacement: Any) -> None:
+        if name in vars(owner):
+            self._patches.callback(setattr, owner, name, getattr(owner, name))
+        else:
+            self._patches.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+
+    def _stop(self, error: BaseException | None = None) -> None:
+        self._patches.close()
+        self._watching.stop(error)
+        if self._writer is not None:
+            self._writer._leave(error)
+
+
+def _new_name() -> str:
+    return time.strftime("lbsummary_%Y%m%d-%H%M%S")
+
+
+def _calling_trainer() -> Any:
+    """A callback is given the parts of its Trainer, but not the Trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+        frame = frame.f_back
+    raise SummaryError("SummaryCallback was called by no transformers.Trainer. In a loop of your own, use watch()")

@@ -1,0 +1,160 @@
+"""SummaryLogger and WatchCallback on two ranks. The last scenario ends the job with an exception on rank 1."""
+
+import time
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from job import barrier, rank, scenario
+from lbsummary import SummaryWriter
+from lbsummary.integrations.lightning import SummaryLogger, WatchCallback
+
+DATA = torch.utils.data.DataLoader(torch.randn(24, 4, generator=torch.Generator().manual_seed(0)), 2)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, width=8, name="", fused=False):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
+        self.norms, self.sharded = [], False
+
+    def configure_model(self):
+        if self.device_mesh is not None and not self.sharded:
+            self.sharded = fully_shard(self.net, mesh=self.device_mesh["data_parallel"]) is not None
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01, fused=self.hparams.fused)
+
+    def training_step(self, batch, _index):
+        self.log("own", float(10 * self.global_step + rank))
+        if rank == 0:
+            self.log("of_rank_0", 3.0, rank_zero_only=True)
+        return self.net(batch).square().mean()
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        self.norms.append(float(whole(nn.utils.clip_grad_norm_(self.parameters(), 0.01))))
+        weight = whole(self.net[0].weight.detach())
+        if rank == 0:
+            np.save(f"{self.hparams.name}.npy", weight.numpy())
+
+    def validation_step(self, batch, _index):
+        self.log("validation", self.net(batch).mean() * 0 + self.global_step + rank, sync_dist=True)
+
+    def test_step(self, batch, _index):
+        self.log("test", float(rank))
+        self.log("hp_metric", 0.5)
+
+
+class TwoOptimizers(Module):
+    def __init__(self, name):
+        super().__init__(name=name)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters(), 0.01) for index in (0, 2)]
+
+    def training_step(self, batch, index):
+        self.log("batch", float(index))
+        self.manual_backward(self.net(batch).square().mean())
+        self.norms.append(float(nn.utils.get_total_norm([weight.grad for weight in self.parameters()])))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def trainer_of(name, *callbacks, watch=None, **changes):
+    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_steps": 6, "accumulate_grad_batches": 2}
+    options |= {"log_every_n_steps": 1, "enable_progress_bar": False, "enable_model_summary": False}
+    options |= {"enable_checkpointing": any(isinstance(one, pl.callbacks.ModelCheckpoint) for one in callbacks)}
+    watching = [] if watch is False else [WatchCallback(**watch or {"every": 1})]
+    return pl.Trainer(logger=SummaryLogger(".", name, "log"), callbacks=[*callbacks, *watching], **options | changes)
+
+
+def fit(name, facts, trainer, module=None, **options):
+    module = module or Module(name=name)
+    trainer.fit(module, DATA, DATA, **options)
+    facts["norms"] = module.norms
+    return module
+
+
+def checkpoints(name):
+    return pl.callbacks.ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=2)
+
+
+def at_batch(action):
+    return pl.callbacks.LambdaCallback(
+        on_train_batch_start=lambda trainer, module, *_: action(module, trainer.global_step)
+    )
+
+
+with scenario("unwatched") as facts:
+    fit("unwatched", facts, trainer_of("unwatched", watch=False))
+
+with scenario("ddp") as facts:
+    trainer = trainer_of("ddp", val_check_interval=3)
+    module = fit("ddp", facts, trainer)
+    trainer.test(module, DATA, verbose=False)
+    trainer.validate(module, DATA, verbose=False)
+    facts["is_writer"] = isinstance(trainer.logger.experiment, SummaryWriter)
+    if rank == 0:
+        trainer.logger.log_metrics({"alone": 1.0}, 0)
+        trainer.logger.experiment.flush()
+
+with scenario("resumed") as facts:
+    fit("resumed", facts, trainer_of("resumed", checkpoints("resumed")))
+    barrier()
+    fit("resumed", {}, trainer_of("resumed", max_steps=5), ckpt_path="resumed/step=2.ckpt")
+
+with scenario("manual") as facts:
+    options = {"accumulate_grad_batches": 1, "max_steps": 10}
+    fit("manual", facts, trainer_of("manual", checkpoints("manual"), **options), TwoOptimizers("manual"))
+    barrier()
+    fit(
+        "manual",
+        {},
+        trainer_of("manual", watch=False, **options),
+        TwoOptimizers("manual"),
+        ckpt_path="manual/step=4.ckpt",
+    )
+
+with scenario("bf16") as facts:
+    fit("bf16", facts, trainer_of("bf16", precision="bf16-mixed"))
+
+for name in ("fp16", "fused"):
+    with scenario(name) as facts:
+        scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+        fit(name, facts, trainer_of(name, plugins=[scaling]), Module(name=name, fused=name == "fused"))
+
+with scenario("fsdp") as facts:
+    module = fit("fsdp", facts, trainer_of("fsdp", strategy=ModelParallelStrategy(2, 1)))
+    module.net.reshard()
+    facts["shard"] = module.net[0].weight.to_local().numel()
+
+with scenario("nan") as facts:
+
+    def poison(module, step):
+        facts["step"] = step
+        time.sleep(0.02 * (step > 2))
+        if (rank, step) == (1, 2):
+            module.net[1].register_forward_hook(lambda _, __, out: out * torch.nan)
+
+    fit("nan", facts, trainer_of("nan", at_batch(poison), watch={"stop_on_nan": True}, max_steps=2000))
+
+
+def fail(module, step):
+    if (rank, step) == (1, 2):
+        module.net[1].register_forward_hook(lambda *_: {}["the cause"])
+
+
+fit("failed", {}, trainer_of("failed", at_batch(fail)))

@@ -1,0 +1,78 @@
+"""SummaryCallback in a real Trainer on two ranks."""
+
+import numpy as np
+import pytest
+
+from launching import JOBS, run
+from reading import Log, assert_stats
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("transformers"), {"HF_HUB_OFFLINE": "1", "LBSUMMARY_KERNEL": "numpy"}
+    return run(folder, JOBS / "hugging_face.py", launcher="torchrun", ranks=2, env=env, check=False, timeout=400)
+
+
+def log_of(job, name):
+    (folder,) = {path.parent for path in (job.folder / name).rglob("*tfevents*")}
+    return Log(folder)
+
+
+def logged(job, name, key):
+    return [(row["step"], pytest.approx(row[key], 1e-5)) for row in job.result(name, 0)["history"] if key in row]
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "bf16", "fp16"])
+def test_the_numbers_are_the_trainers_own_from_before_clipping(job, name):
+    for rank in range(2):
+        result = job.result(name, rank)
+        assert (result["error"], result["warnings"], result["patched"]) == (None, [], False)
+    log = log_of(job, name)
+    assert log.series("gradients/total_2norm") == logged(job, name, "grad_norm")
+    assert min(norm for _, norm in log.series("gradients/total_2norm")) > 0.1
+    assert log.series("train/loss") == logged(job, name, "loss") and len(log.series("train/loss")) == 4
+    assert_stats(log, f"weights/{UP}.weight", np.load(job.folder / f"{name}.npy"))
+    ranks, micro_batches, batch, tokens, width = 2, 2, 2, 5, 16
+    assert log.histogram(f"activations/{UP}/histogram").num == ranks * micro_batches * batch * tokens * width
+
+
+def test_the_scenarios_do_shard_and_scale(job):
+    assert job.result("fsdp", 0)["shard"] == 16 * 16 / 2 and job.result("fp16", 0)["scaled_steps"] == 4
+
+
+def test_training_is_unchanged(job):
+    losses = [[row["loss"] for row in job.result(name, 0)["history"] if "loss" in row] for name in ("ddp", "unwatched")]
+    assert losses[0] == losses[1]
+
+
+def test_evaluations_text_and_metrics_of_one_rank(job):
+    log = log_of(job, "ddp")
+    assert log.series("eval/loss") == logged(job, "ddp", "eval_loss") and len(log.series("eval/loss")) == 2
+    assert log.series("test/loss") == [(4, pytest.approx(job.result("ddp", 0)["test"]["test_loss"]))]
+    assert [step for step, _ in log.series("train/epoch")] == [1, 2, 3, 4]
+    assert log.series("train/of_rank_1") == [(1, 7)] and log.series("train/alone") == [(4, 1)]
+    assert log.text("train/words/text_summary") == "some text"
+    assert '"max_steps": 4' in log.text("args/text_summary") and "llama" in log.text("model_config/text_summary")
+
+
+def test_a_resumed_run_goes_on_in_its_folder_with_no_point_doubled(job):
+    log = log_of(job, "resumed")
+    assert job.result("resumed", 0)["warnings"] == []
+    assert log.series("train/loss") == logged(job, "resumed", "loss") and len(log.series("train/loss")) == 5
+    assert log.series("gradients/total_2norm") == logged(job, "resumed", "grad_norm")
+    assert log.series("eval/loss") == logged(job, "resumed", "eval_loss")
+    assert [step for step, _ in log.series("train/train_loss")] == [5]
+
+
+def test_stop_on_nan_stops_all_ranks_at_one_step(job):
+    results = [job.result("nan", rank) for rank in range(2)]
+    assert [result["error"] for result in results] == ["NonFiniteError"] * 2
+    assert results[0]["step"] == results[1]["step"] and "rank 1" in results[0]["message"]
+    assert "mlp.act_fn" in results[0]["message"] and "step 2" in results[0]["message"]
+
+
+def test_an_exception_on_one_rank_ends_the_job_with_its_own_traceback(job):
+    assert job.status != 0 and "KeyError: 'the cause'" in job.err
+    assert [step for step, _ in log_of(job, "failed").series("train/loss")] == [1, 2]
