@@ -15,6 +15,7 @@ from .pending import Request
 
 _IDLE_NAP = 0.05  # Also how late a deadline may be noticed.
 _RESTING_NAP = 0.25
+_SLOW_CLOCK_NAP = 0.1  # Even an empty turn costs over 0.1 ms, as the caches are cold.
 _UNHURRIED_NAP = 0.01  # Each poll takes the GIL from the training loop, so it is rare unless somebody waits.
 _HURRIED_NAP = 0.001
 _SPIN = 0.0003
@@ -107,6 +108,8 @@ def _rest(engine: Engine) -> float | None:
 def _nap(engine: Engine, hurried: bool) -> float:
     """The pause before the next turn. Pauses grow with the wait, as ranks may share cores."""
     transport = engine.transport
+    if engine.machine.state is State.IDLE and (engine.period or 0) >= 10 * _SLOW_CLOCK_NAP and not transport.busy():
+        return _SLOW_CLOCK_NAP
     if transport.wakes or engine.machine.state in (State.IDLE, State.WRITING):
         return _IDLE_NAP
     waited = time.monotonic() - engine.active_at

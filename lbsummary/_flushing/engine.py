@@ -28,7 +28,7 @@ class Engine:
     """One rank's flushing. The user's threads only add to `pending`, call `wake`, and read the outcome."""
 
     def __init__(self, transport: Transport, timeout: float, period: float | None, notices: Notices) -> None:
-        self.transport, self._notices = transport, notices
+        self.transport, self.period, self._notices = transport, period, notices
         self.pending, self.listeners = Pending(notices), Listeners(notices)
         ripening = None if period is None else Ripening(period, timeout, transport.size, notices)
         self.publisher = Publisher(self.listeners, ripening)
