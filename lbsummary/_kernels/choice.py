@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .triton import TritonKernel
 
 VARIABLE = "LBSUMMARY_KERNEL"
+_ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
 # Each kernel's class, in the module of the kernel's name.
 _FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
 _FOR_TENSORS = {"torch": "TorchKernel", "triton": "TritonKernel"}
@@ -38,6 +39,8 @@ _batches: CompiledBatches | None = None
 
 def forced_kernel() -> str:
     """The name in LBSUMMARY_KERNEL, if any. Raises SummaryError if there is no such kernel, or it cannot load."""
+    if _ENCODED_VARIABLE not in getattr(os.environ, "_data", [_ENCODED_VARIABLE]):
+        return ""  # This runs for each tensor, and get() would raise and catch two exceptions.
     name = os.environ.get(VARIABLE, "").strip().lower()
     if name and name not in _FOR_ARRAYS and name not in _FOR_TENSORS:
         raise SummaryError(f"{VARIABLE} must be one of {', '.join(_FOR_ARRAYS | _FOR_TENSORS)}, not {name!r}")

@@ -13,6 +13,7 @@ from .torch import Flaw, flaws_between, hold
 
 # For each tensor that is not all finite, by its number: whether -inf is all that is wrong with it.
 Flagged = dict[int, bool]
+_HOST = Queue(torch.device("cpu"))
 
 
 class Screen:
@@ -58,11 +59,12 @@ class Screen:
         return then(together([flaws for _, flaws in batches]), flagged)
 
     def _add_single(self, number: int, tensor: Tensor) -> None:
-        queue = current_queue(tensor.device)
+        on_host = tensor.is_cpu and kernel_for_tensor(tensor) is None
+        queue = _HOST if on_host else current_queue(tensor.device)
         if tensor.element_size() == 1:
             tensor = tensor.float()
         # On the host the result can be read at once, so a sum, which is three times quicker, clears most tensors.
-        if not (tensor.is_cpu and kernel_for_tensor(tensor) is None and math.isfinite(tensor.sum())):
+        if not (on_host and math.isfinite(tensor.sum())):
             ends = torch.aminmax(tensor)
             numbers, extremes = self._singles.setdefault(queue, ([], []))
             numbers.append(number)
