@@ -259,3 +259,11 @@ def test_a_container_is_not_taken_for_a_compiled_layer(summary, written):
     with watch(model, summary) as watcher, watcher.step(0):
         loss(model.layer(batch(0)), model.scales[0]).backward()
     assert names(written(), "activations/") == {"layer"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_trace_made_during_a_step_holds_only_the_model(summary, accelerator):
+    model = nn.Sequential(nn.Linear(5, 3))
+    with watch(model, summary, gradients=False, find_nan=True) as watcher, watcher.step(0):
+        traced = torch.jit.trace(model, batch(0))
+    assert [node.kind() for node in traced.inlined_graph.nodes() if "aten::" in node.kind()] == ["aten::linear"]

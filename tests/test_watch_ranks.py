@@ -11,6 +11,7 @@ from launching import JOBS, MPI, run
 from reading import Log, assert_stats
 
 SHAPES = [pytest.param(("mpirun", 3), marks=MPI.marks), ("torchrun", 3), ("torchrun", 4)]
+NEW_STAGES = pytest.mark.skipif(torch.__version__ < "2.6", reason="older stages must be told their shapes")
 
 
 @pytest.fixture(scope="module", params=SHAPES, ids=str)
@@ -202,9 +203,27 @@ def test_a_sharded_model_keeps_the_name_of_its_class(meshes):
     assert "activations/Net/mean" in meshes("unreplicated")[1].tags
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="older stages must be told their shapes")
+@NEW_STAGES
 def test_the_pass_in_which_a_pipeline_learns_its_shapes_does_not_count(meshes):
     facts, log = meshes("schedule")
     assert (facts["error"], facts["warnings"]) == (None, [])
     for rank in range(4):
         assert_stats(log, f"{rank}/activations/0", np.ones(24))
+
+
+@NEW_STAGES
+def test_a_pipeline_stage_is_not_blamed_for_the_gradient_it_receives(meshes):
+    assert meshes("bad_stage")[0]["found"] == [1, 2, "1", "backward"]
+    assert meshes("bad_loss")[0]["found"] == [1, 3, "(loss)", "backward"]
+
+
+def test_copies_of_pipeline_stages_without_a_wrapper_draw_a_warning(meshes):
+    (warning,) = meshes("copied_stages")[0]["warnings"]
+    assert "the same gradients at step 0" in warning
+
+
+def test_a_row_that_all_ranks_broadcast_to_their_samples_counts_once(meshes):
+    log = meshes("positions")[1]
+    assert_stats(log, "activations/tokens", np.ones(24))
+    assert_stats(log, "activations/positions", [0, 1, 2])
+    assert_stats(log, "activations/chosen", np.arange(4).repeat(3))

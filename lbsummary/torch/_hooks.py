@@ -18,7 +18,7 @@ class _Hook:
 
     def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
         # Traced into a compiled graph, it does nothing: it must not break the graph and so change the results.
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
             self._call(first, second)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> Any:

@@ -30,11 +30,12 @@ class Lockstep:
             moments = [one.moments for one in ready]
             if not any(one.spread or one.center for one in moments) or any(one.nonfinite for one in moments):
                 return None
-            mark = zlib.crc32(ascii((names, [f"{one.center:.9g} {one.spread:.9g}" for one in moments])).encode())
+            mark = zlib.crc32(ascii([f"{one.center:.9g} {one.spread:.9g}" for one in moments]).encode())
             ends = {0: (mark, rank), 1: (-mark, -rank), 2: (not is_trained,)}
             return Findings(time.time(), ends, "watch must be called on every rank, and rank 0 lacks it")
 
-        key = Key(self._call, self._recorder.prefix + tag, step)
+        # Only ranks with the same names are compared: the others may be other stages of a pipeline.
+        key = Key(self._call, f"{zlib.crc32(ascii(names).encode())} {self._recorder.prefix}{tag}", step)
         if measured and self._recorder.size > 1 and len(self._looks | {key}) <= _MOST_LOOKS:
             self._looks.add(key)
             self._recorder.add(key, then(together(list(measured.values())), to_record), draft=True)
@@ -49,9 +50,10 @@ class Lockstep:
             # Shards may start from one seed, so weights that are trained must be seen to change together.
             (is_idle,) = record.first[2]
             if key.tag.endswith("gradients") or is_idle or self._common_weights.setdefault(key.tag, least) != least:
+                tag = key.tag.partition(" ")[2]
                 self._recorder.notices.warn_once(
                     self._call,
-                    f"all ranks hold the same {key.tag} at step {key.step}, but no wrapper makes them copies, so they "
+                    f"several ranks hold the same {tag} at step {key.step}, but no wrapper makes them copies, so they "
                     "are counted as shards, and their norms and counts are too large. Pass replicated=True to watch(), "
                     "or replicated=False if they are shards",
                 )

@@ -25,6 +25,7 @@ class Outputs:
         self._scribe, self._options = scribe, options
         self._sharing = Sharing(scribe.recorder.size, False, {}, False)
         self._group = _tensor_parallel_group(holdings) if options.activations else None
+        self._saw_a_batch = False
 
     def wants(self, layer: Layer) -> bool:
         options, name = self._options, layer.output_name
@@ -43,12 +44,20 @@ class Outputs:
             for tensor, part in parts:
                 if not part.counts:
                     continue
-                if self._group is None or tensors.is_dtensor(tensor):
+                if (group := self._group_that_may_repeat(tensor)) is None:
                     measured = scribe.stats(tag, part)
                 else:
-                    measured = scribe.stats_unless_repeated(tag, part, self._group)
+                    measured = scribe.stats_unless_repeated(tag, part, group)
                 self.blobs.append(Blob(name, name, tuple(part.values.shape), measured))
                 self._await_gradient(tensor, self.blobs[-1])
+
+    def _group_that_may_repeat(self, tensor: Tensor) -> int | None:
+        """Among batches, one row is broadcast to all samples, as positions are. One process would make it once."""
+        rows = tensor.shape[0] if tensor.dim() > 1 and not tensor.is_nested else 0
+        self._saw_a_batch |= rows > 1
+        if tensors.is_dtensor(tensor):
+            return None
+        return 0 if rows == 1 and self._saw_a_batch and self._sharing.ranks > 1 else self._group
 
     def _chosen(self, layer: Layer, output: Any) -> list[Tensor]:
         """Of a module with children only one: its others are a loss, attention weights or a cache."""

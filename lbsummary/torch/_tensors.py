@@ -34,10 +34,21 @@ def is_recomputing() -> bool:
 
 def is_rehearsing() -> bool:
     """To learn its shapes, a pipeline stage first runs once on zeros, or on memory that was never written."""
+    return _pipeline_frame(_REHEARSALS) is not None
+
+
+def feeds_a_later_stage() -> bool:
+    """Whether this forward pass is that of a pipeline stage other than the last."""
+    frame = _pipeline_frame(("forward_one_chunk",))
+    return frame is not None and not getattr(frame.f_locals.get("self"), "is_last", True)
+
+
+def _pipeline_frame(names: tuple[str, ...]) -> FrameType | None:
+    """A stage leaves no trace in its module, so only the stack tells."""
     frame: FrameType | None = sys._getframe() if "torch.distributed.pipelining" in sys.modules else None
-    while frame is not None and frame.f_code.co_name not in _REHEARSALS:
+    while frame is not None and frame.f_code.co_name not in names:
         frame = frame.f_back
-    return frame is not None
+    return frame
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:

@@ -19,7 +19,7 @@ from ._holdings import Holding
 from ._judge import Stage
 from ._model import Layer, Model, Role
 from ._omissions import Guard
-from ._tensors import is_recomputing, is_rehearsing, tensors_in
+from ._tensors import feeds_a_later_stage, is_recomputing, is_rehearsing, tensors_in
 from ._wrappers import class_of
 
 _LOSS = "(loss)"
@@ -101,7 +101,9 @@ class Tracer:
             if tensor.requires_grad or not is_trained:
                 self.checks.made[index].harm = Harm.DONE
             if tensor.grad_fn is not None:
-                hook = functools.partial(self._check_gradients, _LOSS, (), [tensor.output_nr], index)
+                # The gradient may come from a later pipeline stage, whose own finding must win.
+                delay = _AFTER_ALL_LAYERS * feeds_a_later_stage()
+                hook = functools.partial(self._check_gradients, _LOSS, (), [tensor.output_nr], index, delay=delay)
                 self.handles.append(tensor.grad_fn.register_prehook(hook))
         if layer.module in self._with_buffers:
             self._with_buffers[layer.module] = True
@@ -180,10 +182,17 @@ class Tracer:
             self._check_gradients(module, (), [0], None, [gradient])
 
     def _check_gradients(
-        self, module: str, scope: tuple[int, ...], which: list[int], source: int | None, gradients: Any, *_: Any
+        self,
+        module: str,
+        scope: tuple[int, ...],
+        which: list[int],
+        source: int | None,
+        gradients: Any,
+        *_: Any,
+        delay: int = 0,
     ) -> None:
         self._backward_position += 1
-        check = Check(Stage.BACKWARD, self._backward_position, module, "backward", source, scope)
+        check = Check(Stage.BACKWARD, self._backward_position + delay, module, "backward", source, scope)
         with self._guard:
             for gradient in {id(gradients[index]): gradients[index] for index in which}.values():
                 self.checks.add([(gradient, check)])
