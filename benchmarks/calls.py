@@ -4,6 +4,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import functools
 import itertools
 import tempfile
 import timeit
@@ -144,10 +145,8 @@ def costs(summary: Summary, folder: Path) -> None:
     views = (BELL, BELL[::2], BELL.reshape(4096, -1)[:, 1:].T, BELL.view(np.int64), BELL.astype(">f8"))
     best_of(1, *(ours(summary, "reduce_stats", [view]) for view in views))
     memory = max(map(peak_memory, views))
-    dummy, empty = (
-        min(timeit.repeat("it.reduce_stats('a', 1, 0)", globals={"it": it}, number=10**5)) / 10**5
-        for it in (DummySummary(), Empty())
-    )
+    timers = [timeit.Timer("it.reduce_stats('a', 1, 0)", globals={"it": it}) for it in (DummySummary(), Empty())]
+    dummy, empty = (time / 10**4 for time in best_of(99, *(functools.partial(one.timeit, 10**4) for one in timers)))
     sizes = bytes_of("a", Summary, "reduce_histogram"), bytes_of("b", tensorboardX.SummaryWriter, "add_histogram")
     alone, together = best_of(15, one_core, with_own_cores)
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=""):

@@ -20,7 +20,7 @@ Floats = NDArray[np.float64]
 
 DRAWN = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
 CORE_CELLS = 120  # With the wider end buckets, no bucket in the span exceeds 1% of it by more than one bin.
-MOST_BUCKETS = 400
+MOST_BUCKETS = 340
 THIN = 2.0**-20  # A bucket of this share of its value keeps a width when TensorBoard casts its edges to float32.
 LARGEST, SMALLEST = float(np.finfo(np.float64).max), 5e-324
 _TAIL_GROWTH = 20  # A tail cell is this many times narrower than its distance from the span.
