@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from ._base import dynamo
 from ._kernels import forced_kernel
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
+from ._session.signposts import is_signpost, put_signposts
 from ._transport import open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
@@ -241,12 +242,8 @@ class Summary:
     ) -> None:
         self._leave(None if error is None or is_orderly(error) else error)
 
-    if not TYPE_CHECKING:  # A type checker should go on refusing unknown names.
-
-        def __getattr__(self, name: str) -> Any:
-            hint = ". For the `add_*` calls of tensorboardX and torch, use lbsummary.SummaryWriter"
-            message = f"{type(self).__name__!r} object has no attribute {name!r}"
-            raise AttributeError(message + hint * name.startswith("add_"), name=name, obj=self)
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if not is_signpost(type(self), name)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""
@@ -271,6 +268,7 @@ class Summary:
             self.__class__ = DummySummary
 
 
+put_signposts(Summary)
 dynamo.never_compile(*(call for name, call in vars(Summary).items() if name.startswith(("re", "sum_", "flush"))))
 
 
