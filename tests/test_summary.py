@@ -291,7 +291,7 @@ def test_the_dummy_has_every_call_and_does_nothing(tmp_path):
             assert getattr(dummy, name)(**{parameter.name: object() for parameter in required[1:]}) is None
     with pytest.raises(TypeError, match=r"reduce_mean.*wieght"):
         dummy.reduce_mean("loss", 1, 0, wieght=2)
-    assert len(calls) == 15 and (dummy.enabled, dummy.rank, dummy.world_size) == (False, 0, 1)
+    assert len(calls) == 19 and (dummy.enabled, dummy.rank, dummy.world_size) == (False, 0, 1)
     assert DummySummary().logdir is None and not list(tmp_path.iterdir())
 
 
