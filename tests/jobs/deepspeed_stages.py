@@ -20,6 +20,7 @@ for stage in range(4):
                     net.first(batch(0))
             config = {
                 "train_micro_batch_size_per_gpu": 6,
+                "gradient_clipping": 0.0,
                 "zero_allow_untested_optimizer": True,
                 "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}
                 if stage == 3

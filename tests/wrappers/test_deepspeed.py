@@ -31,5 +31,7 @@ def test_each_number_is_right_or_left_out(job, stage, watched):
             assert_stats(log, f"gradients/{name}", parameter.grad, rtol=1e-4)
     assert any(tag.startswith("gradients/") for tag in log.tags) == (stage == 0)
     *others, _verdict = facts["warnings"]
+    if watched == "early":  # Its first block ran before the model had a wrapper.
+        assert "before/weights at step -2, but no wrapper" in others.pop()
     assert [f"ZeRO stage {stage}" in warning for warning in others] == [True] * (stage > 0), others
     assert job.result(f"{watched}{stage}", 1)["warnings"] == []
