@@ -1,8 +1,9 @@
-"""What version 0.1.0 stored must open in every later one. Never regenerate these files."""
+"""What each release stored must open in every later one. Never regenerate these files."""
 
 import shutil
 
 import numpy as np
+import pytest
 
 from launching import ROOT
 from lbsummary import Summary
@@ -10,12 +11,17 @@ from lbsummary._cli import main
 from lbsummary.debug import read_trace
 from reading import Log, assert_stats
 
-RELEASE = ROOT / "tests" / "releases" / "0.1.0"
+RELEASES = ROOT / "tests" / "releases"
 VALUES = [[-1.5, 0], [0.25, 8]]
 
 
-def test_an_event_file_loads_and_can_be_resumed(tmp_path):
-    shutil.copytree(RELEASE / "run", tmp_path / "run")
+@pytest.fixture(params=sorted(path.name for path in RELEASES.iterdir()))
+def release(request):
+    return RELEASES / request.param
+
+
+def test_an_event_file_loads_and_can_be_resumed(release, tmp_path):
+    shutil.copytree(release / "run", tmp_path / "run")
     with Summary(tmp_path / "run", resume_step=2) as summary:
         summary.reduce_scalar("loss", 9, 2)
     log = Log(tmp_path / "run")
@@ -24,12 +30,21 @@ def test_an_event_file_loads_and_can_be_resumed(tmp_path):
     assert log.pixels("image").tolist() == [[0, 7]] and log.text("text") == "```\n__init__\n```"
 
 
-def test_a_trace_opens():
-    first, second = read_trace(RELEASE / "trace.jsonl")
+def test_a_trace_opens(release):
+    first, second = read_trace(release / "trace.jsonl")
     assert (first.layer_guid, first.layer_name, first.output_slot, first.data.tolist()) == (1, 'fc "é"', 2, VALUES)
     np.testing.assert_equal([second.min, *second.data], [np.nan, np.nan, np.inf, -np.inf])
 
 
-def test_a_dump_opens(capsys):
-    assert np.load(RELEASE / "dumps" / "enc%2F0_1.npy").tolist() == VALUES
-    assert main(["inspect", str(RELEASE / "dumps")]) == 0 and "enc%2F0_1  float32  2x2" in capsys.readouterr().out
+def test_a_dump_opens(release, capsys):
+    assert np.load(release / "dumps" / "enc%2F0_1.npy").tolist() == VALUES
+    assert main(["inspect", str(release / "dumps")]) == 0 and "enc%2F0_1  float32  2x2" in capsys.readouterr().out
+
+
+def test_a_resumed_log_of_many_files_opens(capsys):
+    """SummaryWriter wrote it with `append=False`, beside a watched model whose ReLU died at step 4."""
+    folder = RELEASES / "0.2.0" / "ported"
+    log = Log(folder)
+    assert log.series("loss") == [(0, 0), (1, 1), (2, 20)] and Log(folder / "fit" / "train").series("fit") == [(0, 3)]
+    assert "activations/1" in log.text("_overview/anomalies") and log.pixels("_overview/activations").ndim == 3
+    assert main(["show", str(folder)]) == 1 and "step 4  dead  activations/1" in capsys.readouterr().out

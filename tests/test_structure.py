@@ -31,6 +31,7 @@ LAYERS = [
 ]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
 PUBLIC_MODULES = ["lbsummary", "lbsummary.debug", "lbsummary.torch"]
+PUBLIC_MODULES += ["lbsummary.integrations.lightning", "lbsummary.integrations.transformers"]
 
 
 def test_imports_point_down():
@@ -62,11 +63,17 @@ def test_only_the_seams_import_a_framework():
             assert place.startswith(allowed[name]) or place == "_kernels/choice.py", f"{place} imports {name}"
 
 
+def own_members(value):
+    """Also those of our own base classes."""
+    classes = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("lbsummary")]
+    return dict.fromkeys(member for base in classes for member in vars(base))
+
+
 def public_objects():
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", (value := getattr(module, name))
-            for member in vars(value) if inspect.isclass(value) else ():
+            for member in own_members(value):
                 found = getattr(value, member, None)
                 if not member.startswith("_") and (inspect.isroutine(found) or isinstance(found, property)):
                     yield f"{module.__name__}.{name}.{member}", found
@@ -75,7 +82,7 @@ def public_objects():
 def parameters_of(value):
     if value is lbsummary.torch.Watcher:  # Only `watch` constructs it.
         return []
-    if not (inspect.isroutine(value) or (inspect.isclass(value) and "__init__" in vars(value))):
+    if not (inspect.isroutine(value) or "__init__" in own_members(value)):
         return []
     parameters = inspect.signature(value).parameters.values()
     return ["*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty) for p in parameters]
