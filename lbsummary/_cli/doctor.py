@@ -17,7 +17,7 @@ from .._base import ancestry, launcher
 from .._base.display import printable
 from .._base.errors import SummaryError
 from .._kernels import forced_kernel, host_kernel_status
-from .._session.session import import_writer
+from .._session.opening import import_writer
 from .._summary import Summary
 from .._transport import mpi_library, remedies
 from .terminal import FINE, FOUND

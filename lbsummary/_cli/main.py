@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from .._session.session import import_writer
+from .._session.opening import import_writer
 from .diff import diff
 from .doctor import doctor
 from .inspect import inspect

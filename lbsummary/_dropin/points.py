@@ -30,7 +30,7 @@ def scalar(
     if type(value) is float and abs(value) < _FLOAT32_MAX and form is None and outlet.is_single:
         outlet.add_alone(recorder, Number(wall_time, run, tag, step, value), OVERHEAD)
     else:
-        _any_scalar(recorder, outlet, run, tag, when, calls._number(value), form)
+        _any_scalar(recorder, outlet, run, tag, when, calls.number_of(value), form)
 
 
 def _any_scalar(
@@ -55,7 +55,7 @@ def histogram(recorder: Recorder, tag: Any, outlet: Outlet, values: Any, when: W
         part = Shards(wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
         return Point("", "histogram", tag, step, part)
 
-    measured = together([shard.measure(need) for shard in shards_of(values) if calls._counts(recorder, shard)])
+    measured = together([shard.measure(need) for shard in shards_of(values) if calls.counts_here(recorder, shard)])
     _add(recorder, outlet, "add_histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
 
 

@@ -34,18 +34,14 @@ def tensor(
     """`stats` is for the call "stats": a user's argument, or a Selection."""
     key, selection = recorder.key(call, tag, step), selection_of(stats)
     need = need_of(call, bool(replicated)) if stats is None else selection.need_for(bool(replicated))
-    factor = None if weight is None else then(_number(weight, "weight: "), arguments.weight_of)
+    factor = None if weight is None else then(number_of(weight, "weight: "), arguments.weight_of)
     if type(value) is float and need < Need.HISTOGRAM and not replicated:  # A loss, say: no array need be made.
         recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor), selection=selection)
         return
     for shard in shards_of(value):
-        measured = _weighted(shard.measure(need) if _counts(recorder, shard) else Measurement(), factor)
-        if replicated:
-            recorder.measured(
-                key._replace(piece=shard.position), measured, tolerance_of(shard.type_name), selection=selection
-            )
-        else:
-            recorder.measured(key, measured, selection=selection)
+        measured = _weighted(shard.measure(need) if counts_here(recorder, shard) else Measurement(), factor)
+        place = key._replace(piece=shard.position) if replicated else key
+        recorder.measured(place, measured, tolerance_of(shard.type_name), selection=selection)
 
 
 def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, stats: Any) -> None:
@@ -73,9 +69,9 @@ def scalar_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
 
 def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("sum", tag, step), time.time()
-    if not (type(value) in (float, int) or any(_counts(recorder, shard) for shard in shards_of(value))):
+    if not (type(value) in (float, int) or any(counts_here(recorder, shard) for shard in shards_of(value))):
         value = 0
-    recorder.add(key, then(_number(value), lambda number: Total.of_number(now, number, recorder.rank)))
+    recorder.add(key, then(number_of(value), lambda number: Total.of_number(now, number, recorder.rank)))
 
 
 def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
@@ -84,7 +80,7 @@ def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     def to_record(number: float) -> Record:
         return Ranks.of_number(now, float(number), measure(float(number), Need.HISTOGRAM), recorder.rank)
 
-    recorder.add(key, then(_number(value), to_record))
+    recorder.add(key, then(number_of(value), to_record))
 
 
 def text(recorder: Recorder, tag: Any, value: Any, step: Any, markdown: bool) -> None:
@@ -115,7 +111,7 @@ def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, va
     most, ends = arguments.whole_number(limit, "max_images", 1), arguments.value_range_of(value_range)
     value, layout, look = pillow.as_it_looks(value, layout)
     shard = local_shard(value)
-    if 0 in shard.shape or not _counts(recorder, shard):
+    if 0 in shard.shape or not counts_here(recorder, shard):
         recorder.add(key, Gallery(now, most, ()))
         return
     axes = pixels.resolve_layout(shard.shape, layout)
@@ -133,12 +129,12 @@ def field(recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shap
     key, now, ends = recorder.key("field", tag, step), time.time(), arguments.value_range_of(value_range)
     shard = local_shard(block)
     place = arguments.place_of((0, 0) if 0 in shard.shape else shard.shape, offset, shape)
-    if 0 in shard.shape or not _counts(recorder, shard):
+    if 0 in shard.shape or not counts_here(recorder, shard):
         shard = local_shard(np.empty((0, 0)))
     recorder.add(key, then(shard.on_host(), lambda array: Field.of_block(now, array, *place, ends)))
 
 
-def _counts(recorder: Recorder, shard: Shard) -> bool:
+def counts_here(recorder: Recorder, shard: Shard) -> bool:
     """A copy is left to the rank that owns it, but a Summary of one process has no other rank to leave it to."""
     return shard.owned or (recorder.size == 1 and 0 not in shard.shape)
 
@@ -148,10 +144,10 @@ def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:
     if type(value) is float:
         recorder.add(key, Scalar(now, priority, value))
     else:
-        recorder.add(key, then(_number(value), lambda number: Scalar(now, priority, float(number))))
+        recorder.add(key, then(number_of(value), lambda number: Scalar(now, priority, float(number))))
 
 
-def _number(value: Any, subject: str = "") -> Soon[float]:
+def number_of(value: Any, subject: str = "") -> Soon[float]:
     """The one element of a value, without waiting for its device."""
     if type(value) is float or (type(value) is int and abs(value) < 2**1023):
         return value

@@ -1,10 +1,9 @@
 """The collective life of a Summary: open, flush, close."""
 
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from .._base import dynamo
 from .._base.errors import NonFiniteError, RankError, SummaryError
@@ -13,30 +12,11 @@ from .._exchange import State, limits
 from .._flushing import Action, Engine, Request, start_driver
 from .._records.bookkeeping import ASKED, MODES, Names
 from .._transport import Transport
-from .arguments import SuffixedFolder, folder_of
+from .opening import BY_CALL, BY_CLOCK, FAILED, WRITING, open_log
 
-if TYPE_CHECKING:
-    from .._events import Writer
-
-_WRITING, _NO_WRITER, _FAILED = "writing", "no writer", "failed"
-_BY_CLOCK, _BY_CALL = "by the clock", "by flush()"
 _LONGEST_WAIT_AT_EXIT = 15.0
 _LONGEST_STALL_AT_EXIT = 60.0
 _LONGEST_SILENCE_IN_A_HANDLER = 60.0
-_URL_IN_A_PATH = re.compile(r"(s3a?|gc?s|hdfs|https?|az|abfss?|memory):/(?!/)")
-
-
-def import_writer() -> "type[Writer] | str":
-    """The writer, or why there is none and what to do about it."""
-    try:
-        from .._events import Writer
-    except Exception as error:  # A protobuf conflict raises TypeError, or an error of protobuf's own.
-        cause = str(error).strip().partition("\n")[0]
-        return (
-            f"tensorboardX or what it needs cannot be imported ({type(error).__name__}: {cause}). "
-            "Run `pip install --upgrade tensorboardX protobuf pillow google-crc32c`"
-        )
-    return Writer
 
 
 class Sentinel(Protocol):
@@ -69,16 +49,17 @@ class Session:
 
     def open(self, logdir: Any, resume_step: int | None, append: bool) -> bool:
         """Whether the job has a writer. Rank 0 decides for all."""
-        mode = _BY_CALL if not self._automatic else self._driver.no_background or _BY_CLOCK
+        mode = BY_CALL if not self._automatic else self._driver.no_background or BY_CLOCK
         try:
             with self.notices.delivered():
                 self._await(Request(Action.FLUSH, {MODES: Names(frozenset([mode]))}))
                 if self._transport.rank == 0:
-                    self._engine.publisher.opening = {"opening": self._open_writer(logdir, resume_step, append)}
+                    publisher = self._engine.publisher
+                    publisher.opening = {"opening": open_log(publisher, logdir, resume_step, append, self.notices)}
                 state, text = self._await(Request(Action.FLUSH)).reply["opening"]
-                if state != _WRITING:
+                if state != WRITING:
                     self.close()
-                if state == _FAILED:
+                if state == FAILED:
                     raise SummaryError(text)
         except BaseException as error:
             self.abandon(error)
@@ -86,7 +67,7 @@ class Session:
         self.logdir = text
         # With automatic flushing there may be no later call that could show a warning.
         self.notices.postponed = self.pending.remind = not self._automatic
-        return bool(state == _WRITING)
+        return bool(state == WRITING)
 
     @dynamo.untraced
     def flush(self, wait: bool, read: Sequence[str]) -> dict[str, float]:
@@ -197,29 +178,6 @@ class Session:
         self._driver.wait_for(request)
         self.raise_errors(in_step=True)
         return request
-
-    def _open_writer(self, logdir: Any, resume_step: int | None, append: bool) -> tuple[str, str]:
-        modes = self._engine.publisher.modes
-        if obstacles := modes - {_BY_CALL, _BY_CLOCK}:
-            return _FAILED, f"flush_secs= is not possible: {min(obstacles)}"
-        if len(modes) > 1:
-            return _FAILED, "flush_secs= must be given on every rank, or on none"
-        try:
-            folder = folder_of(logdir)
-            if _URL_IN_A_PATH.match(folder):
-                return _FAILED, f"logdir '{folder}' is a URL that has lost a slash: pass it as a string, not a Path"
-            writer_type = import_writer()
-            if isinstance(writer_type, str):
-                self.notices.warn(f"nothing is logged: {writer_type}")
-                return _NO_WRITER, folder
-            from .._events import Runs
-
-            suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
-            options = resume_step, self.notices, self._automatic, append, suffix
-            self._engine.publisher.writer = Runs(folder, lambda run: writer_type(run, *options), self.notices)
-        except (OSError, TypeError, ValueError) as error:
-            return _FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
-        return _WRITING, folder
 
 
 def is_orderly(error: BaseException) -> bool:
