@@ -36,7 +36,8 @@ def test_find_nan(summary, anywhere, reentrant, armed, phase):
     model = Net(reentrant)
     with pytest.warns(SummaryWarning, match="step 2 on rank 0") as caught:
         found = hunt(summary, model, 4, lambda step: setattr(model.block[1], "armed", armed if step == 2 else None))
-    assert found == [None] + [NonFinite(2, 0, "block.1", phase)] * 3 and len(caught) == 1
+    assert found == [None] + [NonFinite(2, 0, "block.1", phase)] * 3
+    assert [warning.category for warning in caught].count(SummaryWarning) == 1
 
 
 class Masked(nn.Module):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils import checkpoint
 
 from jobs.models import Net, batch, loss_of
 from lbsummary import DummySummary, SummaryWarning
@@ -123,11 +123,14 @@ def test_compile_says_what_it_hides(summary, written, how):
     assert_stats(written(), "gradients/0.weight", model[0].weight.grad)
 
 
+@pytest.mark.skipif(not hasattr(checkpoint, "CheckpointPolicy"), reason="needs torch 2.5")
 def test_selective_checkpointing_does_not_notice(summary, written):
     model = nn.Sequential(nn.Linear(5, 3), nn.Tanh(), nn.Linear(3, 3))
-    contexts = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_SAVE)
+    contexts = functools.partial(
+        checkpoint.create_selective_checkpoint_contexts, lambda *_, **__: checkpoint.CheckpointPolicy.PREFER_SAVE
+    )
     with watch(model, summary, find_nan=True) as watcher, watcher.step(0):
-        checkpoint(model, batch(0), use_reentrant=False, context_fn=contexts).sum().backward()
+        checkpoint.checkpoint(model, batch(0), use_reentrant=False, context_fn=contexts).sum().backward()
     assert_stats(written(), "activations/2", model(batch(0)).detach())
 
 

@@ -11,7 +11,7 @@ from launching import JOBS, MPI, run
 from reading import Log, assert_stats
 
 SHAPES = [pytest.param(("mpirun", 3), marks=MPI.marks), ("torchrun", 3), ("torchrun", 4)]
-NEW_STAGES = pytest.mark.skipif(torch.__version__ < "2.6", reason="older stages must be told their shapes")
+NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP takes no CPU, and stages infer no shapes")
 
 
 @pytest.fixture(scope="module", params=SHAPES, ids=str)
@@ -73,7 +73,7 @@ def test_losses_stay_bit_for_bit(job):
 
 def test_the_first_nan_is_found_where_it_was_made(job):
     places = {"input": "first", "forward": "block.1", "backward": "block.1", "weights": "block.2"}
-    for name, phase in ((f"{plan}_{phase}", phase) for plan in job.plans[:2] for phase in places if job.size == 3):
+    for name, phase in ((f"{plan}_{phase}", phase) for plan in {"ddp", "fsdp"} & {*job.plans} for phase in places):
         facts = job.result(name, 0)
         assert facts.get("found") == [3, 2, places[phase], phase], (name, facts)
         (warning,) = facts["warnings"]
@@ -117,6 +117,7 @@ def test_experts_that_ddp_ignores_are_shards(surprises):
     assert log.scalar("updates/expert.weight/ratio") == pytest.approx((160 / 3) ** 0.5)
 
 
+@NEW_TORCH
 def test_fsdp2_trains_after_watched_evaluations(surprises):
     facts, log = surprises("evaluated")
     assert (facts["error"], facts["warnings"]) == (None, [])
@@ -127,7 +128,7 @@ def test_fsdp2_trains_after_watched_evaluations(surprises):
 @pytest.mark.parametrize(("name", "words"), [("ddp", "they differ"), ("fsdp", "had not reduced"), ("flat", "had not")])
 def test_gradients_that_are_not_reduced_are_left_out(surprises, job, name, words):
     if name not in job.plans:
-        pytest.skip("this torch lacks FSDP1 on a CPU")
+        pytest.skip("this torch lacks FSDP on a CPU")
     facts, log = surprises(f"unsynced_{name}")
     (warning,) = facts["warnings"]
     assert words in warning and job.result(f"unsynced_{name}", 1)["warnings"] == []
@@ -146,6 +147,7 @@ def test_parameters_can_be_swapped_after_watching(surprises):
     assert surprises("swapped")[0]["error"] is None
 
 
+@NEW_TORCH
 def test_a_summary_of_one_rank_leaves_sharded_weights_out(surprises):
     facts, log = surprises("self0")
     (warning,) = facts["warnings"]
@@ -193,17 +195,19 @@ def test_experts_with_a_ddp_of_their_own_count_once_for_each_group(meshes):
     assert log.scalar("gradients/total_2norm") == pytest.approx(np.linalg.norm([8, 3, 3]))
 
 
+@NEW_TORCH
 def test_gradients_that_await_the_other_replicas_are_left_out(meshes):
     facts, log = meshes("unreplicated")
     (warning,) = facts["warnings"]
     assert "had not reduced" in warning and [step for step, _ in log.series("gradients/total_2norm")] == [0]
 
 
+@NEW_TORCH
 def test_a_sharded_model_keeps_the_name_of_its_class(meshes):
     assert "activations/Net/mean" in meshes("unreplicated")[1].tags
 
 
-@NEW_STAGES
+@NEW_TORCH
 def test_the_pass_in_which_a_pipeline_learns_its_shapes_does_not_count(meshes):
     facts, log = meshes("schedule")
     assert (facts["error"], facts["warnings"]) == (None, [])
@@ -211,7 +215,7 @@ def test_the_pass_in_which_a_pipeline_learns_its_shapes_does_not_count(meshes):
         assert_stats(log, f"{rank}/activations/0", np.ones(24))
 
 
-@NEW_STAGES
+@NEW_TORCH
 def test_a_pipeline_stage_is_not_blamed_for_the_gradient_it_receives(meshes):
     assert meshes("bad_stage")[0]["found"] == [1, 2, "1", "backward"]
     assert meshes("bad_loss")[0]["found"] == [1, 3, "(loss)", "backward"]

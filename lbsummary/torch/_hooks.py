@@ -1,6 +1,7 @@
 """Module hooks that torch.compile and copies of the model do not notice."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,12 @@ Call = Callable[[Any, Any], None]
 
 
 class _Hook:
-    def __init__(self, call: Call, on_copy: Callable[[dict[int, Any]], None]) -> None:
+    """Between blocks it holds nothing of the model."""
+
+    def __init__(self) -> None:
+        self.aim()
+
+    def aim(self, call: Call = lambda *_: None, on_copy: Callable[[dict[int, Any]], None] = lambda _: None) -> None:
         self._call, self._on_copy = call, on_copy
 
     def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
@@ -36,6 +42,8 @@ class Hooks(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._key = -id(self)  # Those of torch are never negative.
+        # For the same reason each module keeps its two hooks: an older torch.compile knows them by identity.
+        self._kept: weakref.WeakKeyDictionary[nn.Module, tuple[_Hook, _Hook]] = weakref.WeakKeyDictionary()
 
     def attach(self, layer: Layer, before: Call | None, after: Call | None) -> None:
         """`before` gets the arguments and the keyword arguments.
@@ -46,11 +54,12 @@ class Hooks(contextlib.ExitStack):
         if layer.is_compiled and vars(module).get("_compiled_call_impl") is not None:
             self._surround(module, before, after)
             return
+        first, last = self._kept.get(module) or self._kept.setdefault(module, (_Hook(), _Hook()))
         if before is not None:
-            self._put_hook(module._forward_pre_hooks, before)
+            self._put_hook(module._forward_pre_hooks, first, before)
             self._put(module._forward_pre_hooks_with_kwargs, True)
         if after is not None:
-            self._put_hook(module._forward_hooks, after)
+            self._put_hook(module._forward_hooks, last, after)
             self._put(module._forward_hooks_always_called, True)
 
     def take_off(self, root: nn.Module) -> None:
@@ -82,12 +91,14 @@ class Hooks(contextlib.ExitStack):
         module._compiled_call_impl = call
         self.callback(restore)
 
-    def _put_hook(self, table: dict[int, Any], call: Call) -> None:
+    def _put_hook(self, table: dict[int, Any], hook: _Hook, call: Call) -> None:
         def on_copy(copies: dict[int, Any]) -> None:
             """Even an idle hook would keep the copy from being scripted, and from its fused kernels."""
             self.callback(copies.get(id(table), {}).pop, self._key, None)
 
-        self._put(table, _Hook(call, on_copy))
+        hook.aim(call, on_copy)
+        self.callback(hook.aim)
+        self._put(table, hook)
 
     def _put(self, table: dict[int, Any], value: Any) -> None:
         table[self._key] = value

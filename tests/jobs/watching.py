@@ -87,8 +87,8 @@ if not grid and not comm:
         "late_inner_flat_gradients": (lambda model: flat(model, ShardingStrategy.SHARD_GRAD_OP), 3, False),
         "flat_unsharded": (lambda model: flat(model, ShardingStrategy.NO_SHARD), 3, False),
     }
-if torch.__version__ < "2.6":  # FSDP1 takes no CPU there.
-    PLANS = {name: plan for name, plan in PLANS.items() if "flat" not in name}
+if torch.__version__ < "2.6":  # FSDP takes no CPU there.
+    PLANS = {name: plan for name, plan in PLANS.items() if "flat" not in name and "sdp" not in name}
 
 
 def train(plan, summary, steps, fault=None):
@@ -132,7 +132,7 @@ for plan in PLANS:
         facts["unwatched"], _ = train(plan, None, 3)
         assert found is None
 
-for plan in () if grid else ("ddp", "fsdp"):
+for plan in [plan for plan in ("ddp", "fsdp") if plan in PLANS]:
     for fault in ("input", "forward", "backward", "weights"):
         with scenario(f"{plan}_{fault}") as facts, Summary(f"{plan}_{fault}", comm) as summary:
             found = train(plan, summary, 6, fault)[1]
