@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launching import run
+from lbsummary._kernels import Array
 from lbsummary._kernels.numba import NumbaKernel
 from lbsummary._kernels.numpy import NumpyKernel
 from lbsummary._stats import Histogram, Measurement, Moments, Need
@@ -98,6 +99,7 @@ def test_a_narrow_window_leaves_nothing_behind_for_a_wider_one():
 OTHER_VECTORS = """
 import sys, numpy
 sys.modules["torch"] = None
+from lbsummary._kernels import Array
 from lbsummary._kernels.numba import NumbaKernel, sweep
 from lbsummary._kernels.numpy import NumpyKernel
 
@@ -114,6 +116,13 @@ print("same")
 def test_the_vector_width_of_other_processors(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     assert run(tmp_path, "-c", OTHER_VECTORS).out.split() == ["same"]
+
+
+@pytest.mark.parametrize("size", [0, 9, 50000])
+def test_signalling_nans_trip_no_setting_of_numpys(size):
+    values = np.resize(np.uint32([0x7F800001, 0x3F800000, 0xFF800001]), size).view("f4")
+    with np.errstate(all="raise"):
+        assert NumbaKernel().measure(Array(values, "float32"), Need.HISTOGRAM).moments.nans == size - (size + 1) // 3
 
 
 def test_threads_share_no_tables():

@@ -139,13 +139,24 @@ def _with_zeros(measured: Measurement, zeros: int, need: Need) -> Measurement:
     return Measurement.merge([measured, implied])
 
 
+class _Exported:
+    """A tensor for `np.from_dlpack`, without the checks of `Tensor.__dlpack__`, which take most of its time."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_options: Any) -> Any:
+        return sys.modules["torch"].to_dlpack(self._tensor)
+
+
 def _view(tensor: torch.Tensor) -> Array:
     """A plain tensor on the host, where it is not copied."""
     import torch
 
     name = _type_name(tensor.dtype)
     try:
-        tensor = tensor.cpu().to_dense()
+        if not (tensor.is_cpu and tensor.layout == torch.strided):
+            tensor = tensor.cpu().to_dense()
         if wraps_others(tensor) or _is_freed(tensor):
             raise RuntimeError(f"a {type(tensor).__name__} without storage of its own")
         # Not Tensor.numpy(), after which the storage can never be resized: FSDP2 would fail to free it.
@@ -154,7 +165,8 @@ def _view(tensor: torch.Tensor) -> Array:
             return Array(patterns.view(f"u{patterns.itemsize}"), name, _pattern_values(tensor.dtype, patterns.itemsize))
         if tensor.dtype == torch.bool:  # NumPy 1.24 takes no bool this way.
             return Array(np.from_dlpack(tensor.view(torch.uint8)).view(bool), name)
-        return Array(np.from_dlpack(tensor), name)
+        is_plain = type(tensor) is torch.Tensor
+        return Array(np.from_dlpack(_Exported(tensor) if is_plain else tensor), name)
     except (RuntimeError, BufferError) as error:  # Inside torch.vmap, or of a type that packs several values.
         raise TypeError(f"this tensor does not give its values ({error})") from error
 

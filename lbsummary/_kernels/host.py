@@ -26,6 +26,7 @@ class HostKernel(abc.ABC):
     """A Kernel for an Array. A subclass supplies the two inner loops."""
 
     name: str
+    is_quiet = False  # Whether `measure_floats` is safe from NumPy's floating-point warnings by itself.
     most_widened = SMALL  # An 8- or 16-bit tensor of more elements is counted by its bit patterns.
 
     @abc.abstractmethod
@@ -42,10 +43,10 @@ class HostKernel(abc.ABC):
 
     @subnormals.keeping
     def measure(self, array: Array, need: Need) -> Measurement:
+        data = array.data
+        if self.is_quiet and data.dtype == _FLOAT32 and array.mask is None and _is_one_plain_piece(data):
+            return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
-            data = array.data
-            if data.dtype == _FLOAT32 and array.mask is None and _is_one_plain_piece(data):
-                return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
             if data.itemsize <= 2 and data.size > self.most_widened:
                 return _measure_patterns(array, need, self)
             if array.pattern_values is not None or data.dtype == np.float16:

@@ -1,6 +1,7 @@
 """The fast kernel: compiles the loops on first use, and calls them."""
 
 import functools
+import math
 from typing import Any
 
 import numba
@@ -25,6 +26,7 @@ class NumbaKernel(HostKernel):
     """Sums the moments and counts the histogram in one compiled pass, without the GIL."""
 
     name = "numba"
+    is_quiet = True
     most_widened = 2**19
 
     def prepare_batches(self) -> CompiledBatches:
@@ -63,6 +65,8 @@ class NumbaKernel(HostKernel):
 def _measure_short(values: NDArray[Any]) -> Measurement:
     ordered, space = values.copy(), borrow()
     ordered.sort()
+    if math.isnan(ordered[-1] if len(ordered) else 0):
+        ordered[ordered.searchsorted(np.nan) :] = np.nan  # Widening a signalling NaN would make NumPy warn.
     moments, size = _sorted_loop()(ordered.astype(np.float64, copy=False), space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
     give_back(space)
