@@ -63,6 +63,10 @@ def test_a_resumed_run_has_each_point_once(job):
     assert log.series("hp_metric") == [(0, -1)]
 
 
+def test_a_finder_is_no_resume(job):
+    assert job.result("finder", 0)["error"] is None and log_of(job, "finder").series("hp_metric") == [(0, -1)]
+
+
 def test_manual_optimization_with_two_optimizers_and_a_resume_by_the_logger_alone(job):
     log = log_of(job, "manual")
     assert (job.result("manual", 0)["error"], job.result("manual", 0)["warnings"]) == (None, [])

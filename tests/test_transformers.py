@@ -53,6 +53,7 @@ def test_evaluations_text_and_metrics_of_one_rank(job):
     assert log.series("test/loss") == [(4, pytest.approx(job.result("ddp", 0)["test"]["test_loss"]))]
     assert [step for step, _ in log.series("train/epoch")] == [1, 2, 3, 4]
     assert log.series("train/of_rank_1") == [(1, 7)] and log.series("train/alone") == [(4, 1)]
+    assert log.series("train/twice") == [(1, 0.5), (1, 1)]
     assert log.text("train/words/text_summary") == "some text"
     assert '"max_steps": 4' in log.text("args/text_summary") and "llama" in log.text("model_config/text_summary")
 
@@ -64,6 +65,16 @@ def test_a_resumed_run_goes_on_in_its_folder_with_no_point_doubled(job):
     assert log.series("gradients/total_2norm") == logged(job, "resumed", "grad_norm")
     assert log.series("eval/loss") == logged(job, "resumed", "eval_loss")
     assert [step for step, _ in log.series("train/train_loss")] == [5]
+
+
+def test_an_attempt_that_ran_out_of_memory_is_forgotten_and_a_failure_between_steps_closes_the_log(job):
+    assert (job.result("retried", 0)["error"], job.result("retried", 0)["patched"]) == ("KeyError", False)
+    log = log_of(job, "retried")
+    assert log.series("train/loss") == logged(job, "retried", "loss") and len(log.series("train/loss")) == 2
+
+
+def test_each_trial_of_a_search_has_a_folder(job):
+    assert len({path.parent for path in (job.folder / "trials").rglob("*tfevents*")}) == 2
 
 
 def test_stop_on_nan_stops_all_ranks_at_one_step(job):

@@ -97,7 +97,8 @@ class _Stages(Callback):
         self.logger = logger
 
     def on_train_start(self, trainer: Trainer, _module: LightningModule) -> None:
-        self._join(trainer, None if trainer.ckpt_path is None else _first_step(trainer))
+        # A finder's own checkpoint is at step 0, where TensorBoard would also forget the hyperparameters.
+        self._join(trainer, None if trainer.ckpt_path is None else _first_step(trainer) or None)
 
     def on_validation_start(self, trainer: Trainer, _module: LightningModule) -> None:
         if trainer.state.fn != "fit":

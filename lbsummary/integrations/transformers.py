@@ -7,9 +7,11 @@ import inspect
 import numbers
 import os
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from accelerate.utils.memory import should_reduce_batch_size
 from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import rewrite_logs
 
@@ -20,6 +22,7 @@ from ._writer import StageWriter
 __all__ = ["SummaryCallback"]
 
 _STATE_KEY = "lbsummary"  # In the Trainer's state, which each checkpoint holds.
+_COUNTS = ("train/epoch", "train/num_input_tokens_seen")  # The Trainer adds them to each log, so often twice a step.
 
 
 class SummaryCallback(TrainerCallback):
@@ -35,28 +38,32 @@ class SummaryCallback(TrainerCallback):
         self._logdir = None if logdir is None else os.fsdecode(logdir)
         self._watching = Watching(watch_options)
         self._writer: StageWriter | None = None
-        self._name, self._runs = _new_name(), 0
+        self._name = _new_name()
+        self._has_run = self._will_retry = False
         self._patches = contextlib.ExitStack()
         self._latest: dict[str, tuple[int, Any]] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """All ranks open the log. After a checkpoint, TensorBoard forgets the steps that are now run again."""
         trainer, resumed = _calling_trainer(), state.global_step > 0
+        retried, self._will_retry = self._will_retry, False
         self._stop()
         if resumed and _STATE_KEY in state.stateful_callbacks:
             self._name = state.stateful_callbacks[_STATE_KEY]["args"]["name"]
-        elif self._runs:
-            self._name = f"{_new_name()}-{self._runs}"
-        self._runs += 1
+        elif (self._has_run or state.is_hyper_param_search) and not retried:  # Each trial may have a copy of us.
+            self._name = f"{_new_name()}-{uuid.uuid4().hex[:6]}"
+        self._has_run = True
         state.stateful_callbacks[_STATE_KEY] = {"args": {"name": self._name}, "attributes": {}}
         writer = self._writer = self._new_writer(args, state)
-        writer._join(args.world_size, state.global_step + 1 if resumed else None)
+        writer._join(args.world_size, state.global_step + 1 if resumed or retried else None)
         if not resumed:
             writer.add_text("args", args.to_json_string())
             if hasattr(config := getattr(trainer.model, "config", None), "to_json_string"):
                 writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
         self._watching.start(trainer.model, writer.summary, trainer.accelerator.scaler)
-        self._patch(trainer, "training_step", self._watched(trainer, trainer.training_step))
+        self._patch(trainer, "training_step", self._guarded(args, self._watched(trainer, trainer.training_step)))
+        if hasattr(trainer, "_run_epoch"):  # Private, but it also covers the data, the optimizer and the evaluations.
+            self._patch(trainer, "_run_epoch", self._guarded(args, trainer._run_epoch))
         self._patch(trainer.accelerator, "unscale_gradients", self._ending(trainer.accelerator.unscale_gradients))
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -69,8 +76,9 @@ class SummaryCallback(TrainerCallback):
         for tag, value in rewrite_logs(logs or {}).items():
             value = value.item() if getattr(value, "ndim", None) == 0 else value
             if not isinstance(value, numbers.Real | str) or self._latest.get(tag) == (state.global_step, value):
-                continue  # An evaluation logs its step's epoch once more.
-            self._latest[tag] = state.global_step, value
+                continue
+            if tag in _COUNTS:  # No other repeat may be skipped, as the ranks' n-th calls are one point.
+                self._latest[tag] = state.global_step, value
             if isinstance(value, str):
                 writer.add_text(tag, value, state.global_step)
             else:
@@ -96,20 +104,29 @@ class SummaryCallback(TrainerCallback):
         return writer
 
     def _watched(self, trainer: Any, training_step: Callable[..., Any]) -> Callable[..., Any]:
-        """No hook of a callback runs between the last backward pass and the clipping, or on an exception."""
+        """No hook of a callback runs between the last backward pass and the clipping."""
 
         def watched_step(*arguments: Any, **options: Any) -> Any:
+            self._watching.begin(trainer.state.global_step + 1)
+            loss = training_step(*arguments, **options)
+            if trainer.accelerator.sync_gradients and trainer.accelerator.scaler is None:
+                self._watching.end()
+            return loss
+
+        return watched_step
+
+    def _guarded(self, args: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+        """No hook of a callback runs on an exception."""
+
+        def guarded_call(*arguments: Any, **options: Any) -> Any:
             try:
-                self._watching.begin(trainer.state.global_step + 1)
-                loss = training_step(*arguments, **options)
-                if trainer.accelerator.sync_gradients and trainer.accelerator.scaler is None:
-                    self._watching.end()
-                return loss
+                return call(*arguments, **options)
             except BaseException as error:
+                self._will_retry = args.auto_find_batch_size and should_reduce_batch_size(error)
                 self._stop(error)
                 raise
 
-        return watched_step
+        return guarded_call
 
     def _ending(self, unscale: Callable[..., None]) -> Callable[..., None]:
         """With a gradient scaler, the block lasts until Accelerate has unscaled, which it does just before it clips."""

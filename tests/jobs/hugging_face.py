@@ -1,5 +1,6 @@
 """SummaryCallback on two ranks, with a tiny Llama. The last scenario ends the job with an exception on rank 1."""
 
+import copy
 import time
 
 import numpy as np
@@ -23,6 +24,13 @@ class Probe(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **_):
         self.action(self.trainer, state.global_step + 1)
+
+
+class Searching(TrainerCallback):
+    """In place of a search's backend."""
+
+    def on_train_begin(self, args, state, control, **_):
+        state.is_hyper_param_search = True
 
 
 def trainer_of(name, callback, action=lambda *_: None, model=None, **changes):
@@ -57,6 +65,8 @@ def keep_and_log(trainer, step):
     keep_weight(trainer, step)
     if rank == 1 and step == 2:
         trainer.log({"of_rank_1": torch.tensor(7.0)})
+    for call in range(2 * (step == 2)):
+        trainer.log({"twice": float(rank * (call + 1))})
 
 
 with scenario("unwatched") as facts:
@@ -76,6 +86,26 @@ with scenario("resumed") as facts:
     time.sleep(1)  # The default folder is named by the second.
     trainer = trainer_of("resumed", SummaryCallback(every=1), max_steps=5, **EVALUATING)
     train(facts, trainer, resume_from_checkpoint="resumed/checkpoint-2")
+
+with scenario("retried") as facts:
+    failures = [KeyError(), RuntimeError("CUDA out of memory.")]
+
+    def run_out(_trainer, step):
+        if step == 3 and failures:
+            raise failures.pop()
+
+    trainer = trainer_of("retried", SummaryCallback("retried/log", every=1), run_out, auto_find_batch_size=True)
+    try:
+        trainer.train()
+    finally:
+        facts["history"], facts["patched"] = trainer.state.log_history, "training_step" in vars(trainer)
+
+with scenario("trials"):
+    callback = SummaryCallback("trials")
+    for _ in range(2):  # As Ray does.
+        trainer = trainer_of("trials", Searching(), max_steps=1)
+        trainer.add_callback(copy.deepcopy(callback))
+        trainer.train()
 
 with scenario("fsdp") as facts:
     torch.manual_seed(0)

@@ -128,6 +128,10 @@ with scenario("manual") as facts:
         ckpt_path="manual/step=4.ckpt",
     )
 
+with scenario("finder"):
+    finder, module = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False), Module(name="finder")
+    fit("finder", {}, trainer_of("finder", finder, max_steps=1), module)
+
 with scenario("bf16") as facts:
     fit("bf16", facts, trainer_of("bf16", precision="bf16-mixed"))
 
