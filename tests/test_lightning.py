@@ -44,6 +44,12 @@ def test_gradients_that_stay_scaled_are_left_out(job):
     assert {tag.split("/")[0] for tag in log_of(job, "fused").tags} & {"weights", "gradients"} == {"weights"}
 
 
+@pytest.mark.parametrize("name", ["skipping", "every_other"])
+def test_gradients_that_no_optimizer_got_are_not_recorded(job, name):
+    assert (job.result(name, 0)["error"], job.result(name, 0)["warnings"]) == (None, [])
+    assert log_of(job, name).series("gradients/total_2norm") == [(1, norms_of(job, name)[-1][1])]
+
+
 def test_evaluations_hyperparameters_and_metrics_of_one_rank(job):
     log = log_of(job, "ddp")
     assert [value for _, value in log.series("validation")] == [1.5, 3.5, 4.5, 6.5, 6.5]

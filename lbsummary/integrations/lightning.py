@@ -128,6 +128,7 @@ class WatchCallback(Callback):
 
     def __init__(self, **watch_options: Any) -> None:
         self._watching = Watching(watch_options)
+        self._is_scaled = self._ran_backward = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Refuses a Trainer whose logger is of another kind."""
@@ -142,20 +143,28 @@ class WatchCallback(Callback):
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             fused = any(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in trainer.optimizers)
             self._watching.start(pl_module, logger.experiment.summary, scaler, fused and scaler is not None)
+            self._is_scaled = scaler is not None and scaler.is_enabled()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Each batch is a block, so that a validation between two micro-batches is not recorded."""
-        self._watching.end()  # A module may skip the rest of its epoch, and Lightning then ends no batch.
+        self._end_batch(pl_module)  # A module may skip the rest of its epoch, and Lightning then ends no batch.
+        self._ran_backward = False
         self._watching.begin(_logger_step(trainer))
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """If `training_step` returns None, Lightning runs no backward pass, and unscales nothing."""
+        self._ran_backward = True
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         """The gradients are now unscaled, and not yet clipped. With manual optimisation, more optimizers may follow."""
-        if pl_module.automatic_optimization:
+        is_automatic = pl_module.automatic_optimization
+        self._watching.take_gradients(self._ran_backward or not (is_automatic and self._is_scaled))
+        if is_automatic:
             self._watching.end()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         """Ends the block of a batch that has not stepped."""
-        self._watching.end()
+        self._end_batch(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Leaves no hook behind."""
@@ -164,6 +173,11 @@ class WatchCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Leaves no hook behind, and hands on what has been seen."""
         self._watching.stop(exception)
+
+    def _end_batch(self, module: LightningModule) -> None:
+        """Gradients that no optimizer has got are partial, unless the module steps by hand, and may be scaled."""
+        self._watching.take_gradients(not (module.automatic_optimization or self._is_scaled))
+        self._watching.end()
 
 
 def _logger_of(trainer: Trainer) -> SummaryLogger | None:

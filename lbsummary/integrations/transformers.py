@@ -107,9 +107,11 @@ class SummaryCallback(TrainerCallback):
         """No hook of a callback runs between the last backward pass and the clipping."""
 
         def watched_step(*arguments: Any, **options: Any) -> Any:
+            is_last = trainer.accelerator.sync_gradients
+            self._watching.take_gradients(is_last)
             self._watching.begin(trainer.state.global_step + 1)
             loss = training_step(*arguments, **options)
-            if trainer.accelerator.sync_gradients and trainer.accelerator.scaler is None:
+            if not is_last or trainer.accelerator.scaler is None:  # An evaluation may come between micro-batches.
                 self._watching.end()
             return loss
 

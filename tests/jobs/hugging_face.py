@@ -1,6 +1,7 @@
 """SummaryCallback on two ranks, with a tiny Llama. The last scenario ends the job with an exception on rank 1."""
 
 import copy
+import gc
 import time
 
 import numpy as np
@@ -24,6 +25,11 @@ class Probe(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **_):
         self.action(self.trainer, state.global_step + 1)
+
+    def on_substep_end(self, args, state, control, model, **_):
+        if args.output_dir == "ddp":  # As an evaluation does, when an epoch ends between two micro-batches.
+            with torch.no_grad():
+                model(TOKENS[:1])
 
 
 class Searching(TrainerCallback):
@@ -88,6 +94,7 @@ with scenario("resumed") as facts:
     train(facts, trainer, resume_from_checkpoint="resumed/checkpoint-2")
 
 with scenario("retried") as facts:
+    gc.freeze()  # Each attempt collects garbage several times, which would take seconds.
     failures = [KeyError(), RuntimeError("CUDA out of memory.")]
 
     def run_out(_trainer, step):

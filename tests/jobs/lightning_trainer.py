@@ -69,6 +69,24 @@ class TwoOptimizers(Module):
             optimizer.zero_grad()
 
 
+class Skipping(Module):
+    """In micro-batches of two: skips the first step, takes the second, and stops within the third."""
+
+    def training_step(self, batch, index):
+        self.trainer.should_stop = index == 4
+        loss = self.net(batch).square().mean()
+        return None if index == 1 else loss
+
+
+class EveryOther(TwoOptimizers):
+    def training_step(self, batch, index):
+        self.manual_backward(self.net(batch).square().mean())
+        if index % 2:
+            self.optimizers()[1].step()
+            self.norms.append(float(nn.utils.get_total_norm([weight.grad for weight in self.net[2].parameters()])))
+            self.zero_grad()
+
+
 def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -135,10 +153,16 @@ with scenario("finder"):
 with scenario("bf16") as facts:
     fit("bf16", facts, trainer_of("bf16", precision="bf16-mixed"))
 
-for name in ("fp16", "fused"):
+for name, module, changes in [
+    ("fp16", Module(name="fp16"), {}),
+    ("fused", Module(name="fused", fused=True), {}),
+    ("skipping", Skipping(name="skipping"), {"strategy": "auto", "devices": 1}),  # DDP cannot skip a step.
+    ("every_other", EveryOther("every_other"), {"accumulate_grad_batches": 1, "max_steps": 1}),
+]:
     with scenario(name) as facts:
         scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
-        fit(name, facts, trainer_of(name, plugins=[scaling]), Module(name=name, fused=name == "fused"))
+        if rank < changes.get("devices", 2):
+            fit(name, facts, trainer_of(name, plugins=[scaling], **changes), module)
 
 with scenario("fsdp") as facts:
     module = fit("fsdp", facts, trainer_of("fsdp", strategy=ModelParallelStrategy(2, 1)))
