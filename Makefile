@@ -7,6 +7,8 @@ OLD_TORCH_VENV = .venv-old-torch
 # The Pythons for `make test-install`: the oldest and the newest that are supported.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
+# One worker more than two cores, as tests of real ranks also wait. A file's tests share their launches.
+PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-gpu test-openmpi test-wrappers test-install bench bench-gpu soak
 
@@ -19,7 +21,7 @@ test: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-gpu: $(VENV)/dev-installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"

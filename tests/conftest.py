@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import. `make test-gpu` sets it to 0.
+os.environ.setdefault("MKL_NUM_THREADS", "1")  # Torch's idle threads would spin, and the tests share the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("launching", "reading")
 
 from lbsummary import Summary  # noqa: E402
@@ -13,6 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+SLOWEST = ("watch_ranks", "rank_faults", "examples", "environments", "triton_compiles", "transformers", "lightning")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
 
 
 @pytest.fixture

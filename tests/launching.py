@@ -20,9 +20,11 @@ MPI = pytest.param("mpirun", marks=pytest.mark.mpi)
 LAUNCHERS = [MPI, "torchrun"]
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # Hundreds of processes would each compile the package.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "PYTHONPATH": os.pathsep.join([str(JOBS), str(ROOT / "tests"), str(ROOT)]),
 }
+WITHOUT_TORCH = {"PYTHONPATH": os.pathsep.join([str(JOBS / "without_torch"), ENVIRONMENT["PYTHONPATH"]])}
 
 
 @dataclass
@@ -50,18 +52,22 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launcher_command(launcher, ranks):
+def launcher_command(launcher, ranks, preload=None):
     if launcher == "mpirun":
         return [MPIRUN, *(["--allow-run-as-root", "--oversubscribe"] * is_open_mpi()), "-n", str(ranks), sys.executable]
     if launcher == "torchrun":
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        return [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", str(ranks)]
+        program = [str(JOBS / "forking_torchrun.py"), preload] if preload else ["-m", "torch.distributed.run"]
+        return [sys.executable, *program, *address, "--nproc-per-node", str(ranks)]
     return [sys.executable]
 
 
-def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=180, check=True, stdin=""):
-    """Run Python with these arguments in `folder`."""
-    command = [*launcher_command(launcher, ranks), *map(str, arguments)]
+def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=180, check=True, stdin="", preload=None):
+    """Run Python with these arguments in `folder`.
+
+    With a module to `preload`, torchrun forks its ranks. They skip Python's exit, so a test of endings gives none.
+    """
+    command = [*launcher_command(launcher, ranks, preload), *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     environment = os.environ | ENVIRONMENT | (env or {})
     with subprocess.Popen(command, cwd=folder, env=environment, text=True, start_new_session=True, **pipes) as process:

@@ -19,7 +19,8 @@ from reading import Log, assert_stats
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def job(request, tmp_path_factory):
-    finished = run(tmp_path_factory.mktemp("background"), JOBS / "background.py", launcher=request.param, ranks=3)
+    folder = tmp_path_factory.mktemp("background")
+    finished = run(folder, JOBS / "background.py", launcher=request.param, ranks=3, preload="torch")
     finished.launcher = request.param
     return finished
 

@@ -184,8 +184,9 @@ def test_without_a_disk_and_as_a_copy(tmp_path):
 
 
 def test_a_summary_names_the_class_that_has_add_calls(summary):
-    with pytest.raises(AttributeError, match=r"'add_scalar'.*lbsummary\.SummaryWriter"):
-        summary.add_scalar("a", 1, 1)
+    for name in [name for name in dir(SummaryWriter) if name.startswith("add_")]:
+        with pytest.raises(AttributeError, match=rf"'{name}'.*lbsummary\.SummaryWriter"):
+            getattr(summary, name)
     assert not hasattr(summary, "add_scalar") and not hasattr(summary, "other")
 
 

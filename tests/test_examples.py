@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from launching import ROOT, run
+from launching import ROOT, WITHOUT_TORCH, run
 from reading import Log, tensorboard
 
 EXAMPLES = ROOT / "examples"
@@ -15,9 +15,13 @@ def code_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def on_two_torch_ranks(folder, name):
+    return run(folder, EXAMPLES / name, launcher="torchrun", ranks=2, preload="torch._dynamo")
+
+
 @pytest.mark.mpi
 def test_the_demo_learns_and_tensorboard_serves_it(tmp_path):
-    finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "digits.py", launcher="mpirun", ranks=2)
+    finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "digits.py", launcher="mpirun", ranks=2, env=WITHOUT_TORCH)
     assert "Warning" not in finished.err
     with tensorboard(tmp_path / "runs", "true") as get:
         accuracy = get("scalars/scalars", lambda points: len(points) == 31, run="digits", tag="test/accuracy")
@@ -33,7 +37,8 @@ def test_the_heat_equation_does_not_depend_on_the_ranks(tmp_path):
     logs = []
     for ranks in (1, 4):
         options = ["--shape", 11, 15, "--every", 20, "--logdir", ranks]
-        finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "heat.py", *options, launcher="mpirun", ranks=ranks)
+        program = ["-m", "mpi4py", EXAMPLES / "heat.py", *options]
+        finished = run(tmp_path, *program, launcher="mpirun", ranks=ranks, env=WITHOUT_TORCH)
         logs.append(log := Log(tmp_path / str(ranks)))
         steps, residuals = zip(*log.series("residual"), strict=True)
         assert residuals[-1] <= 1e-3 * residuals[0] < residuals[-2] and f"after {steps[-1]} steps" in finished.out
@@ -49,18 +54,18 @@ def test_overflow(tmp_path):
 
 
 def test_fsdp2(tmp_path):
-    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "fsdp2.py", launcher="torchrun", ranks=2).err
+    assert "SummaryWarning" not in on_two_torch_ranks(tmp_path, "fsdp2.py").err
     log = Log(tmp_path / "runs/fsdp2")
     assert log.series("train/loss")[-1][1] < 0.5 and log.histogram("weights/fc1.weight/histogram").num == 64 * 128
 
 
 def test_nan_hunt(tmp_path):
-    out = run(tmp_path, EXAMPLES / "nan_hunt.py", launcher="torchrun", ranks=2).out
+    out = on_two_torch_ranks(tmp_path, "nan_hunt.py").out
     assert "NonFinite(step=6, rank=1, module='unit', phase='forward')" in out
 
 
 def test_accelerate(tmp_path):
-    assert "SummaryWarning" not in run(tmp_path, EXAMPLES / "accelerate_loop.py", launcher="torchrun", ranks=2).err
+    assert "SummaryWarning" not in on_two_torch_ranks(tmp_path, "accelerate_loop.py").err
     log = Log(tmp_path / "runs/accelerate")
     assert log.series("loss")[-1][1] < 0.05 and log.histogram("activations/1/histogram").num == 2 * 2 * 16 * 32
     assert log.series("gradients/total_2norm") == [
@@ -89,6 +94,6 @@ def test_the_readme_shows_the_first_example():
 def test_the_code_in_a_page_runs(tmp_path, page):
     """A page's blocks are one program."""
     (tmp_path / "page.py").write_text("\n".join(code_in(page)))
-    launcher = "torchrun" if page.name == "pytorch.md" else "mpirun"
-    finished = run(tmp_path, "page.py", launcher=launcher, ranks=2)
+    launcher, env = ("torchrun", {}) if page.name == "pytorch.md" else ("mpirun", WITHOUT_TORCH)
+    finished = run(tmp_path, "page.py", launcher=launcher, ranks=2, env=env)
     assert "SummaryWarning" not in finished.err and len(list(tmp_path.iterdir())) > 1

@@ -78,11 +78,12 @@ import subprocess, sys
 rank, address = int(sys.argv[1]), "127.0.0.1:" + sys.argv[2]
 other = None if rank else subprocess.Popen([sys.executable, __file__, "1", sys.argv[2]])
 sys.modules["torch"] = None
-import jax, lbsummary
+import jax, lbsummary, warnings
+warnings.simplefilter("error", lbsummary.SummaryWarning)  # Rank 0 only warns.
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, initialization_timeout=60)
 try:
     lbsummary.Summary("log")
-except lbsummary.SummaryError as error:
+except (lbsummary.SummaryError, lbsummary.SummaryWarning) as error:
     sys.stdout.write(f"{lbsummary.DummySummary().rank} {error}\\n")
 lbsummary.Summary(f"own{rank}", "self").close()
 jax.distributed.shutdown()

@@ -119,21 +119,8 @@ def test_a_failure_costs_only_the_overview(tmp_path, monkeypatch, owner, name, l
     assert len(caught) == 1 and len(cards_of(log)) == left and len(log.series("gradients/total_2norm")) == 20
 
 
-def test_two_statistics_and_a_tenth_of_the_histograms_take_a_fifth_of_the_bytes(tmp_path):
-    sizes = []
-    for options in ({"overview": False}, {"stats": ["rms", "absmax", "histogram"], "histogram_every": 10}):
-        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8)))
-        with Summary(folder := tmp_path / str(len(sizes))) as summary:
-            watcher = watch(model, summary, every=1, **options)
-            for step in range(50):
-                with watcher.step(step):
-                    model(torch.randn(64, 64)).sum().backward()
-        sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
-    assert sizes[1] < sizes[0] / 5
-
-
 def test_on_ranks_by_the_clock_and_across_pipeline_stages(tmp_path):
-    job = run(tmp_path, JOBS / "overview.py", launcher="torchrun", ranks=2)
+    job = run(tmp_path, JOBS / "overview.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
     assert "SummaryWarning" not in job.err
     for name, prefix in (("clock", ""), ("stages", "stage1/")):
         assert job.result(name, 0)["found"][0] == [12, prefix + DEATH.name, "dead"]

@@ -11,7 +11,7 @@ ROLES = pytest.mark.parametrize("faulty", [0, 1, 2], ids=["root", "inner", "leaf
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def job(request, tmp_path_factory):
-    return run(tmp_path_factory.mktemp("faults"), JOBS / "faults.py", launcher=request.param, ranks=5)
+    return run(tmp_path_factory.mktemp("faults"), JOBS / "faults.py", launcher=request.param, ranks=5, preload="torch")
 
 
 def counted(job, name):
@@ -53,7 +53,10 @@ def test_an_exception_surfaces_and_last_records_are_written(job, faulty):
 def test_a_stopped_rank_alone_is_blamed(job, faulty):
     name = f"stopped{faulty}"
     assert outcomes(job, name) == [("RankError", [faulty])] * 5
-    assert counted(job, name) == list(enumerate([ALL, ALL, ALL - 2**faulty if faulty else ALL]))
+    points = counted(job, name)
+    assert points[:3] == list(enumerate([ALL, ALL, ALL - 2**faulty if faulty else ALL]))
+    # Rank 0 may finish the round that awaited it before it reads that the others have left.
+    assert points[3:] == [] or (faulty, points[3:]) == (0, [(3, 1)])
     (warning,) = job.result(name, 0 if faulty else 4)["warnings"]
     assert f"for rank {faulty}, and gives up" in warning
 
@@ -184,7 +187,7 @@ def test_a_restart_by_torchrun_finds_no_stale_state(tmp_path):
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_summaries_leave_nothing_behind(tmp_path, launcher):
     count = 3000 if launcher == "mpirun" else 300
-    finished = run(tmp_path, JOBS / "many.py", count, launcher=launcher, ranks=2)
+    finished = run(tmp_path, JOBS / "many.py", count, launcher=launcher, ranks=2, preload="torch")
     for rank in range(2):
         before, after = finished.result("many", rank)["counts"]
         assert before == after

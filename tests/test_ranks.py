@@ -18,7 +18,8 @@ JOB_SHAPES = [*(pytest.param(("mpirun", n), marks=pytest.mark.mpi) for n in rang
 @pytest.fixture(scope="module", params=JOB_SHAPES, ids=str)
 def job(request, tmp_path_factory):
     launcher, size = request.param
-    finished = run(tmp_path_factory.mktemp("calls"), JOBS / "calls.py", NIST, launcher=launcher, ranks=size)
+    folder = tmp_path_factory.mktemp("calls")
+    finished = run(folder, JOBS / "calls.py", NIST, launcher=launcher, ranks=size, preload="torch")
     finished.size = size
     for name in ("calls", "odd", "chosen", "simulation", "trainers", "nist", "subgroup"):
         assert [finished.result(name, rank).get("message") for rank in range(size)] == [None] * size
@@ -123,7 +124,7 @@ def test_oddities_warn_once_and_are_written(job):
     assert np.isnan([value for tag in ("nan_first", "nan_last") for _, value in log.series(tag)]).sum() == 4
     assert log.series("both") == [(7, 1), (8, 1)] and log.histogram("both/histogram").num == 2
     expected = [
-        "'nan_first' holds 1 NaN and 0 Inf at step 7, first on rank 0",
+        "'nan_first' holds 1 NaN and 0 Inf at step 7, first on rank 0\n"
         f"'nan_last' holds 1 NaN and 0 Inf at step 7, first on rank {last}",
         "tag 'both' is used by two calls (scalar and histogram); the second is written as 'both/histogram'",
     ]

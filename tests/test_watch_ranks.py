@@ -18,7 +18,8 @@ NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP takes no 
 def job(request, tmp_path_factory):
     launcher, size = request.param
     folder = tmp_path_factory.mktemp("watch")
-    finished = run(folder, JOBS / "watching.py", launcher=launcher, ranks=size, env={"JOB_USES_TORCH": "1"})
+    env = {"JOB_USES_TORCH": "1", "LBSUMMARY_KERNEL": "numpy"}
+    finished = run(folder, JOBS / "watching.py", launcher=launcher, ranks=size, env=env, preload="torch._dynamo")
     finished.size, finished.plans = size, finished.result("plans", 0)["names"]
     return finished
 

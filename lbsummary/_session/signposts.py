@@ -2,18 +2,12 @@
 
 from typing import Any
 
-_USUAL_CALLS = (
-    "add_scalar",
-    "add_scalars",
-    "add_histogram",
-    "add_image",
-    "add_images",
-    "add_text",
-    "add_figure",
-    "add_graph",
-    "add_embedding",
-    "add_hparams",
-)
+_KINDS = """
+audio custom_scalars custom_scalars_marginchart custom_scalars_multilinechart embedding figure graph histogram
+histogram_raw hparams image image_with_boxes images mesh onnx_graph openvino_graph pr_curve pr_curve_raw scalar scalars
+tensor text video
+"""
+_CALLS = [f"add_{kind}" for kind in _KINDS.split()]
 
 
 class _Signpost:
@@ -29,10 +23,10 @@ class _Signpost:
 
 def put_signposts(owner: type) -> None:
     """A `__getattr__` would do too, but it slows down the look-up of every other attribute."""
-    for name in _USUAL_CALLS:
+    for name in _CALLS:
         setattr(owner, name, _Signpost(name))
 
 
 def is_signpost(owner: type, name: str) -> bool:
     """False once a subclass defines the call."""
-    return name in _USUAL_CALLS and not hasattr(owner, name)
+    return name in _CALLS and not hasattr(owner, name)

@@ -1,0 +1,1 @@
+raise ImportError("torch is hidden from this job, as tensorboardX would spend seconds importing it")
