@@ -25,7 +25,6 @@ class Watching:
         self._options = options
         self._watcher: Watcher | None = None
         self._block: contextlib.AbstractContextManager[None] | None = None
-        self._wants_gradients = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watching, (self._options,)
@@ -39,12 +38,11 @@ class Watching:
             if summary.rank == 0:
                 warnings.warn(_STILL_SCALED, SummaryWarning, stacklevel=2)
         self._watcher = watch(model, summary, **options)
-        self._wants_gradients = options.get("gradients", True)
 
     def take_gradients(self, are_ready: bool) -> None:
         """While they are partial or scaled, a block ends without them."""
-        if self._watcher is not None:  # The options are its own, and it reads this one anew each time.
-            object.__setattr__(self._watcher._options, "gradients", self._wants_gradients and are_ready)
+        if self._watcher is not None:
+            self._watcher._options.gradients_are_ready = are_ready
 
     def begin(self, step: int) -> None:
         """Does nothing while a block is open."""

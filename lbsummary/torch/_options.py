@@ -11,7 +11,7 @@ from .._session.arguments import tag_of
 from .._stats import Selection
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
     every: int
     weights: bool
@@ -29,6 +29,11 @@ class Options:
     stop_on_nan: bool
     scaler: Any
     eager: bool
+    gradients_are_ready: bool = True  # A trainer's callback clears this while they are partial or scaled.
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.gradients and self.gradients_are_ready
 
     def includes(self, *names: str) -> bool:
         return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)

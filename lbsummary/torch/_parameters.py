@@ -50,7 +50,7 @@ class Parameters:
             if holding.name not in self._weighed:
                 self._weighed.add(holding.name)
                 self._record_weight(holding, sharing)
-            if gradients and self._options.gradients and holding.name not in self._applied:
+            if gradients and self._options.takes_gradients and holding.name not in self._applied:
                 self._record_gradient(holding, sharing)
 
     def mark_applied(self, holdings: Sequence[Holding]) -> None:

@@ -24,7 +24,7 @@ def warn_of_parameters(notices: Notices, model: Model, snapshot: Snapshot, optio
         if not options.includes(*names, *tags) and not any(glob.startswith("optimizer/") for glob in options.include):
             notices.warn(f"include={options.include} matches no name; the model has {names[:6]} ...")
     is_trained = any(holding.parameter.requires_grad for holding in holdings) and not snapshot.is_aside
-    if options.gradients and is_trained and not snapshot.parameters.has_gradients:
+    if options.takes_gradients and is_trained and not snapshot.parameters.has_gradients:
         step = snapshot.scribe.step
         notices.warn_once("gradients", f"watch saw no gradients at step {step}: call backward() inside watcher.step()")
 
