@@ -10,7 +10,7 @@ NEWEST_PYTHON ?= python3.13
 # One worker more than two cores, as tests of real ranks also wait. A file's tests share their launches.
 PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-gpu test-openmpi test-wrappers test-install bench bench-gpu soak
+.PHONY: demo test lint pytest test-gpu test-openmpi test-wrappers test-install bench bench-gpu soak
 
 demo: $(VENV)/demo-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
@@ -18,9 +18,14 @@ demo: $(VENV)/demo-installed
 	@echo "Open it with:  $(BIN)/tensorboard --logdir runs --host 127.0.0.1"
 
 test: $(VENV)/dev-installed
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: $(VENV)/dev-installed
 	$(BIN)/pytest $(PARALLEL)
 
 test-gpu: $(VENV)/dev-installed
@@ -28,7 +33,7 @@ test-gpu: $(VENV)/dev-installed
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/test_triton.py tests/test_gpu.py
 
 test-openmpi: $(OPENMPI_VENV)/installed
-	$(OPENMPI_VENV)/bin/pytest -m mpi
+	$(OPENMPI_VENV)/bin/pytest $(PARALLEL) -m mpi
 
 test-wrappers: $(WRAPPERS_VENV)/installed $(OLD_TORCH_VENV)/installed
 	PATH="$(abspath $(WRAPPERS_VENV))/bin:$$PATH" pytest tests/wrappers

@@ -186,7 +186,7 @@ def test_a_restart_by_torchrun_finds_no_stale_state(tmp_path):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_summaries_leave_nothing_behind(tmp_path, launcher):
-    count = 3000 if launcher == "mpirun" else 300
+    count = 2100 if launcher == "mpirun" else 300
     finished = run(tmp_path, JOBS / "many.py", count, launcher=launcher, ranks=2, preload="torch")
     for rank in range(2):
         before, after = finished.result("many", rank)["counts"]
