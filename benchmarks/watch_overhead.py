@@ -34,8 +34,8 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def train(around: contextlib.AbstractContextManager[Any], batch: int = BATCH, length: int = LENGTH) -> None:
-    tokens = torch.randint(WORDS, (batch, length + 1))
+def train(around: contextlib.AbstractContextManager[Any]) -> None:
+    tokens = torch.randint(WORDS, (BATCH, LENGTH + 1))
     with around:
         nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
     optimizer.step()
@@ -43,14 +43,17 @@ def train(around: contextlib.AbstractContextManager[Any], batch: int = BATCH, le
 
 
 def watched(summary: Summary, **options: Any) -> Callable[..., float]:
-    def step(watcher: Any, *shape: int) -> None:
-        train(watcher.step(next(steps)), *shape)
+    def step(watcher: Any) -> None:
+        train(watcher.step(next(steps)))
         summary.flush()
 
     def timed(on_start: Callable[[], None] = lambda: None) -> float:
-        """A new watcher each time, so that the plain steps have none. A tiny step takes its one-time work."""
+        """A new watcher each time, so that the plain steps have none. An untimed step takes its one-time work.
+
+        That step is of full size. After a tiny one the allocator returns its memory, and any next step is 2% slower.
+        """
         with watch(model, summary, **options) as watcher:
-            step(watcher, 1, 2)
+            step(watcher)
             on_start()
             return seconds(lambda: step(watcher))
 
@@ -127,7 +130,7 @@ def main() -> None:
         idle = between_records(summary)
         searching, searching_error = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
         inside = share_in_hooks(watched(summary, every=10**9, find_nan=True))
-        recording, error = added(watched(summary, every=1), ROUNDS // 2)
+        recording, error = added(watched(summary, every=1), ROUNDS)
         recording_inside = share_in_hooks(watched(summary, every=1))
         peer, peer_error = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 8)
     sparse, hunting = idle * 0.99 + recording / 100, searching + recording / 100

@@ -29,7 +29,6 @@ _ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARI
 # Each kernel's class, in the module of the kernel's name.
 _FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
 _FOR_TENSORS = {"torch": "TorchKernel", "triton": "TritonKernel"}
-_HOST_DEVICES = ("cpu", "mps")  # MPS has no float64, so its tensors are measured on the host.
 _MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
 _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
@@ -75,9 +74,9 @@ def compiled_batches() -> CompiledBatches | None:
 
 
 def kernel_for_tensor(tensor: Tensor) -> TorchKernel | TritonKernel | None:
-    """None for a tensor that is to be measured on the host."""
+    """None for a tensor that is to be measured on the host, as are those of MPS, which has no float64."""
     name = forced_kernel()
-    if name in _FOR_ARRAYS or (not name and tensor.device.type in _HOST_DEVICES):
+    if name in _FOR_ARRAYS or (not name and (tensor.is_cpu or tensor.is_mps)):
         return None
     kernel: TorchKernel | TritonKernel = _load(name or _best_for(tensor.device.type))
     if name == "triton" and tensor.device.type != (takes := _load(name).device_type):
