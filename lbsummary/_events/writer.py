@@ -1,5 +1,6 @@
 """Puts the events of merged records into the file, in an order that TensorBoard keeps."""
 
+import operator
 import time
 from collections.abc import Collection
 
@@ -7,16 +8,15 @@ from tensorboardX.proto.event_pb2 import Event
 
 from .._base.notices import Notices
 from .._kernels import AT_ONCE
-from .._records import Batch, Key, Record
+from .._records import Batch
 from .._records.tensors import with_pieces_joined
 from .canvas import EventCanvas
-from .catalogue import Catalogue, Series
+from .catalogue import Catalogue
 from .file import EventFile
 from .folders import open_folder
 from .resume import Resume
 from .sinks import open_sink
 
-_Point = tuple[Key, Record, Series]
 _REPEATS = {
     False: "Each point holds only what its own flush brought, so the values are partial if a step was cut in two, or "
     "if ranks flush at different paces. Flush on all ranks once a step is complete, or pass flush_secs=",
@@ -49,16 +49,17 @@ class Writer:
 
     def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
         """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
-        catalogue, canvas = self._catalogue, self._canvas
-        points = [(key, record, catalogue[key[:2]]) for key, record in with_pieces_joined(batch).items() if key.tag]
-        points.sort(key=lambda point: point[0].step)  # The Rust loader drops what is followed by an earlier step.
-        if points:
-            self._hide_earlier_runs(points)
+        catalogue, canvas, records = self._catalogue, self._canvas, with_pieces_joined(batch)
+        # The Rust loader drops what is followed by an earlier step.
+        keys = sorted((key for key in records if key.tag), key=operator.attrgetter("step"))
+        if keys:
+            self._hide_earlier_runs(records)
         values = canvas.watch_for(asked)
-        for index, (key, record, series) in enumerate(points):
+        for index, key in enumerate(keys):
             if index % AT_ONCE == 0:
-                canvas.prepare(point[1] for point in points[index : index + AT_ONCE])
-            if event := canvas.draw(key, record, series):
+                canvas.prepare(records[one] for one in keys[index : index + AT_ONCE])
+            series = catalogue[key[:2]]
+            if event := canvas.draw(key, records[key], series):
                 if series.last_step is not None and key.step <= series.last_step:
                     repeat = f"'{key.tag}' is written for step {key.step} after step {series.last_step}"
                     canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
@@ -71,7 +72,7 @@ class Writer:
     def append(self, event: bytes) -> None:
         """Add a serialised event as it is."""
         if self._resume is not None:
-            self._hide_earlier_runs([])
+            self._hide_earlier_runs({})
         self._file.add(event)
 
     def commit(self) -> None:
@@ -80,19 +81,19 @@ class Writer:
 
     def close(self) -> None:
         try:
-            self._hide_earlier_runs([])  # A run without records still does.
+            self._hide_earlier_runs({})  # A run without records still does.
             self._file.commit()
         finally:
             self._file.close()
 
-    def _hide_earlier_runs(self, first_points: list[_Point]) -> None:
+    def _hide_earlier_runs(self, first_points: Batch) -> None:
         resume, self._resume = self._resume, None
         if resume is None:
             return
         overwritten: set[str] = set()
-        for key, record, series in first_points:
-            if key.step == resume.step:
-                self._canvas.draw(key, record, series)
+        for key, record in first_points.items():
+            if key.tag and key.step == resume.step:
+                self._canvas.draw(key, record, self._catalogue[key[:2]])
                 overwritten.update(self._canvas.tags_drawn())
         for event in resume.events(overwritten):
             self._file.add(event)
