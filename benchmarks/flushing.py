@@ -67,6 +67,16 @@ def idle_share(**options: float) -> float:
         return (time.process_time() - before) / 5
 
 
+def with_one_scalar(summary: Summary, wait: bool) -> float:
+    """Here the changes of thread are nearly all of the cost."""
+    times = []
+    for step in itertools.islice(steps, 1000):
+        summary.reduce_scalar("scalar", 1, step)
+        times.append(seconds(lambda: summary.flush(wait=wait)))
+    summary.flush()
+    return statistics.median(times)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
 
@@ -86,6 +96,7 @@ def main() -> None:
                 "Time lost by a loop of small torch operations",
                 *medians(*(functools.partial(lost_by_a_loop, flush) for flush in flushes)),
             ],
+            ["The call, with one scalar instead", *(duration(with_one_scalar(summary, w)) for w in (True, False)), ""],
         ]
     idle = [["Between flushes", f"{idle_share():.2%}"], ["`flush_secs=1`", f"{idle_share(flush_secs=1):.2%}"]]
     if rank == 0:

@@ -1,6 +1,7 @@
 """The two ways to run an engine: on a thread of its own, or on the thread that waits for it."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -69,7 +70,7 @@ class BackgroundDriver:
         while not engine.ended:
             awaited = self._awaited
             hurried = awaited is not None and not awaited.done
-            engine.sleep(_rest(engine) if engine.is_at_rest else _nap(engine, hurried))
+            _pause(engine, _rest(engine) if engine.is_at_rest else _nap(engine, hurried))
             engine.turn()
 
 
@@ -92,7 +93,14 @@ class BlockingDriver:
                     return
                 nap = _nap(self._engine, hurried=True)
             self._notices.show()
-            self._engine.sleep(nap)
+            _pause(self._engine, nap)
+
+
+def _pause(engine: Engine, seconds: float | None) -> None:
+    """Even the shortest sleep takes 50 to 200 µs, so a pause of 0 only lets others have the core."""
+    if seconds == 0:
+        os.sched_yield()
+    engine.sleep(seconds)
 
 
 def _rest(engine: Engine) -> float | None:
@@ -114,7 +122,7 @@ def _nap(engine: Engine, hurried: bool) -> float:
         return _IDLE_NAP
     waited = time.monotonic() - engine.active_at
     if hurried:
-        return 1e-6 if waited < _SPIN else min(waited / 16, _HURRIED_NAP)
+        return 0 if waited < _SPIN else min(waited / 16, _HURRIED_NAP)
     return min(_SPIN + waited / 4, _UNHURRIED_NAP)
 
 
