@@ -1,10 +1,13 @@
 """Memory must stay flat for 200,000 steps, also behind a slow rank 0, and time grow with the tags. Needs Linux."""
 
 import resource
+import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -12,7 +15,8 @@ from mpi4py import MPI
 from lbsummary import Summary
 from timing import duration, print_table, seconds
 
-STEPS, WARM_UP = 200_000, 20_000
+STEPS, WARM_UP, SAMPLE_EVERY = 200_000, 20_000, 250
+CALLS = 100_000
 VALUES = np.random.default_rng(0).normal(size=32)
 comm = MPI.COMM_WORLD
 
@@ -21,11 +25,19 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | None = None) -> list[float]:
+class Growth(NamedTuple):
+    early_mib: float  # During the warm-up.
+    mib: float
+    objects: int
+
+
+def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | None = None) -> list[Growth]:
+    resident, objects = [], []
     with tempfile.TemporaryDirectory() as folder, Summary(folder, flush_secs=flush_secs) as summary:
-        for step in range(STEPS):
-            if step == WARM_UP:
-                before = resident_mib()
+        for step in range(STEPS + 1):
+            if step % SAMPLE_EVERY == 0:
+                resident.append(resident_mib())
+                objects.append(sys.getallocatedblocks())
             summary.reduce_mean("mean", VALUES, step)
             summary.reduce_scalar_all("each", 1.0, step)
             if step % 20 == 0:
@@ -36,34 +48,44 @@ def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | 
                 comm.Barrier()  # As in training, the ranks keep in step by themselves.
             if flush_secs is None:
                 summary.flush(wait=wait)
-        return comm.allgather(resident_mib() - before)
+    warm = WARM_UP // SAMPLE_EVERY
+    kept = min(objects[-warm:]) - min(objects[warm : 2 * warm])  # The least, as records come and go with each round.
+    return comm.allgather(Growth(resident[warm] - resident[0], resident[-1] - resident[warm], kept))
 
 
 def time_for(tags: int) -> float:
+    """A mean over as many calls for each size, since the best step would miss Python's full collections."""
+
     def step(number: int) -> None:
         for index in range(tags):
             summary.reduce_stats(f"tensor/{index}", VALUES, number)
         summary.flush()
 
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
-        return comm.bcast(min(seconds(lambda number=number: step(number)) for number in range(5)))
+        step(0)
+        return comm.bcast(statistics.mean(seconds(partial(step, 1 + number)) for number in range(CALLS // tags)))
 
 
 def main() -> bool:
+    times = {tags: time_for(tags) for tags in (100, 1000, 10000)}  # First, so that Numba is loaded for the rest.
     growth = {
-        "flush()": memory_growth(),
-        "flush(), rank 0 slower": memory_growth(1e-4),
-        "flush(wait=False)": memory_growth(1e-4, wait=False),
-        "flush_secs=0.2": memory_growth(1e-4, wait=False, flush_secs=0.2),
+        "`flush()`": memory_growth(),
+        "`flush()`, rank 0 slower": memory_growth(1e-4),
+        "`flush(wait=False)`": memory_growth(1e-4, wait=False),
+        "`flush_secs=0.2`": memory_growth(1e-4, wait=False, flush_secs=0.2),
     }
-    times = {tags: time_for(tags) for tags in (100, 1000, 10000)}
-    flat, linear = max(map(max, growth.values())) < 2, times[10000] < 15 * times[1000]
+    every = [(pace, rank, one) for pace, ranks in growth.items() for rank, one in enumerate(ranks)]
+    # By the clock, a pause of the machine makes a larger round than any before, and the allocator keeps that memory.
+    flat = all(one.objects < STEPS / 20 and one.mib < (16 if "secs" in pace else 2) for pace, _, one in every)
     if comm.rank == 0:
-        rows = [[pace, *(f"{mib:+.1f} MiB" for mib in ranks)] for pace, ranks in growth.items()]
-        header = ["Flushing", *(f"Rank {rank}" for rank in range(comm.size))]
-        print_table(f"Memory from step {WARM_UP:,} to {STEPS:,}.", header, rows)
+        rows = [
+            [pace, rank, f"{one.early_mib:+.1f} MiB", f"{one.mib:+.1f} MiB", f"{one.objects:+,}"]
+            for pace, rank, one in every
+        ]
+        header = ["Flushing", "Rank", f"To step {WARM_UP:,}", f"From there to {STEPS:,}", "Live objects"]
+        print_table("Growth of memory.", header, rows)
         print_table("Time by the number of tags.", ["Tags", "A step"], [[n, duration(t)] for n, t in times.items()])
-    return flat and linear
+    return flat and times[10000] < 15 * times[1000]
 
 
 if __name__ == "__main__":
