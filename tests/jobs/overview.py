@@ -1,5 +1,8 @@
 """A layer dies under DDP with `flush_secs`, and in a stage that only rank 1 holds."""
 
+import time
+from pathlib import Path
+
 from torch.nn.parallel import DistributedDataParallel
 
 from job import rank, tell
@@ -7,9 +10,20 @@ from lbsummary import Summary
 from lbsummary.torch import watch
 from test_overview import network, train
 
+
+def be_late(*_):
+    """Until rank 0's first activations are written without this rank's. A busy machine does that by chance."""
+    deadline = time.monotonic() + 30
+    while b"activations/blocks.0.up" not in next(Path("clock").iterdir()).read_bytes():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 with Summary("clock", flush_secs=0.05) as summary:
     wrapper = DistributedDataParallel(network())
     wrapper.__dict__["blocks"] = wrapper.module.blocks
+    if rank:
+        wrapper.module.register_forward_pre_hook(be_late)
     train(wrapper, summary, watcher := watch(wrapper, summary, every=1))
 tell("clock", found=watcher.anomalies)
 
