@@ -26,18 +26,17 @@ def resident_mib() -> float:
 
 
 class Growth(NamedTuple):
-    early_mib: float  # During the warm-up.
     mib: float
     objects: int
 
 
 def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | None = None) -> list[Growth]:
-    resident, objects = [], []
+    resident, objects = np.zeros((2, STEPS // SAMPLE_EVERY + 1))  # Lists would count as growth themselves.
     with tempfile.TemporaryDirectory() as folder, Summary(folder, flush_secs=flush_secs) as summary:
         for step in range(STEPS + 1):
             if step % SAMPLE_EVERY == 0:
-                resident.append(resident_mib())
-                objects.append(sys.getallocatedblocks())
+                resident[step // SAMPLE_EVERY] = resident_mib()
+                objects[step // SAMPLE_EVERY] = sys.getallocatedblocks()
             summary.reduce_mean("mean", VALUES, step)
             summary.reduce_scalar_all("each", 1.0, step)
             if step % 20 == 0:
@@ -50,7 +49,7 @@ def memory_growth(root_delay: float = 0, wait: bool = True, flush_secs: float | 
                 summary.flush(wait=wait)
     warm = WARM_UP // SAMPLE_EVERY
     kept = min(objects[-warm:]) - min(objects[warm : 2 * warm])  # The least, as records come and go with each round.
-    return comm.allgather(Growth(resident[warm] - resident[0], resident[-1] - resident[warm], kept))
+    return comm.allgather(Growth(resident[-1] - resident[warm], int(kept)))
 
 
 def time_for(tags: int) -> float:
@@ -78,12 +77,9 @@ def main() -> bool:
     # By the clock, a pause of the machine makes a larger round than any before, and the allocator keeps that memory.
     flat = all(one.objects < STEPS / 20 and one.mib < (16 if "secs" in pace else 2) for pace, _, one in every)
     if comm.rank == 0:
-        rows = [
-            [pace, rank, f"{one.early_mib:+.1f} MiB", f"{one.mib:+.1f} MiB", f"{one.objects:+,}"]
-            for pace, rank, one in every
-        ]
-        header = ["Flushing", "Rank", f"To step {WARM_UP:,}", f"From there to {STEPS:,}", "Live objects"]
-        print_table("Growth of memory.", header, rows)
+        rows = [[pace, rank, f"{one.mib:+.1f} MiB", f"{one.objects:+,}"] for pace, rank, one in every]
+        header = ["Flushing", "Rank", "Resident memory", "Live objects"]
+        print_table(f"Growth from step {WARM_UP:,} to {STEPS:,}.", header, rows)
         print_table("Time by the number of tags.", ["Tags", "A step"], [[n, duration(t)] for n, t in times.items()])
     return flat and times[10000] < 15 * times[1000]
 
