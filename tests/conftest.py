@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -36,6 +37,14 @@ def pytest_sessionstart(session):
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
+
+
+@pytest.fixture(autouse=True)
+def forget_compiling():
+    """Once a process has compiled anything, watch suspects that of each layer that does not run."""
+    yield
+    if utilities := sys.modules.get("torch._dynamo.utils"):
+        utilities.counters.clear()
 
 
 @pytest.fixture

@@ -94,8 +94,7 @@ def test_hooks_come_off(summary, written):
         ({"include": ["frist*"], "gradients": False}, lambda model: None, "matches no name"),
     ],
 )
-def test_seeing_nothing_is_never_silent(summary, monkeypatch, options, work, words):
-    monkeypatch.setattr("lbsummary.torch._unseen._has_compiled", lambda: False)
+def test_seeing_nothing_is_never_silent(summary, options, work, words):
     model = Net()
     with watch(model, summary, **options) as watcher, pytest.warns(SummaryWarning, match=words), watcher.step(0):
         work(model)
@@ -119,7 +118,8 @@ def test_compile_says_what_it_hides(summary, written, how):
         for step in range(2):
             with watcher.step(step):
                 call(batch(0)).sum().backward()
-    assert sum(warning.category is SummaryWarning for warning in caught) == 1
+    (message,) = [str(warning.message) for warning in caught if warning.category is SummaryWarning]
+    assert ("only did not run" in message) == how.startswith("function"), "there, watch can only guess"
     assert_stats(written(), "gradients/0.weight", model[0].weight.grad)
 
 

@@ -33,11 +33,12 @@ def warn_of_layers(notices: Notices, model: Model, hooked: list[Layer], ran: Col
     idle = [layer for layer in hooked if layer.is_innermost and layer.name not in ran]
     silent = [layer.name for layer in idle if type(layer.module).forward is not nn.Module.forward]  # No container.
     if model.opaque or (silent and not model.runs_eagerly and _has_compiled()):
+        doubt = "" if model.opaque else ". If those layers only did not run, nothing is missing"
         notices.warn_once(
             "compiled",
             "watch cannot see inside torch.compile, TorchScript or a fused TransformerEncoderLayer: weights and "
             "gradients are recorded, but there are no activations, and find_nan names no layer, within "
-            f'{(model.opaque or silent)[:6]}. With compiled="eager", the recorded steps are not compiled',
+            f'{(model.opaque or silent)[:6]}. With compiled="eager", the recorded steps are not compiled{doubt}',
         )
     elif hooked and not ran:
         notices.warn_once("forward", f"watch saw no forward pass at step {step}: call the model inside watcher.step()")
