@@ -15,6 +15,7 @@ from launching import JOBS, LAUNCHERS, MPI, run
 from lbsummary import DummySummary, Summary, SummaryWarning
 from lbsummary.torch import watch
 from reading import Log, assert_stats
+from waiting import until
 
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
@@ -31,13 +32,6 @@ def facts(job, name, field):
 
 def counted(job, name, tag="ranks"):
     return Log(job.folder / name).series(tag)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_unwaited_flushes_mix_with_waiting_ones(job):

@@ -14,19 +14,13 @@ from lbsummary._exchange import limits
 from lbsummary._kernels import Later
 from lbsummary._session import session
 from lbsummary._summary import recorder_of
+from waiting import until
 
 limits.PATIENCE, limits.GRACE, limits.HURRY = 1.0, 0.5, 0.5
 
 
 def record(summary, step):
     summary.sum_reduce_scalar("ranks", 2**rank, step)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 with scenario("unwaited"), Summary("unwaited") as summary:

@@ -1,6 +1,5 @@
 """A layer dies under DDP with `flush_secs`, and in a stage that only rank 1 holds."""
 
-import time
 from pathlib import Path
 
 from torch.nn.parallel import DistributedDataParallel
@@ -9,14 +8,12 @@ from job import rank, tell
 from lbsummary import Summary
 from lbsummary.torch import watch
 from test_overview import network, train
+from waiting import until
 
 
 def be_late(*_):
     """Until rank 0's first activations are written without this rank's. A busy machine does that by chance."""
-    deadline = time.monotonic() + 30
-    while b"activations/blocks.0.up" not in next(Path("clock").iterdir()).read_bytes():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: b"activations/blocks.0.up" in next(Path("clock").iterdir()).read_bytes())
 
 
 with Summary("clock", flush_secs=0.05) as summary:

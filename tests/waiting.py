@@ -1,0 +1,10 @@
+"""Waits for what happens in the background. Tests and their jobs both use it."""
+
+import time
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
