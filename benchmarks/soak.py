@@ -66,13 +66,14 @@ def time_for(tags: int) -> float:
 
 
 def main() -> bool:
-    times = {tags: time_for(tags) for tags in (100, 1000, 10000)}  # First, so that Numba is loaded for the rest.
+    times = {100: time_for(100)}  # First, so that Numba is loaded for the rest.
     growth = {
         "`flush()`": memory_growth(),
         "`flush()`, rank 0 slower": memory_growth(1e-4),
         "`flush(wait=False)`": memory_growth(1e-4, wait=False),
         "`flush_secs=0.2`": memory_growth(1e-4, wait=False, flush_secs=0.2),
     }
+    times |= {tags: time_for(tags) for tags in (1000, 10000)}  # Last, as the memory that they free would hide growth.
     every = [(pace, rank, one) for pace, ranks in growth.items() for rank, one in enumerate(ranks)]
     # By the clock, a pause of the machine makes a larger round than any before, and the allocator keeps that memory.
     flat = all(one.objects < STEPS / 20 and one.mib < (16 if "secs" in pace else 2) for pace, _, one in every)
