@@ -30,14 +30,14 @@ pytest: $(VENV)/dev-installed
 
 test-gpu: $(VENV)/dev-installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/test_triton.py tests/test_gpu.py
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/kernels/test_triton.py tests/kernels/test_gpu.py
 
 test-openmpi: $(OPENMPI_VENV)/installed
 	$(OPENMPI_VENV)/bin/pytest $(PARALLEL) -m mpi
 
 test-wrappers: $(WRAPPERS_VENV)/installed $(OLD_TORCH_VENV)/installed
 	PATH="$(abspath $(WRAPPERS_VENV))/bin:$$PATH" pytest tests/wrappers
-	$(OLD_TORCH_VENV)/bin/pytest tests/test_watch*.py tests/test_find_nan.py
+	$(OLD_TORCH_VENV)/bin/pytest tests/watch
 
 test-install: $(VENV)/dev-installed
 	$(BIN)/python tests/check_installs.py $(OLDEST_PYTHON) $(NEWEST_PYTHON)

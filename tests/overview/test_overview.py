@@ -120,7 +120,7 @@ def test_a_failure_costs_only_the_overview(tmp_path, monkeypatch, owner, name, l
 
 
 def test_on_ranks_by_the_clock_and_across_pipeline_stages(tmp_path):
-    job = run(tmp_path, JOBS / "overview.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
+    job = run(tmp_path, JOBS / "dying_layer.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
     warned = [line for line in job.err.splitlines() if "SummaryWarning" in line]
     assert warned and all("the whole point is written again" in line for line in warned)
     for name, prefix in (("clock", ""), ("stages", "stage1/")):

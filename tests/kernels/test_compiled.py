@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernels.test_measure import KINDS
 from launching import run
 from lbsummary._kernels import Array
 from lbsummary._kernels.numba import NumbaKernel
@@ -15,7 +16,6 @@ from lbsummary._kernels.numpy import NumpyKernel
 from lbsummary._stats import Histogram, Measurement, Moments, Need
 from lbsummary._stats.buckets import join_bins
 from reading import Log
-from test_measure import KINDS
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 SHAPES = KINDS | {

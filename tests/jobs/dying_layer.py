@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from job import rank, tell
 from lbsummary import Summary
 from lbsummary.torch import watch
-from test_overview import network, train
+from overview.test_overview import network, train
 from waiting import until
 
 

@@ -8,11 +8,11 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from events.test_file_faults import script
 from launching import JOBS, run
 from lbsummary import Summary, SummaryError, SummaryWarning
 from lbsummary._events import sinks
 from reading import Log, tensorboard
-from test_file_faults import script
 
 
 def train(summary, steps, value=None):
