@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("launching", "reading")
 
 from launching import WITHOUT_TORCH, run  # noqa: E402
 from lbsummary import Summary  # noqa: E402
+from lbsummary._base.notices import Notices  # noqa: E402
 from reading import Log  # noqa: E402
 
 settings.register_profile(
@@ -45,6 +46,21 @@ def forget_compiling():
     yield
     if utilities := sys.modules.get("torch._dynamo.utils"):
         utilities.counters.clear()
+
+
+@pytest.fixture(autouse=True)
+def let_bugs_through(request, monkeypatch):
+    """A guard turns an unforeseen error into a warning, which a test may ignore. Mark a test of that as `guarded`."""
+
+    def fail(_notices, _topic, _consequence, error):
+        errors.append(error)  # A background thread, or a second guard, may yet swallow it.
+        raise error
+
+    errors = []
+    if request.node.get_closest_marker("guarded") is None:
+        monkeypatch.setattr(Notices, "failed", fail)
+    yield
+    assert errors == []
 
 
 @pytest.fixture

@@ -36,6 +36,10 @@ class Notices:
         if self.is_new(topic):
             self.warn(message)
 
+    def failed(self, topic: Hashable, consequence: str, error: BaseException) -> None:
+        """Warn once of an error that a guard has kept from the program."""
+        self.warn_once(topic, f"{consequence}: {error!r}")
+
     def is_new(self, topic: Hashable) -> bool:
         """True the first time, after which the topic counts as warned of."""
         new = topic not in self._topics

@@ -2,20 +2,19 @@
 
 from .drivers import BackgroundDriver, BlockingDriver, Driver, start_driver
 from .engine import Engine
-from .listeners import Listener, Listeners, Observer
 from .pending import Action, Pending, Rekeyed, Request
+from .plugins import Answer, Plugin
 from .publisher import Publisher
 
 __all__ = [
     "Action",
+    "Answer",
     "BackgroundDriver",
     "BlockingDriver",
     "Driver",
     "Engine",
-    "Listener",
-    "Listeners",
-    "Observer",
     "Pending",
+    "Plugin",
     "Publisher",
     "Rekeyed",
     "Request",

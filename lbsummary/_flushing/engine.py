@@ -13,8 +13,8 @@ from .._exchange.messages import Blame, Reply
 from .._records.bookkeeping import PROGRESS
 from .._transport import Transport
 from .collector import Bundle, Collector
-from .listeners import Listeners
 from .pending import Action, Pending, Request
+from .plugins import Plugins
 from .publisher import Publisher
 from .ripening import ProgressKeeper, Ripening
 from .worker import Worker
@@ -29,9 +29,9 @@ class Engine:
 
     def __init__(self, transport: Transport, timeout: float, period: float | None, notices: Notices) -> None:
         self.transport, self.period, self._notices = transport, period, notices
-        self.pending, self.listeners = Pending(notices), Listeners(notices)
+        self.pending, self.plugins = Pending(notices), Plugins(notices)
         ripening = None if period is None else Ripening(period, timeout, transport.size, notices)
-        self.publisher = Publisher(self.listeners, ripening)
+        self.publisher = Publisher(self.plugins, ripening)
         self.machine: Machine = (Member if transport.rank else Root)(transport.rank, transport.size, timeout, period)
         self.ended = False
         self.last_error: SummaryError | None = None  # Why this rank is out of the job, if not by its own wish.
@@ -196,7 +196,7 @@ class Engine:
     def _settle(self, settled: effects.Settled) -> None:
         self._note(settled.blame)
         for reply in settled.replies.values():
-            self.listeners.learn(reply)
+            self.plugins.learn(reply)
         for place in range(settled.flushes):
             request, size = self._unsettled.popleft()
             self.pending.released += size

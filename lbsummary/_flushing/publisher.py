@@ -10,7 +10,7 @@ from .._exchange.effects import Write
 from .._exchange.messages import Reply
 from .._records import Batch, merge_batches
 from .._records.bookkeeping import ASKED, MODES, Names
-from .listeners import Listeners
+from .plugins import Plugins
 from .ripening import Ripening
 
 if TYPE_CHECKING:
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 
 
 class Publisher:
-    """Shows the records to the listeners, writes them, and makes the replies that go back to all ranks."""
+    """Shows the records to the plug-ins, writes them, and makes the replies that go back to all ranks."""
 
-    def __init__(self, listeners: Listeners, ripening: Ripening | None) -> None:
+    def __init__(self, plugins: Plugins, ripening: Ripening | None) -> None:
         self.writer: Runs | None = None
         self.opening: Reply = {}  # The reply until there is a writer, and in the first round with one.
         self.modes: frozenset[str] = frozenset()
         self.errors: deque[Exception] = deque()
-        self._listeners, self._ripening = listeners, ripening
-        self._unheard: Batch = {}
+        self._plugins, self._ripening = plugins, ripening
+        self._postponed: Batch = {}
 
     @property
     def wants_a_round(self) -> bool:
-        return bool(self._unheard)
+        return bool(self._postponed)
 
     @property
     def has_backlog(self) -> bool:
@@ -56,7 +56,7 @@ class Publisher:
                 reply: Reply = {}
                 asked = batch.get(ASKED)
                 last = write.last and place + 1 == len(batches)
-                points = self._listeners.observe(self._to_write(batch, write, reply), last)
+                points = self._plugins.process(*self._due(batch, write), last, reply)
                 values = writer.add(points, asked.names if isinstance(asked, Names) else ())
                 if values:
                     reply["values"] = values
@@ -70,14 +70,15 @@ class Publisher:
             self.errors.append(error)
         return replies
 
-    def _to_write(self, batch: Batch, write: Write, reply: Reply) -> Batch:
-        heard, batch = self._listeners.split(batch)
-        if self._ripening is not None:
-            batch = self._ripening.ripe(batch, write, time.monotonic())
-            # The clock may have cut between two ranks' findings of one step, so each waits for one more round.
-            earlier, self._unheard = self._unheard, {}
-            if write.urgent or write.last or earlier:
-                heard = merge_batches([earlier, heard])
-            else:
-                self._unheard, heard = heard, {}
-        return merge_batches([batch, self._listeners.hear(heard, reply)]) if heard else batch
+    def _due(self, batch: Batch, write: Write) -> tuple[Batch, Batch]:
+        """The plug-ins' own records, and the points that are to be written now."""
+        own, points = self._plugins.split(batch)
+        if self._ripening is None:
+            return own, points
+        points = self._ripening.ripe(points, write, time.monotonic())
+        # The clock may have cut between two ranks' findings of one step, so each waits for one more round.
+        earlier, self._postponed = self._postponed, {}
+        if write.urgent or write.last or earlier:
+            return merge_batches([earlier, own]), points
+        self._postponed = own
+        return {}, points

@@ -11,11 +11,11 @@ from .base import Canvas, Key, Plain
 
 @dataclass(slots=True)
 class Findings(Plain):
-    """For each topic, the finding that sorts first. Rank 0's listener for the call takes this record."""
+    """For each topic, the finding that sorts first. Rank 0's plug-in for the call takes this record."""
 
     wall_time: float
     first: dict[int, tuple[Any, ...]]
-    if_unheard: str  # The warning for a job in which rank 0 has no such listener.
+    if_unheard: str  # The warning for a job in which rank 0 has no such plug-in.
 
     @classmethod
     def merge(cls, parts: Sequence[Findings]) -> Findings:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import dynamo, subnormals
-from .._flushing import Action, Listener, Observer, Request
+from .._flushing import Action, Request
 from .._kernels import Soon, note_histogram, then
 from .._records import Key, Record
 from .._records.tensors import STATS, Copy, Shards
@@ -24,7 +24,7 @@ class Recorder:
         self.rank, self.size, self.prefix = rank, size, prefix
         self.notices = session.notices
         self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
-        self.post_sentinel, self.raise_alarms = session.sentinels.append, session.raise_alarms
+        self.plugins, self.await_news, self.raise_alarms = session.plugins, session.await_news, session.raise_alarms
         self._session = session
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
@@ -85,11 +85,3 @@ class Recorder:
         """No later record will replace the drafts of these keys, so the clock may flush them."""
         if keys and not self._session.pending.discarding:
             self._session.pending.request(Request(Action.COMMIT, keys=keys))
-
-    def listen(self, name: str, listener: Listener) -> str:
-        """A new call, whose merged records go to `listener` on rank 0."""
-        return self._session.listeners.add(name, listener)
-
-    def observe(self, name: str, observer: Observer) -> None:
-        """On rank 0, show `observer` all that is written from now until the log is closed."""
-        self._session.listeners.observers[observer] = name

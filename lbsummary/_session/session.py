@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from .._base import dynamo
 from .._base.errors import NonFiniteError, RankError, SummaryError
@@ -19,28 +19,18 @@ _LONGEST_STALL_AT_EXIT = 60.0
 _LONGEST_SILENCE_IN_A_HANDLER = 60.0
 
 
-class Sentinel(Protocol):
-    """A client that may stop the program. Both methods are called on the user's thread."""
-
-    def alarm(self, in_step: bool) -> Exception | None:
-        """An error to raise now. `in_step` says that all ranks have just waited for one another."""
-
-    def last_words(self) -> str:
-        """A warning, if it knows something that would be lost now that this rank has left by an exception."""
-
-
 class Session:
     """One rank's part in a job's log. It only makes requests and waits for them, so it may be interrupted anywhere."""
 
     def __init__(self, transport: Transport, timeout: float, flush_secs: float | None) -> None:
         self.notices = Notices(postponed=True)
         self.logdir = ""
-        self.sentinels: list[Sentinel] = []
         self.uses_mpi = transport.uses_mpi
-        self._transport, self._automatic = transport, flush_secs is not None
+        self._transport, self._automatic, self._timeout = transport, flush_secs is not None, timeout
+        self._unawaited: Request | None = None  # The latest flush that nobody waited for.
         self._engine = Engine(transport, timeout, flush_secs, self.notices)
         self._driver = start_driver(self._engine, self.notices)
-        self.pending, self.listeners = self._engine.pending, self._engine.listeners
+        self.pending, self.plugins = self._engine.pending, self._engine.plugins
         self.pending.make_room = self._driver.make_room
 
     @property
@@ -84,6 +74,7 @@ class Session:
                 self._await(request)
             else:
                 self.pending.request(request)
+                self._unawaited = request
                 self._engine.wake()
                 self.raise_errors()
         values: dict[str, float] = request.reply.get("values", {})
@@ -95,9 +86,15 @@ class Session:
             self.pending.request(Request(Action.HURRY))
             self._engine.wake()
 
+    def await_news(self, has_come: Callable[[], bool]) -> None:
+        """Wait for a plug-in's news, for as long as the clock or the flushes made so far can bring it."""
+        deadline = time.monotonic() + self._timeout
+        if (request := Request(Action.FLUSH) if self._automatic else self._unawaited) is not None:
+            self._driver.wait_for(request, lambda: has_come() or time.monotonic() > deadline)
+
     def raise_alarms(self, in_step: bool = False) -> None:
-        for sentinel in self.sentinels:
-            if (alarm := sentinel.alarm(in_step)) is not None:
+        for plugin in self.plugins:
+            if (alarm := plugin.alarm(in_step)) is not None:
                 raise alarm
 
     def raise_errors(self, in_step: bool = False) -> None:
@@ -131,7 +128,7 @@ class Session:
             while (other := self._engine.take_error()) is not None:
                 if not isinstance(other, RankError):
                     self.notices.warn(f"the log may be incomplete: {other}")
-            for words in filter(None, (sentinel.last_words() for sentinel in self.sentinels)):
+            for words in filter(None, (plugin.last_words() for plugin in self.plugins)):
                 self.notices.warn(words)
 
     def begin_exit(self, error: BaseException | None) -> None:
@@ -167,6 +164,8 @@ class Session:
             self.abandon(error)
 
     def _leave(self, request: Request, give_up: Callable[[], bool] = lambda: False) -> None:
+        for plugin in () if self.pending.closed else self.plugins:
+            plugin.before_close()
         self.pending.closed = True
         if not self._engine.ended:
             self.pending.request(request)

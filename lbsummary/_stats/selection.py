@@ -68,13 +68,18 @@ def selection_of(stats: object) -> Selection:
     return _checked(names)
 
 
+def is_offered(name: str) -> bool:
+    """Whether `stats=` takes this name."""
+    return name in _OFFERED or (name not in STATISTICS and statistic_named(name) is not None)
+
+
 @functools.lru_cache(1024)
 def _checked(names: tuple[str, ...]) -> Selection:
     if not names:
         raise ValueError("stats is empty: name a statistic, or pass None for the usual nine")
     plain = {name.encode(errors="backslashreplace").decode() for name in names}  # A subclass of str cannot travel.
     for name in sorted(plain):
-        if name not in _OFFERED and (name in STATISTICS or statistic_named(name) is None):
+        if not is_offered(name):
             raise ValueError(
                 f"stats has no {name[:40]!r}: choose from {', '.join(_OFFERED)}, and percentiles from p0 to p100, "
                 "such as p50 or p99.9"

@@ -1,7 +1,7 @@
 """Watch a PyTorch model, sharded or not, and find the rank and layer of its first NaN."""
 
-from .._analysis import Anomaly
 from .._base.errors import NonFiniteError
+from .._overview import Anomaly
 from . import _version  # noqa: F401  First, as an old torch would fail obscurely in the other imports.
 from ._judge import NonFinite
 from ._watcher import Watcher, watch

@@ -7,6 +7,7 @@ from types import TracebackType
 
 from .._base.display import printable
 from .._base.notices import Notices
+from .._flushing import Answer, Plugin
 from .._records import Batch, Key
 from .._records.findings import Findings
 from .._session import Recorder
@@ -17,12 +18,14 @@ _MOST_CAUSES = 32
 _MOST_NAMED = 3
 
 
-class Omissions:
+class Omissions(Plugin[Findings]):
     """Rank 0 warns at once. The other ranks tell it, in case it has not met the same cause."""
+
+    name = "list of omissions"
 
     def __init__(self, recorder: Recorder, notices: Notices) -> None:
         self._recorder, self._notices = recorder, notices
-        self._call = recorder.listen("omissions", self)
+        recorder.plugins.add(self)
         self._unsaid: dict[str, dict[str, None]] = {}
         self._said: set[str] = set()
 
@@ -50,19 +53,15 @@ class Omissions:
             message = f"on rank {self._recorder.rank}, {message}"
             with self.guard("a warning"):
                 self._recorder.add(
-                    Key(self._call, "omissions", step), Findings(time.time(), {topic: (message,)}, message)
+                    Key(self.call, "omissions", step), Findings(time.time(), {topic: (message,)}, message)
                 )
 
-    def hear(self, records: Batch) -> tuple[Batch, None]:
+    def process(self, records: dict[Key, Findings], points: Batch, last: bool) -> Answer:
         for record in records.values():
-            assert isinstance(record, Findings)
             for topic, (message,) in record.first.items():
                 if self._notices.is_new(topic):
                     self._recorder.notices.warn(message)
-        return {}, None
-
-    def learn(self, _news: object) -> None:
-        pass
+        return Answer({})
 
 
 class Guard:

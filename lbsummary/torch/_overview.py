@@ -6,12 +6,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-from .._analysis import Analysis, Anomaly, Finding, Tensor, tensor_of
-from .._analysis.history import History
-from .._analysis.levels import level_of_moments
-from .._analysis.tags import FAMILIES, GRADIENTS
 from .._base.display import printable
 from .._base.notices import Notices
+from .._flushing import Answer, Plugin
+from .._overview import Analysis, Anomaly, Finding, Tensor, tensor_of
+from .._overview.history import History
+from .._overview.levels import level_of_moments
+from .._overview.tags import FAMILIES, GRADIENTS
 from .._records import Batch, Key, Record
 from .._records.images import Picture
 from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
@@ -38,14 +39,16 @@ def overview_of(recorder: Recorder, options: Options) -> Callable[[], list[Anoma
     overview, prefix = _overviews.setdefault(recorder, Overview(recorder.notices)), recorder.prefix + options.prefix
     if options.overview and not overview.is_wanted:
         overview.is_wanted = True
-        recorder.observe("overview", overview)
+        recorder.plugins.add(overview)
     overview.claim(prefix, options.overview)
     overview.scaler_tests.append(scaler_test(options.scaler))
     return functools.partial(overview.anomalies, prefix)
 
 
-class Overview:
+class Overview(Plugin[Record]):
     """Observes the merged records on the writer's thread. Other threads only call `claim` and `anomalies`."""
+
+    name = "overview"
 
     def __init__(self, notices: Notices) -> None:
         self.analysis, self.is_wanted = Analysis(), False
@@ -71,7 +74,10 @@ class Overview:
         owners = (prefix, None) if self._claims[prefix] else ()
         return [found.anomaly for found in self._findings if self._owner(found.tag) in owners]
 
-    def observe(self, batch: Batch, last: bool) -> Batch:
+    def process(self, own: Batch, points: Batch, last: bool) -> Answer:
+        return Answer(self._cards(points, last))
+
+    def _cards(self, batch: Batch, last: bool) -> Batch:
         if frames := self._frames(batch):
             for (step, prefix, family), levels in sorted(frames.items(), key=lambda frame: frame[0][0]):
                 if family == GRADIENTS and not all(math.isfinite(level or 0) for level in levels.values()):
@@ -131,7 +137,7 @@ class Overview:
                 self._notices.warn_once("overview", f"the overview's maps cannot be drawn, and are left out: {error!r}")
 
     def _map(self, family: str) -> Picture | None:
-        from .._analysis.heatmap import Mark, heat_map  # Only rank 0 needs Pillow.
+        from .._overview.heatmap import Mark, heat_map  # Only rank 0 needs Pillow.
 
         history = self._histories[family]
         orders = [(prefix, of[family].order) for prefix, of in self.analysis.families.items() if family in of]

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base.digest import NONFINITE
 from .._base.errors import NonFiniteError
+from .._flushing import Answer, Plugin
 from .._records import Batch, Key
 from .._records.findings import Findings
 from .._records.text import Text
@@ -20,22 +21,23 @@ _NEWS_SECONDS = 0.5  # Ample for a verdict to reach all ranks.
 _LONGEST_DELAY = 2.0
 
 
-class Verdicts:
+class Verdicts(Plugin[Findings]):
     """One for each watcher that looks for NaN. It holds nothing of the model, as the Summary keeps it."""
+
+    name = "search for NaN"
 
     def __init__(self, recorder: Recorder, prefix: str, stops: bool, scaler_is_in_use: Callable[[], bool]) -> None:
         self.optimizer_has_stepped = False
         self.step: int | None = None
         self.previous_step: int | None = None
         self._recorder, self._prefix, self._stops, self._scaler_is_in_use = recorder, prefix, stops, scaler_is_in_use
-        self._call = recorder.listen("sightings", self)
         self._judges: dict[str, Judge] = {}  # By trainer. Pipeline stages, whatever their prefix, share one.
         self._prefixes: dict[NonFinite, str] = {}
         self._began_at, self._step_seconds = time.monotonic(), math.inf
         self._own: tuple[NonFinite, Stage] | None = None
         self._has_verdict = False
         self._alarm: _Alarm | None = None
-        recorder.post_sentinel(self)
+        recorder.plugins.add(self)
 
     @property
     def first(self) -> NonFinite | None:
@@ -50,7 +52,7 @@ class Verdicts:
             alarm.steps_begun += 1
 
     def key(self, step: int) -> Key:
-        return Key(self._call, self._recorder.prefix + _TAG, step)
+        return Key(self.call, self._recorder.prefix + _TAG, step)
 
     def to_record(self, sighting: Sighting, step: int, previous_step: int | None) -> Findings:
         """On any rank. Of each step and stage, the exchange keeps the earliest sighting."""
@@ -67,10 +69,9 @@ class Verdicts:
             f"find_nan must be set on every rank, and rank 0 lacks it. As far as rank {rank} saw, {alone}",
         )
 
-    def hear(self, sightings: Batch) -> tuple[Batch, Any]:
+    def process(self, sightings: dict[Key, Findings], points: Batch, last: bool) -> Answer:
         before = {trainer: judge.first for trainer, judge in self._judges.items()}
         for key, record in sorted(sightings.items(), key=lambda item: item[0].step):
-            assert isinstance(record, Findings)
             judge = self._judges.setdefault(key.tag.removesuffix(_TAG), Judge(self._scaler_is_in_use))
             for stage, (_, rank, module, phase, previous_step, prefix) in sorted(record.first.items()):
                 found = NonFinite(key.step, rank, module, phase)
@@ -83,10 +84,10 @@ class Verdicts:
             if (first := judge.first) is not None and first != before.get(trainer):
                 prefix = trainer + self._prefixes.get(first, self._prefix)
                 verdict = f"under '{prefix}', {first}" if prefix else str(first)
-                self._recorder.notices.digest.conclude(NONFINITE, self._call + trainer, verdict)
+                self._recorder.notices.digest.conclude(NONFINITE, self.call + trainer, verdict)
                 texts[Key("text", prefix + _TAG, first.step)] = Text(time.time(), (0, 0), markdown_of(verdict, False))
                 news[trainer] = verdict, dataclasses.astuple(first)
-        return texts, (news, *self._when_to_stop()) if news else None
+        return Answer(texts, (news, *self._when_to_stop()) if news else None)
 
     def learn(self, news: Any) -> None:
         verdicts, due_step, most_steps = news

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from torch import nn
 
-from .._analysis import Anomaly
 from .._base import dynamo
 from .._base.notices import Notices
+from .._overview import Anomaly
 from .._session.arguments import whole_number
 from .._stats import selection_of
 from .._summary import Summary, recorder_of

@@ -6,14 +6,25 @@ import json
 import os
 import sys
 import time
+import traceback
 import warnings
 from pathlib import Path
 
 from lbsummary import SummaryWarning
+from lbsummary._base.notices import Notices
 from lbsummary._exchange import tree
 
 # On 5 ranks, rank 0 has the inner nodes 1 and 3, and they have the leaves 2 and 4.
 tree.FAN_IN = 2
+
+
+def _let_bug_through(_notices, _topic, _consequence, error):
+    """In place of a guard's warning, which a job may ignore."""
+    traceback.print_exception(error)
+    os._exit(70)
+
+
+Notices.failed = _let_bug_through
 
 if "TORCHELASTIC_RUN_ID" in os.environ:
     import torch.distributed as dist

@@ -6,11 +6,11 @@ import pickle
 import numpy as np
 import pytest
 
-from lbsummary._analysis import Analysis, Tensor, tensor_of
-from lbsummary._analysis.bands import edges_of, labels_of
-from lbsummary._analysis.heatmap import Mark, heat_map
-from lbsummary._analysis.history import COLUMNS, History
-from lbsummary._analysis.order import Order
+from lbsummary._overview import Analysis, Tensor, tensor_of
+from lbsummary._overview.bands import edges_of, labels_of
+from lbsummary._overview.heatmap import Mark, heat_map
+from lbsummary._overview.history import COLUMNS, History
+from lbsummary._overview.tags import Order
 
 LAYERS = [f"blocks.{block}.{layer}" for block in range(6) for layer in ("up", "act", "down")]
 PARAMETERS = [f"{layer}.{name}" for layer in LAYERS if "act" not in layer for name in ("weight", "bias")]

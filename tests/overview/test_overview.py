@@ -9,8 +9,8 @@ from torch import nn
 
 from launching import JOBS, run
 from lbsummary import Summary, SummaryWarning
-from lbsummary._analysis import Analysis, heatmap
 from lbsummary._cli import main
+from lbsummary._overview import Analysis, heatmap
 from lbsummary.torch import Anomaly, watch
 from reading import Log
 
@@ -109,6 +109,7 @@ def test_without_the_overview(summary, written):
     assert not cards_of(written()) and watcher.anomalies == []
 
 
+@pytest.mark.guarded
 @pytest.mark.parametrize(("owner", "name", "left"), [(heatmap, "heat_map", 1), (Analysis, "add", 0)])
 def test_a_failure_costs_only_the_overview(tmp_path, monkeypatch, owner, name, left):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)

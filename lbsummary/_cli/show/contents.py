@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..._analysis import Analysis, Finding, Tensor, tensor_of
-from ..._analysis.levels import COUNTS, HISTOGRAM, level_of_statistics, split_statistic
-from ..._analysis.tags import group_of
+from ..._overview import Analysis, Finding, Tensor, tensor_of
+from ..._overview.levels import COUNTS, HISTOGRAM, level_of_statistics
+from ..._overview.tags import group_of, split_statistic
 from .series import Series
 from .values import Kind, kind_of, number_in, root_mean_square
 

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..._analysis.tags import group_of
 from ..._base.display import number, printable, width_of
+from ..._overview.tags import group_of
 from .contents import Contents
 from .series import Series
 from .values import Kind

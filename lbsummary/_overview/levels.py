@@ -5,7 +5,6 @@ NaN if some are NaN and none is Inf. None means that nothing is wrong, but that 
 """
 
 import math
-import re
 from collections.abc import Mapping
 
 from .._stats import Moments, Need
@@ -13,14 +12,7 @@ from .tags import ACTIVATIONS
 
 HISTOGRAM = "histogram"
 COUNTS = ("nan_count", "inf_count")
-_STATISTIC = re.compile(r"mean|stdev|min|max|2norm|rms|absmax|(nan|inf)_count|zero_fraction|histogram|p[\d.]+")
 _SIZES = ("rms", "stdev", "2norm", "absmax")  # The best first.
-
-
-def split_statistic(tag: str) -> tuple[str, str]:
-    """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
-    tensor, _, statistic = tag.rpartition("/")
-    return (tensor, statistic) if tensor and _STATISTIC.fullmatch(statistic) else (tag, "")
 
 
 def level_of_moments(moments: Moments, family: str, need: Need) -> float | None:

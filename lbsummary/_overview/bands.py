@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .history import Grid
-from .order import block_of
+from .tags import block_of
 
 _MARKED_HEIGHT = 5
 _STANDING_OUT = 1.0  # Decades from a row's usual level.

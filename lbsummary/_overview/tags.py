@@ -1,9 +1,51 @@
-"""The model's order, as far as the records show it."""
+"""What tags say about their tensors, and the order in which a model computes those."""
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from .._stats.selection import is_offered
+
+WEIGHTS, ACTIVATIONS, GRADIENTS = FAMILIES = ("weights", "activations", "gradients")  # In the order of a step.
+
+# The first of these words decides, as a parameter may itself be called `weights`.
+_PER_LAYER = re.compile(r"(.*?)(weights|activations|gradients|updates|optimizer)/(?!total_2norm$)(.+)", re.DOTALL)
 _BLOCK = re.compile(r".*?\b\d+\.")
+
+
+class Tensor(NamedTuple):
+    """The parts of a tag such as `eval/activations/blocks.3.relu`."""
+
+    prefix: str
+    family: str
+    name: str
+
+    @property
+    def tag(self) -> str:
+        return f"{self.prefix}{self.family}/{self.name}"
+
+    @property
+    def layer(self) -> str:
+        """The module that made the activation, or that owns the parameter."""
+        return self.name if self.family == ACTIVATIONS else self.name[: max(*map(self.name.rfind, "./"), 0)]
+
+
+def tensor_of(tag: str) -> Tensor | None:
+    """For a tag without its statistic. None unless it is a layer's weight, activation or gradient."""
+    match = _PER_LAYER.fullmatch(tag)
+    return Tensor(*match.groups()) if match and match[2] in FAMILIES else None
+
+
+def group_of(tag: str) -> str | None:
+    """What a tag shares with those of all other layers, such as `eval/activations/`. None if it is not a layer's."""
+    match = _PER_LAYER.fullmatch(tag)
+    return match and f"{match[1]}{match[2]}/"
+
+
+def split_statistic(tag: str) -> tuple[str, str]:
+    """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
+    tensor, _, statistic = tag.rpartition("/")
+    return (tensor, statistic) if tensor and is_offered(statistic) else (tag, "")
 
 
 def block_of(name: str) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .findings import DEAD, EXPLODING, NONFINITE, VANISHING, Finding
-from .order import Order
-from .tags import ACTIVATIONS, GRADIENTS, WEIGHTS, Tensor
+from .tags import ACTIVATIONS, GRADIENTS, WEIGHTS, Order, Tensor
 from .track import Track
 
 # In decades. A tensor's margin widens the first three.
