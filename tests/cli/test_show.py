@@ -23,7 +23,7 @@ from lbsummary._cli.show import command
 from lbsummary._cli.show.series import Series
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* NaN and .* Inf")
-RELEASES = Path(__file__).parent / "releases"
+RELEASES = Path(__file__).parents[1] / "releases"
 
 
 @pytest.fixture
