@@ -21,9 +21,7 @@ from torch import Tensor, nn
 
 import trial_models as models
 from lbsummary import Summary, SummaryWarning
-from lbsummary._cli.show.places import Place
-from lbsummary._cli.show.run import Run
-from lbsummary._cli.terminal import Progress
+from lbsummary._cli.logs.show import Runs
 from lbsummary.torch import watch
 from timing import print_table
 
@@ -87,11 +85,9 @@ FAULTS = [
 
 
 def shown_in(folder: str) -> list[Any]:
-    place = Place(folder)
-    ((name, files),) = place.runs().items()
-    run = Run(name, place, lambda _: False)
-    run.read(files, Progress())
-    return [finding.anomaly for finding in run.contents.findings()]
+    runs = Runs([folder])
+    runs.read()
+    return [finding.anomaly for finding in runs.by_name[folder].contents.findings()]
 
 
 def train(task: models.Task, steps: int, before: Change = lambda _: None, every: int = 1) -> tuple[list[Any], ...]:

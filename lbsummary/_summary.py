@@ -1,17 +1,16 @@
-"""The public calls."""
+"""The public calls: `Summary`, and the dummy that does nothing."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ._base import dynamo
 from ._kernels import forced_kernel
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
-from ._session.signposts import is_signpost, put_signposts
 from ._transport import open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
@@ -242,8 +241,15 @@ class Summary:
     ) -> None:
         self._leave(None if error is None or is_orderly(error) else error)
 
-    def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if not is_signpost(type(self), name)]
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("add_"):
+                raise AttributeError(
+                    f"{type(self).__name__!r} object has no attribute {name!r}. For the `add_*` calls of tensorboardX "
+                    "and torch, use lbsummary.SummaryWriter"
+                )
+            return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""
@@ -268,7 +274,6 @@ class Summary:
             self.__class__ = DummySummary
 
 
-put_signposts(Summary)
 dynamo.never_compile(*(call for name, call in vars(Summary).items() if name.startswith(("re", "sum_", "flush"))))
 
 

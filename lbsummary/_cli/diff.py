@@ -1,4 +1,4 @@
-"""`lbsummary diff`: where two runs part, and by how much."""
+"""`lbsummary diff` of saved tensors: where two runs part, and by how much."""
 
 import itertools
 from collections import Counter
@@ -21,6 +21,8 @@ _Unmatched = tuple[dict[_Layer, tuple[int, Callable[[], Array]]], ...]  # For ea
 
 
 class _Difference(NamedTuple):
+    """A layer that differs, or that only one run has."""
+
     position: tuple[int, int]  # In its run, then A before B.
     layer: _Layer
     text: str

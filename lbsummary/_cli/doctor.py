@@ -27,13 +27,15 @@ _LAUNCHER_FAMILIES = {"open mpi": "Open MPI", "openrte": "Open MPI", "hydra": "M
 
 
 class _Check(NamedTuple):
+    """One line of the report, and what to fix if it is not fine."""
+
     subject: str
     state: str
     problem: str = ""
 
 
 def doctor() -> int:
-    """Rank 0 reports; another rank speaks only of its own problems."""
+    """Print the report from rank 0. Another rank speaks only of its own problems."""
     ranks = _check_ranks()
     rank = launcher.place_in_job()[0]
     checks = [ranks, _check_mpi(), *([_check_writer()] if rank == 0 else []), _check_kernel()]

@@ -1,46 +1,75 @@
-"""Arguments in, exit status out."""
+"""Parses the arguments, runs the command, and turns its errors into an exit status."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import __version__
+from .._base.display import printable
 from .._session.opening import import_writer
 from .diff import diff
 from .doctor import doctor
 from .inspect import inspect
-from .terminal import COULD_NOT_RUN, InputError, complain
+from .terminal import COULD_NOT_RUN, InputError, cause_of, complain, discard
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser whose complaints spell out the control characters in an argument."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (A stream that was closed at the start is None.)
+    if not sys.stdout:
+        complain("cannot write to standard output: it is closed")
+        return COULD_NOT_RUN
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if options.command == "inspect":
-            status = inspect(options.files)
-        elif options.command == "diff":
-            status = diff(options.a, options.b, options.rtol, options.atol)
-        elif options.command == "show":
-            status = _show(options)
-        else:
-            status = doctor()
-        sys.stdout.flush()
+        try:
+            return _run(_options(arguments))
+        finally:
+            sys.stdout.flush()
     except InputError as error:
         complain(error)
-        return COULD_NOT_RUN
-    except BrokenPipeError:  # As under `| head`. Python's last flush must find somewhere to write.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return COULD_NOT_RUN
+    except OSError as error:  # The commands handle the errors of what they read.
+        discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # That is usual, as under `| head`.
+            complain(f"cannot write to standard output: {cause_of(error)}")
     except KeyboardInterrupt:
         return 130
-    return status
+    return COULD_NOT_RUN
 
 
-def _show(options: argparse.Namespace) -> int:
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    said = io.StringIO()  # argparse would hide a failure to print the help or the version.
+    try:
+        with contextlib.redirect_stdout(said):
+            return _parser().parse_args(arguments)
+    finally:
+        sys.stdout.write(said.getvalue())
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.command == "doctor":
+        return doctor()
+    if options.command == "inspect":
+        return inspect(options.files)
+    if options.command == "diff":
+        return diff(options.a, options.b, options.rtol, options.atol)
+    _import_protos()
+    from .logs.show import show
+
+    return show(options.runs, options.tags, options.follow)
+
+
+def _import_protos() -> None:
     # tensorboardX imports torch if it can, which takes longer than reading most logs.
     modules: dict[str, Any] = sys.modules
     modules.setdefault("torch", None)
@@ -51,13 +80,10 @@ def _show(options: argparse.Namespace) -> int:
             del modules["torch"]
     if isinstance(problem, str):
         raise InputError(problem)
-    from .show import show
-
-    return show(options.runs, options.tags, options.follow)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="lbsummary",
         description="Look into logs and saved tensors, and check a job's set-up.",
         epilog="Exit status: 0 fine, 1 found something, 2 could not run.",

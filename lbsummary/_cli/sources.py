@@ -1,10 +1,11 @@
-"""The tensors in a file or folder, one at a time. What is not read is named, and nothing is ever unpickled."""
+"""Reads the tensors in a file or folder, one at a time. What is not read is named, and nothing is ever unpickled."""
 
 import contextlib
 import functools
 import io
 import itertools
 import json
+import math
 import operator
 import os
 import re
@@ -20,22 +21,25 @@ from numpy.typing import NDArray
 from .._backends import as_array
 from .._kernels import Array
 from ..debug._trace_reader import TraceError, records_in
-from . import npy
-from .terminal import InputError, complain
+from .terminal import InputError, cause_of, complain
 
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _ARM_NN_SUFFIX = ".numpy"  # Arm NN's files for single layers, which hold trace records despite their name.
+_NPY_SIGNATURE = b"\x93NUMPY"
+_PICKLED = "holds an object array, which would have to be unpickled"
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _SNIFFED_BYTES = 2**16
 
 
 class Entry(NamedTuple):
+    """A tensor that was found in a source."""
+
     name: str  # Within its file or folder; empty for a lone array.
     array: Array
     reopen: Callable[[], Array] | None = None
 
     def set_aside(self) -> Callable[[], Array]:
-        """For later use. Each mapped file would hold a descriptor, so it is opened again instead."""
+        """A function that gives the array later. A mapped file would hold a descriptor, so it is opened again."""
         return self.reopen or (lambda: self.array)
 
 
@@ -80,7 +84,7 @@ class Source:
     def _in_file(self, path: str) -> Iterator[Entry]:
         with open(path, "rb") as file:
             start = file.peek(6)[:6]
-            if start == npy.SIGNATURE:
+            if start == _NPY_SIGNATURE:
                 yield from self._in_npy(path, file)
             elif start.startswith(_ZIP_SIGNATURES):
                 yield from self._in_npz(path, file)
@@ -92,18 +96,19 @@ class Source:
                     yield Entry(record.layer_name + slot, as_array(record.data))
 
     def _in_npy(self, path: str, file: io.BufferedReader) -> Iterator[Entry]:
+        """Its arrays, of which there are several after repeated `np.save` calls on one open file."""
         end = 0
         for count in itertools.count(1):
             name = f"array {count}" if count > 1 else ""
             try:
-                load, end = npy.array_at(path, end)
+                load, end = _npy_array_at(path, end)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}" if name else error) from None
             yield from self._fields(path, name, load, mapped=True)
             file.seek(end)
             if not (following := file.read(6)):
                 return
-            if not npy.SIGNATURE.startswith(following):
+            if not _NPY_SIGNATURE.startswith(following):
                 rest = os.path.getsize(path) - end
                 self.passed_over.append(f"{path}: not read: the last {rest:,} bytes, which are no .npy array")
                 return
@@ -141,11 +146,34 @@ class Source:
 
 
 def name_unread(sources: Sequence[Source]) -> None:
-    """On standard error, below the results."""
+    """Name what was not read on standard error, below the results."""
     sys.stdout.flush()
     for source in sources:
         for problem in (*source.passed_over, *source.failures):
             complain(problem)
+
+
+def _npy_array_at(path: str, start: int) -> tuple[Callable[[], NDArray[Any]], int]:
+    """A function that maps the array whose header begins at `start`, and where that array ends."""
+    with open(path, "rb") as file:
+        file.seek(start)
+        major, _ = np.lib.format.read_magic(file)
+        if major not in (1, 2, 3):
+            raise ValueError(f"has version {major} of the .npy format, which is unknown")
+        # Version 3 differs from 2 only in the encoding of field names.
+        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+        offset = file.tell()
+    if dtype.hasobject:
+        raise ValueError(f"{_PICKLED}; anything after it is not read")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"has the impossible shape {shape}")
+    end = offset + math.prod(shape) * dtype.itemsize
+    if end > os.path.getsize(path):
+        raise ValueError("is cut off: it is shorter than its header says")
+    if end == offset:  # There is nothing to map.
+        return functools.partial(np.empty, shape, dtype), end
+    return lambda: np.memmap(path, dtype, "r", offset, shape, "F" if fortran_order else "C"), end
 
 
 def _after(load: Callable[[], NDArray[Any]], select: Callable[[Any], Any]) -> Callable[[], NDArray[Any]]:
@@ -176,11 +204,10 @@ def _reason_to_pass_over(path: Path) -> str:
             start = file.read(_SNIFFED_BYTES)
     except OSError as error:
         return _cause(error)
-    if start.startswith(npy.SIGNATURE) or '"layerGuid"' in start.decode(json.detect_encoding(start), "replace"):
+    if start.startswith(_NPY_SIGNATURE) or '"layerGuid"' in start.decode(json.detect_encoding(start), "replace"):
         return ""
     return "not a .npy, .npz or trace file"
 
 
 def _cause(error: Exception) -> str:
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return npy.PICKLED if "Object arrays" in text else text
+    return _PICKLED if "Object arrays" in str(error) else cause_of(error)

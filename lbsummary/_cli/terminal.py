@@ -1,8 +1,10 @@
 """What the commands say beside their results: errors, progress and the exit status."""
 
+import os
 import shutil
 import sys
 import time
+from typing import TextIO
 
 from .._base.display import printable
 
@@ -15,7 +17,19 @@ class InputError(Exception):
 
 
 def complain(problem: InputError | str) -> None:
-    print(f"lbsummary: {printable(str(problem))}", file=sys.stderr)
+    try:
+        print(f"lbsummary: {printable(str(problem))}", file=sys.stderr, flush=True)
+    except OSError:  # The exit status must tell it alone.
+        discard(sys.stderr)
+
+
+def cause_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def discard(stream: TextIO) -> None:
+    """Give up a stream that cannot be written to. Python's last flush would fail on it, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Progress:

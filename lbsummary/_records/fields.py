@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base.display import printable
 from .._kernels import Array
 from .._stats import Histogram
 from .base import OVERHEAD, Canvas, Key
@@ -81,7 +82,7 @@ class Field(NamedTuple):
     def render(self, key: Key, canvas: Canvas) -> None:
         from .field_picture import draw_field  # Only rank 0 needs Pillow.
 
-        place = f"'{key.tag}' at step {key.step}"
+        place = f"'{printable(key.tag)}' at step {key.step}"
         if len(self.shapes) > 1:
             canvas.warn("shape", f"{place} is left out: it is given the shapes {self.shapes[0]} and {self.shapes[1]}")
             return

@@ -31,7 +31,7 @@ def tensor(
     weight: Any = None,
     stats: Any = None,
 ) -> None:
-    """`stats` is for the call "stats": a user's argument, or a Selection."""
+    """Record a tensor's shards. For the call "stats", `stats` is a user's argument or a Selection."""
     key, selection = recorder.key(call, tag, step), selection_of(stats)
     need = need_of(call, bool(replicated)) if stats is None else selection.need_for(bool(replicated))
     factor = None if weight is None else then(number_of(weight, "weight: "), arguments.weight_of)
@@ -45,7 +45,7 @@ def tensor(
 
 
 def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, stats: Any) -> None:
-    """All leaves are checked before the first is recorded, so that a corrected call counts none twice."""
+    """Record each leaf. All are checked first, so that a corrected call counts none twice."""
     step, selection = arguments.whole_number(step, "step"), selection_of(stats)
     leaves = trees.leaves_of(value, arguments.tag_of(tag))
     for path, leaf in leaves.items():
@@ -135,16 +135,13 @@ def field(recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shap
 
 
 def counts_here(recorder: Recorder, shard: Shard) -> bool:
-    """A copy is left to the rank that owns it, but a Summary of one process has no other rank to leave it to."""
+    """Whether this rank counts a shard. A copy is left to its owner, unless the Summary has no other rank."""
     return shard.owned or (recorder.size == 1 and 0 not in shard.shape)
 
 
 def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:
     now, priority = time.time(), recorder.priority()
-    if type(value) is float:
-        recorder.add(key, Scalar(now, priority, value))
-    else:
-        recorder.add(key, then(number_of(value), lambda number: Scalar(now, priority, float(number))))
+    recorder.add(key, then(number_of(value), lambda number: Scalar(now, priority, float(number))))
 
 
 def number_of(value: Any, subject: str = "") -> Soon[float]:

@@ -1,4 +1,4 @@
-"""Pillow images as they look. NumPy alone would give a palette's indices, or take CMYK for RGBA."""
+"""Turns Pillow images into arrays of what they show. NumPy alone would give a palette's indices."""
 
 import sys
 from typing import Any

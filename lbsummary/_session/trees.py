@@ -19,7 +19,7 @@ def leaves_of(tree: Any, tag: str) -> dict[str, Any]:
                 visit(branch, f"{path}/{_text(name)}", depth + 1)
         elif node is not None:
             if path in leaves:
-                raise ValueError(f"two leaves have the path '{path[:200]}'")
+                raise ValueError(f"two leaves have the path {path[:200]!r}")
             leaves[path] = node
 
     visit(tree, tag, 0)

@@ -1,7 +1,9 @@
 """`lbsummary inspect` and `diff`. The doctor is tested with the environments that it examines."""
 
 import io
+import os
 import re
+import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -9,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launching import run
+from launching import ENVIRONMENT, run
+from lbsummary import Summary
 from lbsummary._cli import main, terminal
 from lbsummary.debug import InspectorManager, TensorInspector, debug_tensor
 
@@ -228,3 +231,36 @@ def test_two_archives_in_one_file(cli):
     Path("a.npz").write_bytes(Path("x.npz").read_bytes() + Path("y.npz").read_bytes())
     status, out, err = cli("inspect", "a.npz")
     assert status == 2 and rows_of(out) == {"y": ("2", "2")} and "an earlier archive" in err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("buffering", [1, -1])
+def test_a_full_disk_is_status_2(cli, monkeypatch, buffering):
+    np.save("a.npy", [1])
+    with Summary("run") as summary:
+        summary.reduce_scalar("loss", 1, 0)
+    for command in ("show run", "show run --follow", "inspect a.npy", "diff a.npy a.npy", "doctor", "--help"):
+        with open("/dev/full", "w", buffering) as full, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", full)
+            status, _, err = cli(*command.split())
+        assert (status, err) == (2, "lbsummary: cannot write to standard output: No space left on device\n"), command
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_streams_that_cannot_be_written_to_leave_no_traceback(tmp_path):
+    np.save(tmp_path / "a.npy", [1])
+    endings = ["a.npy >&-", "a.npy >/dev/full", "a.npy >/dev/full 2>&1", "gone.npy 2>&-"]
+    script = "; ".join(f'"$0" -m lbsummary inspect {ending}; echo $?' for ending in endings)
+    options = {"cwd": tmp_path, "env": os.environ | ENVIRONMENT, "capture_output": True, "text": True}
+    finished = subprocess.run(["sh", "-c", script, sys.executable], timeout=120, **options)
+    assert finished.stdout.split() == ["2"] * 4
+    assert [line.rpartition(": ")[2] for line in finished.stderr.splitlines()] == [
+        "it is closed",
+        "No space left on device",
+    ]
+
+
+def test_a_bad_argument_stays_text(cli, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("doctor", "\x1b[2J")
+    assert "unrecognized arguments: \\x1b[2J" in capsys.readouterr().err

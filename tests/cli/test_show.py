@@ -2,6 +2,7 @@
 
 import io
 import math
+import random
 import re
 import shutil
 import sys
@@ -10,17 +11,25 @@ import uuid
 from pathlib import Path
 
 import fsspec
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorboardX
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary import Writer
+from tensorboard.util.tensor_util import make_ndarray
 
 from launching import run
 from lbsummary import Summary
 from lbsummary._base.display import width_of
 from lbsummary._cli import main, terminal
-from lbsummary._cli.show import command
-from lbsummary._cli.show.series import Series
+from lbsummary._cli.logs import run as reader
+from lbsummary._cli.logs import show as command
+from lbsummary._cli.logs.contents import Series
+from lbsummary._cli.logs.places import Place
+from lbsummary._events.framing import framed
+from reading import read_runs, tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* NaN and .* Inf")
 RELEASES = Path(__file__).parents[1] / "releases"
@@ -254,3 +263,137 @@ def test_an_outline_is_the_means_of_equal_stretches():
     for step in range(-8, 1016):
         series.add(step, step)
     assert series.outline(4) == np.arange(-8, 1016).reshape(4, -1).mean(1).tolist() and series.points == 1024
+
+
+def write_events(path, events):
+    Path(path).parent.mkdir(exist_ok=True, parents=True)
+    Path(path).write_bytes(b"".join(framed(event.SerializeToString()) for event in events))
+
+
+def point(step, tag, **value):
+    return Event(step=step, wall_time=1, summary={"value": [{"tag": tag, **value}]})
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_tensor_scalars_of_every_type(show, as_bytes):
+    cases = {
+        "HALF": (np.float16(np.nan), "half_val"),
+        "BFLOAT16": (ml_dtypes.bfloat16(-2.5), "half_val"),
+        "FLOAT": (np.float32(0.25), "float_val"),
+        "DOUBLE": (np.float64(1e300), "double_val"),
+        "BOOL": (np.True_, "bool_val"),
+    }
+    for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"):
+        limits, field = np.iinfo(name), f"{name}_val" if name in ("int64", "uint32", "uint64") else "int_val"
+        cases[name.upper()] = np.dtype(name).type(limits.min or limits.max), field
+    events = []
+    for name, (value, field) in cases.items():
+        listed = {field: [int(value.view(np.uint16)) if field == "half_val" else value.item()]}
+        tensor = TensorProto(dtype=f"DT_{name}", **({"tensor_content": value.tobytes()} if as_bytes else listed))
+        if name not in ("BFLOAT16", "UINT32", "UINT64"):  # TensorBoard reads these only with TensorFlow's help.
+            np.testing.assert_equal(make_ndarray(tensor), value)
+        events.append(point(3, name, tensor=tensor, metadata={"plugin_data": {"plugin_name": "scalars"}}))
+    write_events("run/events.out.tfevents.1", events)
+    status, out, _ = show("run")
+    assert status == 1 and "step 3  nonfinite  HALF" in out
+    assert {name: latest(out, name)[1] for name in cases} == {name: f"{float(cases[name][0]):.6g}" for name in cases}
+
+
+def write_a_random_run(folder, seed):
+    """Each point has a value of its own. Steps repeat and go back, for one tag or for all, with markers or without."""
+    chance, steps, values = random.Random(seed), dict.fromkeys("abc", 0), iter(range(10**6))
+    for number in range(chance.randint(1, 4)):
+        events = [Event(file_version="brain.Event:2")] if seed % 10 else []
+        for _ in range(chance.randint(1, 60)):
+            tag, luck = chance.choice("aaabbc"), chance.random()
+            if luck < 0.04:
+                step = max(steps[tag] - chance.randint(0, 8), 0)
+                events.append(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
+                steps = dict.fromkeys(steps, step) if chance.random() < 0.5 else steps
+            else:
+                steps[tag] = max(steps[tag] + (chance.randint(-9, 0) if luck < 0.12 else chance.randint(1, 2)), 0)
+                events.append(point(steps[tag], tag, simple_value=next(values)))
+        write_events(folder / f"events.out.tfevents.{number}", events)
+    write_events(folder / "events.out.tfevents.9", [point(1000, "end", simple_value=0)])
+
+
+def points_read(folder):
+    place = Place(str(folder))
+    ((name, files),) = place.runs().items()
+    one = reader.Run(name, place)
+    try:
+        steps = list(one.read(files, terminal.Progress()))
+    except reader.OutOfOrder:
+        steps = list(one.read(files, terminal.Progress()))
+    steps += one.window()
+    assert [step for step, _ in steps] == sorted({step for step, _ in steps})
+    return {(tag, step, value) for step, points in steps for tag, value in points.items()}
+
+
+def test_the_points_are_those_that_both_of_tensorboards_loaders_keep(tmp_path, monkeypatch):
+    names = [str(seed) for seed in range(60)]
+    for name in names:
+        write_a_random_run(tmp_path / name, int(name))
+    by_python, by_rust = read_runs(tmp_path), {}
+    with tensorboard(tmp_path, "true") as get:
+        tags = get("scalars/tags", lambda runs: sum("end" in tags for tags in runs.values()) == len(names))
+        for name in names:
+            series = {tag: get("scalars/scalars", run=name, tag=tag) for tag in tags[name]}
+            by_rust[name] = {(tag, step, value) for tag in series for _, step, value in series[tag]}
+    for window in (4096, 40, 0):
+        monkeypatch.setattr(reader, "_WINDOW_POINTS", window)
+        for name in names:
+            kept = {(tag, p.step, p.value.item()) for tag, series in by_python[name].items() for p in series.points}
+            assert points_read(tmp_path / name) == kept & by_rust[name], name
+
+
+@pytest.mark.parametrize("window", [4096, 0])
+def test_the_page_does_not_depend_on_how_the_steps_lie(show, monkeypatch, window):
+    monkeypatch.setattr(reader, "_WINDOW_POINTS", window)
+    events = [
+        point(step, f"activations/{layer}/{name}", simple_value=size * (1e4 if layer >= 2 and step >= 20 else 1))
+        for step in range(30)
+        for layer in range(6)
+        for name, size in (("mean", 0.1), ("stdev", 1))
+    ]
+    events += [point(30, "loss", simple_value=math.nan)]
+    by_tag = sorted(events, key=lambda event: event.summary.value[0].tag)
+    layouts = {"steps": [events], "tags": [by_tag], "files": [by_tag[:90], by_tag[90:]]}
+    layouts["restarted"] = [[point(step, "loss", simple_value=math.inf) for step in range(30, 99)], events]
+    pages = set()
+    for name, files in layouts.items():
+        for number, part in enumerate(files):
+            write_events(f"{name}/run/events.out.tfevents.{number}", part)
+        status, out, _ = show(f"{name}/run")
+        pages.add((status, out.replace(f"{name}/run", "run")))
+    ((status, out),) = pages
+    assert status == 1 and "step 20  exploding  activations/2" in out and "step 30  nonfinite  loss" in out
+
+
+def test_another_writers_first_purge_step_replaces_only_the_tags_that_go_on(show):
+    with tensorboardX.SummaryWriter("run", filename_suffix=".a") as writer:
+        for step in range(10):
+            writer.add_scalar("loss", math.nan if step > 6 else 1, step)
+            writer.add_scalar("old", 2, step)
+    with tensorboardX.SummaryWriter("run", purge_step=5, filename_suffix=".b") as writer:
+        writer.add_scalar("loss", 3, 5)
+    status, out, _ = show("run")
+    assert (status, latest(out), latest(out, "old")) == (0, ("5", "3"), ("9", "2"))
+    assert read_runs("run")["."]["old"].points[-1].step == 9
+
+
+@pytest.mark.parametrize("window", [4096, 0])
+def test_following_a_run_ends_on_the_page_of_a_fresh_reading(tmp_path, monkeypatch, window):
+    monkeypatch.setattr(reader, "_WINDOW_POINTS", window)
+    for seed in range(15):
+        write_a_random_run(folder := tmp_path / str(seed), seed)
+        whole, chance = {path: path.read_bytes() for path in sorted(folder.iterdir())}, random.Random(seed)
+        followed, fresh = command.Runs([str(folder)], follow=True), command.Runs([str(folder)])
+        for path in whole:
+            path.write_bytes(b"")
+        for path in chance.sample(list(whole), len(whole)):
+            for size in (chance.randrange(len(whole[path])), None):
+                path.write_bytes(whole[path][:size])
+                followed.read()
+        fresh.read()
+        assert followed.page() == fresh.page(), seed

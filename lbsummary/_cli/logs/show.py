@@ -1,6 +1,6 @@
-"""Finds the runs, reads them and prints them, once or whenever they grow."""
+"""`lbsummary show`: finds the runs, reads them and prints them, once or whenever they grow."""
 
-import fnmatch
+import copy
 import posixpath
 import shutil
 import sys
@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from time import sleep
 
 from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
-from .layout import page
-from .places import Place
-from .run import Run
+from .contents import Contents
+from .page import page
+from .places import Place, Sizes
+from .run import OutOfOrder, Run
 
 _PAUSE = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
 
 
 def show(locations: Sequence[str], globs: Sequence[str], follow: bool) -> int:
-    runs = _Runs(locations, globs)
+    runs = Runs(locations, globs, follow)
     if not follow:
         runs.read()
         if runs.by_name:
@@ -36,17 +37,42 @@ def show(locations: Sequence[str], globs: Sequence[str], follow: bool) -> int:
         return runs.status()
 
 
-class _Runs:
+class _Log:
+    """A run, and its contents as of the last reading."""
+
+    def __init__(self, run: Run, globs: Sequence[str]) -> None:
+        self.run, self._globs = run, globs
+        self.contents = self._settled = Contents(globs)  # The second lacks the latest steps, which may yet change.
+        self._files: Sizes = {}
+
+    def read(self, files: Sizes, progress: Progress, follow: bool) -> None:
+        if files == self._files and not self.run.failures:
+            return
+        while True:
+            try:
+                for step, points in self.run.read(files, progress):
+                    self._settled.add(step, points, self.run.kinds)
+                break
+            except OutOfOrder:
+                self._settled = Contents(self._globs)
+        self.contents = copy.deepcopy(self._settled) if follow else self._settled
+        for step, points in self.run.window():
+            self.contents.add(step, points, self.run.kinds)
+        self.contents.wall_time, self._files = self.run.wall_time, files
+
+
+class Runs:
     """All runs at the locations. One that cannot be read costs only itself."""
 
-    def __init__(self, locations: Sequence[str], globs: Sequence[str]) -> None:
-        self.by_name: dict[str, Run] = {}
+    def __init__(self, locations: Sequence[str], globs: Sequence[str] = (), follow: bool = False) -> None:
+        self.by_name: dict[str, _Log] = {}
+        self._follow = follow
         self._places, self._globs = [Place(location) for location in dict.fromkeys(locations)], globs
         self._failures: list[str] = []
         self._said: set[str] = set()
 
     def read(self) -> None:
-        earlier, runs, self._failures = self.by_name, dict[str, Run](), []
+        earlier, logs, self._failures = self.by_name, dict[str, _Log](), []
         with Progress() as progress:
             for place in self._places:
                 try:
@@ -54,36 +80,30 @@ class _Runs:
                 except InputError as error:
                     self._failures.append(str(error))
                     # A listing may fail for a moment, and what was read need not be read again.
-                    runs |= {name: run for name, run in earlier.items() if run.place is place}
+                    logs |= {name: log for name, log in earlier.items() if log.run.place is place}
                     continue
                 for name, files in found.items():
-                    if name not in runs:
-                        run = runs[name] = earlier.get(name) or Run(name, place, self._is_wanted)
-                        run.read(files, progress)
-                        self._failures += run.failures
-        self.by_name = {name: run for name, run in runs.items() if run.is_log}
+                    if name not in logs:
+                        log = logs[name] = earlier.get(name) or _Log(Run(name, place), self._globs)
+                        log.read(files, progress, self._follow)
+                        self._failures += log.run.failures
+        self.by_name = {name: log for name, log in logs.items() if log.run.is_log}
 
     def page(self) -> str:
-        runs = [run.contents for run in self.by_name.values()]
+        runs = [log.contents for log in self.by_name.values()]
         return page(dict(zip(self._short_names(), runs, strict=True)), self._globs, shutil.get_terminal_size().columns)
 
     def status(self) -> int:
-        """Also names what was not read, once."""
+        """The exit status. What was not read is named, once."""
         sys.stdout.flush()
-        for problem in [*(note for run in self.by_name.values() for note in run.damage.values()), *self._failures]:
+        damage = [note for log in self.by_name.values() for note in log.run.damage.values()]
+        for problem in damage + self._failures:
             if problem not in self._said:
                 self._said.add(problem)
                 complain(problem)
         if self._failures:
             return COULD_NOT_RUN
-        return FOUND if any(run.contents.findings() for run in self.by_name.values()) else FINE
-
-    def _is_wanted(self, tag: str) -> bool:
-        """A tensor's tag stands for all its statistics."""
-        names = (tag, tag.rpartition("/")[0])
-        return not self._globs or any(
-            name == glob or fnmatch.fnmatchcase(name, glob) for glob in self._globs for name in names
-        )
+        return FOUND if any(log.contents.findings() for log in self.by_name.values()) else FINE
 
     def _short_names(self) -> list[str]:
         names = list(self.by_name)

@@ -1,4 +1,4 @@
-"""The event files at a path or a URL, by run."""
+"""Finds the event files at a path or a URL, by run."""
 
 import os
 import posixpath
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from ..._base.urls import is_url, open_url
-from ..terminal import InputError
+from ..terminal import InputError, cause_of
 
 Sizes = dict[str, int]  # By path, in the order in which TensorBoard loads them.
 _PASSWORD = re.compile(r"(?<=://)[^/@]*:[^/@]*@")
@@ -24,14 +24,14 @@ class Place:
             try:
                 self._system, self._path = open_url(location)
             except Exception as error:
-                raise InputError(f"{self._name}: {cause(error)}") from None
+                raise InputError(f"{self._name}: {cause_of(error)}") from None
 
     def runs(self) -> dict[str, Sizes]:
         root = self._path.rstrip("/")
         try:
             files = sorted(self._local_files() if self._system is None else self._remote_files())
         except Exception as error:  # Each driver has errors of its own.
-            raise InputError(f"{self._name}: {cause(error)}") from None
+            raise InputError(f"{self._name}: {cause_of(error)}") from None
         runs: dict[str, Sizes] = {}
         for path, size in files:
             inside = posixpath.dirname(path[len(root) :]).strip("/")
@@ -63,10 +63,6 @@ class Place:
         for path, details in self._system.find(self._path, detail=True).items():
             if path == self._path or _is_event_file(posixpath.basename(path)):
                 yield path, details["size"] if "size" in details else self._system.size(path)
-
-
-def cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def _is_event_file(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The page: anomalies first, then each tag's latest value and outline, with runs side by side."""
+"""The page that `show` prints: anomalies first, then each tag's latest value and outline, with runs side by side."""
 
 import math
 import sys
@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..._base.display import number, printable, width_of
 from ..._overview.tags import group_of
-from .contents import Contents
-from .series import Series
-from .values import Kind
+from .contents import Contents, Series
+from .points import Kind
 
 _MOST_ROWS = 60  # With more, the layers' statistics are counted, not listed.
 _MOST_ANOMALIES = 20
@@ -49,7 +48,7 @@ def _heading(name: str, run: Contents, width: int) -> Iterator[str]:
         return _wrapped(f"{name}: no points", width)
     is_a_time = 0 < run.wall_time < 2**37
     written = time.strftime(", written %Y-%m-%d %H:%M:%S", time.localtime(run.wall_time)) if is_a_time else ""
-    return _wrapped(f"{name}: step {run.greatest_step}{written}", width)
+    return _wrapped(f"{name}: step {run.step}{written}", width)
 
 
 def _anomalies(name: str, run: Contents, width: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""The commands on event logs of any writer. All modules here but `places` import tensorboardX."""

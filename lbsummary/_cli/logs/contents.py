@@ -1,0 +1,114 @@
+"""What `show` keeps of a run: a short series for each tag, and the analysis of its layers."""
+
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..._overview import Analysis, Finding, Tensor, tensor_of
+from ..._overview.levels import COUNTS, level_of_statistics
+from ..._overview.tags import group_of
+from .points import Kind, Value, is_chosen, source_of
+
+_MOST_BINS = 64
+
+
+class Series:
+    """A tag's latest point, and its past in bins of equally many points. When all are used, neighbours are joined."""
+
+    __slots__ = ("_bin_size", "_sums", "points", "step", "value")
+
+    def __init__(self) -> None:
+        self.step, self.value, self.points = 0, 0.0, 0
+        self._sums, self._bin_size = array("d"), 1
+
+    def add(self, step: int, value: float) -> None:
+        if self.points % self._bin_size:
+            self._sums[-1] += value
+        else:
+            if len(self._sums) == _MOST_BINS:
+                self._sums = array("d", map(float.__add__, self._sums[::2], self._sums[1::2]))
+                self._bin_size *= 2
+            self._sums.append(value)
+        self.step, self.value, self.points = step, value, self.points + 1
+
+    def outline(self, most: int) -> list[float]:
+        """The means of at most so many stretches, in order."""
+        bins, cells = len(self._sums), min(most, len(self._sums))
+        stretches = [(cell * bins // cells, (cell + 1) * bins // cells) for cell in range(cells)]
+        return [
+            sum(self._sums[start:end]) / (min(end * self._bin_size, self.points) - start * self._bin_size)
+            for start, end in stretches
+        ]
+
+
+class _Tag(NamedTuple):
+    """What is done with one tag's points."""
+
+    kind: Kind
+    source: str
+    statistic: str
+    tensor: Tensor | None  # None unless the analysis takes the tag.
+    series: Series | None  # None unless it is listed.
+
+
+class Contents:
+    """The digest of a run's steps, which must come in order. Its memory grows with the tags, and not with the steps."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self.step: int | None = None
+        self.wall_time = 0.0
+        self._globs = globs
+        self._tags: dict[str, _Tag] = {}
+        self._analysis = Analysis()
+        self._bases: dict[Tensor, str] = {}  # The statistic behind each tensor's level.
+        self._nonfinite: dict[str, int] = {}  # The first such step of each source that the analysis does not take.
+
+    def add(self, step: int, points: Mapping[str, Value], kinds: Mapping[str, Kind]) -> None:
+        self.step = step
+        statistics: dict[Tensor, dict[str, float]] = {}
+        for name, value in points.items():
+            _, source, statistic, tensor, series = self._tags.get(name) or self._new_tag(name, kinds[name])
+            if value is None:
+                continue
+            shown, analysed = value if isinstance(value, tuple) else (value, value)
+            if series is not None:
+                series.add(step, shown)
+            if tensor is not None:
+                statistics.setdefault(tensor, {})[statistic] = analysed
+            elif not math.isfinite(shown) or (shown and statistic in COUNTS):
+                self._nonfinite.setdefault(source, step)
+        self._analyse(step, statistics)
+
+    def findings(self) -> list[Finding]:
+        # The ratio of an update to a weight of zero is not finite, and no fault.
+        faults = [item for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")]
+        return self._analysis.findings(faults)
+
+    def series(self) -> dict[str, Series]:
+        """The series of the chosen tags that hold numbers, in the order of their first steps."""
+        return {name: tag.series for name, tag in self._tags.items() if tag.series is not None and tag.series.points}
+
+    def kind(self, name: str) -> Kind:
+        return self._tags[name].kind
+
+    def others(self) -> list[str]:
+        """The chosen tags of images, text and the like."""
+        return [name for name, tag in self._tags.items() if tag.kind is Kind.OTHER and tag.series is not None]
+
+    def _new_tag(self, name: str, kind: Kind) -> _Tag:
+        source, statistic = source_of(name, kind)
+        series = Series() if is_chosen(name, self._globs) else None
+        self._tags[name] = _Tag(kind, source, statistic, tensor_of(source) if statistic else None, series)
+        return self._tags[name]
+
+    def _analyse(self, step: int, statistics: Mapping[Tensor, Mapping[str, float]]) -> None:
+        frames: dict[tuple[str, str], dict[str, float | None]] = {}
+        for tensor, values in statistics.items():
+            level, basis = level_of_statistics(values, tensor.family)
+            if basis and self._bases.setdefault(tensor, basis) != basis:  # A resumed run may log other statistics.
+                self._bases[tensor] = basis
+                self._analysis.forget_sizes(tensor)
+            frames.setdefault((tensor.prefix, tensor.family), {})[tensor.name] = level
+        for (prefix, family), levels in frames.items():
+            self._analysis.add(prefix, family, step, levels)
