@@ -12,7 +12,7 @@ from collections import Counter, defaultdict, deque
 
 from lbsummary._base.notices import Notices
 from lbsummary._exchange import Link, Member, Root, State, effects, messages
-from lbsummary._flushing.ripening import ProgressKeeper, Ripening
+from lbsummary._flushing.held_points import HeldPoints, ProgressKeeper
 from lbsummary._records import Key, merge_batches
 from lbsummary._records.bookkeeping import PROGRESS
 from lbsummary._records.scalars import Total
@@ -167,7 +167,7 @@ class Job:
         self.written_at, self.order = {}, []
         self.messages_to_root = 0
         self.notices = Notices(postponed=True)
-        self._ripening = period and Ripening(period, timeout, size, self.notices)
+        self._held = period and HeldPoints(period, timeout, size, self.notices)
         self._events, self._order, self._arrivals = [], itertools.count(), defaultdict(float)
         self.ranks = [Rank(self, rank, program) for rank in range(size)]
 
@@ -197,9 +197,9 @@ class Job:
 
     def write(self, write):
         def finish():
-            batches = [merge_batches(write.batches)] if self._ripening else write.batches
+            batches = [merge_batches(write.batches)] if self._held else write.batches
             for batch in batches:
-                for key, total in (self._ripening.ripe(batch, write, self.now) if self._ripening else batch).items():
+                for key, total in (self._held.whole(batch, write, self.now) if self._held else batch).items():
                     digits = {rank: total.fixed_point // _DIGIT**rank % _DIGIT for rank in range(self.size)}
                     self.points[key.tag, key.step].append(+Counter(digits))
                     self.order.append((key.tag, key.step))

@@ -1,23 +1,25 @@
-"""Warnings that cannot interrupt the work, even where the user turns warnings into errors."""
+"""The library's warnings. They cannot interrupt the work, even where the user turns warnings into errors."""
 
 import contextlib
 import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 from typing import TypeVar
 
-from .digest import Digest
+from .display import printable
 from .errors import SummaryWarning
 
+NONFINITE = "nonfinite"  # The topic of the digest for NaN and Inf.
+_MOST_LINES = 4
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _Item = TypeVar("_Item")
 
 
 class Notices:
-    """Issues SummaryWarnings that point at the user's line. Any thread may call `warn`."""
+    """A source of SummaryWarnings that point at the user's line. Any thread may call `warn`."""
 
     def __init__(self, postponed: bool = False) -> None:
         """`postponed` warnings wait for `show()`, so that those of a background thread reach the user's thread."""
@@ -27,8 +29,9 @@ class Notices:
         self._unshown: deque[str] = deque()
         self._raised: deque[Exception] = deque()
 
-    def warn(self, message: str) -> None:
-        self._unshown.append(message)
+    def warn(self, *lines: str) -> None:
+        """One warning. A line may quote a user's text, so its control characters and line breaks are spelled out."""
+        self._unshown.append("\n".join(map(printable, lines)))
         if not self.postponed:
             self.show()
 
@@ -66,6 +69,41 @@ class Notices:
             self.show()
             for raised in drained(self._raised):
                 print(f"SummaryWarning: {raised}", file=sys.stderr)
+
+
+class Digest:
+    """The warnings of one flush, gathered by topic, as one fault often shows in hundreds of tags.
+
+    Only the thread that writes may use it.
+    """
+
+    def __init__(self, warn: Callable[..., None]) -> None:
+        self._warn = warn
+        self._lines: dict[str, list[str]] = {}
+        self._conclusions: dict[str, dict[str, str]] = {}
+
+    def add(self, topic: str, line: str) -> None:
+        self._lines.setdefault(topic, []).append(line)
+
+    def conclude(self, topic: str, subject: str, conclusion: str) -> None:
+        """Set the last line of this and every later warning on the topic, until the subject gets another."""
+        self._lines.setdefault(topic, [])
+        self._conclusions.setdefault(topic, {})[subject] = conclusion
+
+    def release(self) -> None:
+        gathered, self._lines = self._lines, {}
+        for topic in sorted(gathered, key=self._conclusions.__contains__):
+            lines = gathered[topic]
+            if len(lines) > _MOST_LINES + 1:
+                lines[_MOST_LINES:] = [f"and the like for {len(lines) - _MOST_LINES:,} more tags"]
+            self._warn(*lines, *self._conclusions.get(topic, {}).values())
+
+
+def warn_now(message: str) -> None:
+    """Warn where there is no Summary whose Notices could."""
+    notices = Notices()
+    with notices.delivered():
+        notices.warn(message)
 
 
 def drained(items: deque[_Item]) -> Iterator[_Item]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from .._session import Recorder, arguments
 from .._summary import Summary
 from . import inputs
-from .outlet import Outlet, Settings, When
+from .handle import Settings, SummaryHandle, When
 
 _Self = TypeVar("_Self", bound="WriterBase")
 
@@ -48,13 +48,13 @@ class WriterBase:
         folder = self.logdir if ":/" in self.logdir else os.path.abspath(self.logdir)
         step = None if purge_step is None else inputs.step_of(purge_step)
         self.scalar_dict: dict[str, list[list[Any]]] = {}
-        self._outlet = Outlet(Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk))
+        self._handle = SummaryHandle(Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk))
         self._open(comm)
 
     @property
     def summary(self) -> Summary:
         """The Summary behind this writer, for `reduce_*` and `watch`. After `close()` it is a new one."""
-        return self._outlet.summary()
+        return self._handle.summary()
 
     @property
     def file_writer(self) -> FileWriter:
@@ -83,11 +83,11 @@ class WriterBase:
 
     def flush(self) -> None:
         """In one process, all is written when this returns. With several ranks it only raises what has gone wrong."""
-        self._outlet.flush()
+        self._handle.flush()
 
     def close(self) -> None:
         """Write all that is left. A later call begins a new file, in which only rank 0's values are written."""
-        self._outlet.close()
+        self._handle.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -98,12 +98,12 @@ class WriterBase:
         if error is None:
             self.close()
         else:
-            self._outlet.close(error)
+            self._handle.close(error)
 
     def _open(self, comm: Any) -> None:
-        self._outlet.open(comm)
-        if self._outlet.rank > 0:
-            self.logdir = self.log_dir = self._outlet.settings.folder
+        self._handle.open(comm)
+        if self._handle.rank > 0:
+            self.logdir = self.log_dir = self._handle.settings.folder
 
     def _get_file_writer(self) -> FileWriter:
         """Private in the other writers too, but Lightning and many scripts call it."""
@@ -117,7 +117,7 @@ class WriterBase:
         return step, time.time() if walltime is None else float(walltime)
 
     def _rank_0(self) -> Recorder | None:
-        recorder = self._outlet.recorder()
+        recorder = self._handle.recorder()
         return recorder if recorder is not None and recorder.rank == 0 else None
 
     def _add_built(self, build: Callable[[ModuleType], Any], step: Any = None, walltime: Any = None) -> None:
@@ -128,7 +128,7 @@ class WriterBase:
 
         when, built = self._when(step, walltime), build(protos)
         events = built if isinstance(built, list) else [protos.event_of(built)]
-        self._outlet.add_events(recorder, events, when)
+        self._handle.add_events(recorder, events, when)
 
 
 class FileWriter:

@@ -7,14 +7,14 @@ from typing import Any
 from .._backends import shards_of
 from .._kernels import Soon, note_histogram, then, together
 from .._records import Record, pixels
-from .._records.base import OVERHEAD
+from .._records.base import OVERHEAD, ScalarForm
+from .._records.dropin import Mean, Number
 from .._records.images import Gallery
-from .._records.ported import Number, Point, ScalarForm
 from .._records.tensors import Shards, need_of
 from .._session import Recorder, calls
 from .._stats import Measurement, Moments
 from . import inputs
-from .outlet import Outlet, When
+from .handle import SummaryHandle, When
 
 _HISTOGRAM_BYTES = 2**15
 _FLOAT32_MAX = 3.4e38
@@ -22,62 +22,76 @@ _ALL_TILES = 2**31
 
 
 def scalar(
-    recorder: Recorder, tag: Any, outlet: Outlet, value: Any, when: When, form: ScalarForm | None = None, run: str = ""
+    recorder: Recorder,
+    tag: Any,
+    handle: SummaryHandle,
+    value: Any,
+    when: When,
+    form: ScalarForm | None = None,
+    run: str = "",
 ) -> None:
     tag, (step, wall_time) = inputs.tag_of(tag), when
     if type(value) is not float:
         value = inputs.plain_if_cheap(value)
-    if type(value) is float and abs(value) < _FLOAT32_MAX and form is None and outlet.is_single:
-        outlet.add_alone(recorder, Number(wall_time, run, tag, step, value), OVERHEAD)
+    if type(value) is float and abs(value) < _FLOAT32_MAX and form is None and handle.is_single:
+        handle.add(recorder, "scalar", tag, step, Number(wall_time, value), OVERHEAD, run)
     else:
-        _any_scalar(recorder, outlet, run, tag, when, calls.number_of(value), form)
+        _any_scalar(recorder, handle, run, tag, when, calls.number_of(value), form)
 
 
 def _any_scalar(
-    recorder: Recorder, outlet: Outlet, run: str, tag: str, when: When, value: Soon[float], form: ScalarForm | None
+    recorder: Recorder,
+    handle: SummaryHandle,
+    run: str,
+    tag: str,
+    when: When,
+    value: Soon[float],
+    form: ScalarForm | None,
 ) -> None:
     step, wall_time = when
 
-    def to_record(number: float) -> Record | None:
+    def to_record(number: float) -> Record:
         holders = () if math.isfinite(number) else (recorder.rank,)
-        part = Shards(wall_time, Measurement(Moments.of_number(float(number))), holders)
-        return Point(run, "mean", tag, step, part, form)
+        return Mean(wall_time, tuple(Moments.of_number(float(number))), holders, form)
 
-    _add(recorder, outlet, f"add_scalar {run}", tag, step, then(value, to_record), 2 * OVERHEAD)
+    _add(recorder, handle, "scalar", tag, step, then(value, to_record), 2 * OVERHEAD, run)
 
 
-def histogram(recorder: Recorder, tag: Any, outlet: Outlet, values: Any, when: When) -> None:
+def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, when: When) -> None:
     tag, (step, wall_time), need = inputs.tag_of(tag), when, need_of("histogram")
     note_histogram()
 
-    def to_record(measurements: Sequence[Measurement]) -> Record | None:
+    def to_record(measurements: Sequence[Measurement]) -> Record:
         whole = Measurement.merge(measurements) if measurements else Measurement()
-        part = Shards(wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
-        return Point("", "histogram", tag, step, part)
+        return Shards(wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
 
     measured = together([shard.measure(need) for shard in shards_of(values) if calls.counts_here(recorder, shard)])
-    _add(recorder, outlet, "add_histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
+    _add(recorder, handle, "histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
 
 
-def tiles(recorder: Recorder, tag: Any, outlet: Outlet, images: Any, when: When, dataformats: str) -> None:
+def tiles(recorder: Recorder, tag: Any, handle: SummaryHandle, images: Any, when: When, dataformats: str) -> None:
     tag, (step, wall_time), batch = inputs.tag_of(tag), when, inputs.batch_of(images, dataformats)
     pixels.check_size(batch.shape, "NHWC")
     own = [
         ((recorder.rank, 0, index), tuple(pixels.Tile((*image.shape, image.tobytes()))))
         for index, image in enumerate(batch if batch.size else ())
     ]
-    record = Point("", "images", tag, step, Gallery(wall_time, _ALL_TILES, tuple(own)))
-    _add(recorder, outlet, "add_images", tag, step, record, batch.size)
+    record = Gallery(wall_time, _ALL_TILES, tuple(own))
+    _add(recorder, handle, "images", tag, step, record, batch.size)
 
 
 def _add(
-    recorder: Recorder, outlet: Outlet, call: str, tag: str, step: int, record: Soon[Record | None], size: int
+    recorder: Recorder,
+    handle: SummaryHandle,
+    call: str,
+    tag: str,
+    step: int,
+    record: Soon[Record],
+    size: int,
+    run: str = "",
 ) -> None:
-    if recorder.size > 1:
-        outlet.add_shared(recorder, (call, tag or " "), step, record)  # Only bookkeeping has an empty tag.
-        return
-    outlet.add_alone(recorder, record, size)
-    if not outlet.is_single:
+    handle.add(recorder, call, tag, step, record, size, run)
+    if recorder.size == 1 and not handle.is_single:
         with recorder.notices.delivered():
             recorder.notices.warn_once(
                 "deserted",

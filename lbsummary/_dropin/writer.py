@@ -44,7 +44,7 @@ class SummaryWriter(WriterBase):
         double_precision: bool = False,
     ) -> None:
         """One number. A tensor on a GPU is fetched in the background."""
-        if (recorder := self._outlet.recorder()) is None:
+        if (recorder := self._handle.recorder()) is None:
             return
         form = None
         if display_name or summary_description or new_style:
@@ -52,17 +52,17 @@ class SummaryWriter(WriterBase):
                 new_style, double_precision = bool(display_name), bool(summary_description) or double_precision
                 display_name = summary_description = ""
             form = display_name, summary_description, (64 if double_precision else 32) if new_style else 0
-        recorder.call(points.scalar, tag, self._outlet, scalar_value, self._when(global_step, walltime), form)
+        recorder.call(points.scalar, tag, self._handle, scalar_value, self._when(global_step, walltime), form)
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Mapping[str, Any], global_step: Any = None, walltime: float | None = None
     ) -> None:
         """Several lines in the chart `main_tag`. Each is a run, in the folder `<main_tag>/<key>`."""
-        recorder, when = self._outlet.recorder(), self._when(global_step, walltime)
+        recorder, when = self._handle.recorder(), self._when(global_step, walltime)
         for tag, value in tag_scalar_dict.items():
             run = inputs.run_of(main_tag, tag)
             if recorder is not None:
-                recorder.call(points.scalar, main_tag, self._outlet, value, when, None, run)
+                recorder.call(points.scalar, main_tag, self._handle, value, when, None, run)
             row = [when[1], None if global_step is None else when[0], float(as_number(inputs.plain_if_cheap(value)))]
             self.scalar_dict.setdefault(os.path.join(self.get_logdir(), run), []).append(row)
 
@@ -82,7 +82,7 @@ class SummaryWriter(WriterBase):
         max_bins: int | None = None,
     ) -> None:
         """The default buckets follow the data. Other `bins` are NumPy's, and need a single process."""
-        if (recorder := self._outlet.recorder()) is None:
+        if (recorder := self._handle.recorder()) is None:
             return
         if not (isinstance(bins, str) and bins == "tensorflow" and max_bins is None):
             if recorder.size == 1:
@@ -92,7 +92,7 @@ class SummaryWriter(WriterBase):
                 with recorder.notices.delivered():
                     message = f"'{tag}' gets the default buckets: bins= and max_bins= need a single process"
                     recorder.notices.warn_once("bins", message)
-        recorder.call(points.histogram, tag, self._outlet, values, self._when(global_step, walltime))
+        recorder.call(points.histogram, tag, self._handle, values, self._when(global_step, walltime))
 
     def add_histogram_raw(
         self,
@@ -267,7 +267,7 @@ class SummaryWriter(WriterBase):
 
             step, _ = self._when(global_step, None)
             embeddings.write(
-                self._outlet.settings.folder, inputs.tag_of(tag), step, mat, metadata, metadata_header, label_img
+                self._handle.settings.folder, inputs.tag_of(tag), step, mat, metadata, metadata_header, label_img
             )
 
     def add_hparams(
@@ -300,13 +300,13 @@ class SummaryWriter(WriterBase):
 
         summaries = protos.hparams(hparam_dict, metric_dict, hparam_domain_discrete or {})
         summaries += [protos.scalar(tag, value) for tag, value in metric_dict.items()]
-        run = inputs.named_run(name or run_name or time.time(), self._outlet.settings.folder)
+        run = inputs.named_run(name or run_name or time.time(), self._handle.settings.folder)
         events = [protos.event_of(summary) for summary in summaries]
-        self._outlet.add_events(recorder, events, self._when(global_step, None), run, last=True)
+        self._handle.add_events(recorder, events, self._when(global_step, None), run)
 
     def _add_picture(self, tag: str, images: Any, dataformats: str, step: Any, walltime: Any) -> None:
-        if (recorder := self._outlet.recorder()) is not None and recorder.size > 1:
-            recorder.call(points.tiles, tag, self._outlet, images, self._when(step, walltime), dataformats)
+        if (recorder := self._handle.recorder()) is not None and recorder.size > 1:
+            recorder.call(points.tiles, tag, self._handle, images, self._when(step, walltime), dataformats)
         else:
             self._add_built(lambda protos: protos.image(tag, images, dataformats), step, walltime)
 

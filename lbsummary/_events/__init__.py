@@ -1,6 +1,5 @@
 """Rank 0's log: merged records become TensorBoard events in files. Importing this imports tensorboardX."""
 
-from .runs import Runs
 from .writer import Writer
 
-__all__ = ["Runs", "Writer"]
+__all__ = ["Writer"]

@@ -1,21 +1,21 @@
-"""Turns one record at a time into a TensorBoard event."""
+"""The canvas on which one record at a time becomes a TensorBoard event."""
 
+import contextlib
 import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.proto.types_pb2 import DT_STRING
+from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT, DT_STRING
 
-from .._base.digest import NONFINITE
 from .._base.errors import name_ranks
-from .._base.notices import Notices
+from .._base.notices import NONFINITE, Notices
 from .._kernels import join_each
 from .._records import Key, Pixels, Record
+from .._records.base import ScalarForm
 from .._records.tensors import measurements_in
 from .._stats import Histogram, Measurement, Moments
 from .._stats.buckets import Buckets
 from . import pictures, protobuf
-from .catalogue import Series
 
 _FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
 _FLOAT32_ZERO = 2.0**-150  # The greatest that rounds to 0.
@@ -25,15 +25,17 @@ class EventCanvas:
     """The Canvas that builds events, and warns of what TensorBoard cannot show."""
 
     _key: Key
-    _series: Series
 
     def __init__(self, notices: Notices) -> None:
+        self.values: dict[str, bytes] = {}  # Those of the record that was drawn last, by tag.
         self._notices = notices
-        self._values: dict[str, bytes] = {}  # By tag.
+        self._events: list[bytes] = []
         self._data_is_finite = True
         self._asked: Collection[str] = ()
         self._answers: dict[str, float] = {}
         self._joined: dict[Histogram, Buckets] = {}
+        self._tags: dict[tuple[str, str, str], str] = {}  # The tag in the file for each call, tag and suffix.
+        self._owners: dict[str, str] = {}  # The call that has each tag in the file.
 
     def watch_for(self, tags: Collection[str]) -> dict[str, float]:
         """A dict that from now on gets the last value drawn under each of these tags, before it is cut to float32."""
@@ -42,44 +44,50 @@ class EventCanvas:
 
     def prepare(self, records: Iterable[Record]) -> None:
         """Join the buckets of the records that are drawn next, all in one go."""
-        counted = [measurement for measurement in measurements_in(records) if measurement.histogram]
-        self._joined = {one.histogram: buckets for one, buckets in zip(counted, join_each(counted), strict=True)}
+        with contextlib.suppress(Exception):  # Each is then joined when it is drawn, which finds the culprit.
+            counted = [measurement for measurement in measurements_in(records) if measurement.histogram]
+            self._joined = {one.histogram: buckets for one, buckets in zip(counted, join_each(counted), strict=True)}
 
-    def draw(self, key: Key, record: Record, series: Series) -> bytes:
-        """The record's serialised event, or nothing if it shows nothing. One that fails costs only itself."""
-        self._key, self._series, self._data_is_finite = key, series, True
-        self._values.clear()
+    def draw(self, key: Key, record: Record) -> list[bytes]:
+        """The record's serialised events: usually one, or none if it shows nothing. A failure costs only itself."""
+        self._key, self._data_is_finite, self.values, self._events = key, True, {}, []
         try:
             record.render(key, self)
+            if self.values:
+                self._events.append(protobuf.event(record.wall_time, key.step, self.values.values()))
         except Exception as error:
-            self.warn("render", f"'{key.tag}' cannot be shown at step {key.step}, and is left out: {error!r}")
-            self._values.clear()
-        return protobuf.event(record.wall_time, key.step, self._values.values()) if self._values else b""
+            self.values, self._events = {}, []
+            consequence = f"'{key.tag}' cannot be shown at step {key.step}, and is left out"
+            self._notices.failed(("render", key.tag), consequence, error)
+        return self._events
 
-    def tags_drawn(self) -> list[str]:
-        """Those in the last event."""
-        return list(self._values)
+    def scalar(self, suffix: str, value: float | None, form: ScalarForm | None = None) -> None:
+        tag = self._tag(suffix)
+        if value is None:
+            return
+        if tag in self._asked:
+            self._answers[tag] = float(value)
+        fits = not value or _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX or math.isnan(value)
+        shown = value if fits else self._beyond_float32(value)
+        self.values[tag] = protobuf.scalar(tag, shown) if form is None else _in_form(tag, value, shown, form)
 
-    def scalar(self, suffix: str, value: float | None) -> None:
-        tag = self._series[suffix]
-        if value is not None:
-            if tag in self._asked:
-                self._answers[tag] = float(value)
-            if value and not _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX and value == value:
-                value = self._beyond_float32(value)
-            self._values[tag] = protobuf.scalar(tag, value)
+    def number(self, value: float) -> None:
+        self.values[self._key.tag] = protobuf.scalar(self._key.tag, value)
+
+    def events(self, serialised: Sequence[bytes]) -> None:
+        self._events += serialised
 
     def histogram(self, suffix: str, measurement: Measurement) -> None:
-        tag, moments = self._series[suffix], measurement.moments
+        tag, moments = self._tag(suffix), measurement.moments
         if not moments.finite:
             return
         if not measurement.histogram:
             raise ValueError("its bins were not counted")
         buckets = self._joined.pop(measurement.histogram, None) or join_each([measurement])[0]
-        self._values[tag] = protobuf.histogram(tag, moments, buckets)
+        self.values[tag] = protobuf.histogram(tag, moments, buckets)
 
     def picture(self, suffix: str, tiles: Sequence[Pixels], encoding: str) -> None:
-        tag = self._series[suffix]
+        tag = self._tag(suffix)
         if not tiles:
             return
         picture, count = pictures.tile(tiles)
@@ -91,15 +99,15 @@ class EventCanvas:
         image = value.image
         image.width, image.height, image.colorspace = *picture.size, len(picture.getbands())
         image.encoded_image_string = pictures.encode(picture, encoding)
-        self._values[tag] = protobuf.value(value.SerializeToString())
+        self.values[tag] = protobuf.value(value.SerializeToString())
 
     def text(self, suffix: str, markdown: bytes) -> None:
-        value = Summary.Value(tag=self._series[suffix])
+        value = Summary.Value(tag=self._tag(suffix))
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = DT_STRING
         value.tensor.tensor_shape.dim.add(size=1)
         value.tensor.string_val.append(markdown)
-        self._values[value.tag] = protobuf.value(value.SerializeToString())
+        self.values[value.tag] = protobuf.value(value.SerializeToString())
 
     def nonfinite(self, moments: Moments, ranks: Sequence[int]) -> None:
         self._data_is_finite = False
@@ -113,8 +121,33 @@ class EventCanvas:
         if self._notices.is_new((topic, self._key.tag)):
             self._notices.digest.add(topic, line)
 
+    def _tag(self, suffix: str) -> str:
+        """The tag in the file. It belongs to the call that asks first, as two kinds under one tag break TensorBoard."""
+        key = self._key
+        if key.run is not None:  # SummaryWriter's tags stay as they are given.
+            return key.tag + suffix
+        if (tag := self._tags.get((key.call, key.tag, suffix))) is None:
+            tag = wanted = key.tag + suffix
+            while tag in self._owners:
+                tag += "/" + key.call
+            self._tags[key.call, key.tag, suffix], self._owners[tag] = tag, key.call
+            if tag != wanted:
+                calls = f"{self._owners[wanted]} and {key.call}"
+                self._notices.warn(f"tag '{wanted}' is used by two calls ({calls}); the second is written as '{tag}'")
+        return tag
+
     def _beyond_float32(self, number: float) -> float:
         if math.isfinite(number) or self._data_is_finite:
             place = f"'{self._key.tag}' reaches {number:.6g} at step {self._key.step}"
             self.remark("range", f"{place}, which TensorBoard's float32 cannot hold")
         return math.copysign(math.inf if abs(number) > 1 else 0.0, number)
+
+
+def _in_form(tag: str, exact: float, shown: float, form: ScalarForm) -> bytes:
+    value, (display_name, description, bits) = Summary.Value(tag=tag, simple_value=shown), form
+    value.metadata.display_name, value.metadata.summary_description = display_name, description
+    if bits:
+        value.metadata.plugin_data.plugin_name = "scalars"
+        value.tensor.dtype = DT_DOUBLE if bits == 64 else DT_FLOAT
+        (value.tensor.double_val if bits == 64 else value.tensor.float_val).append(exact)
+    return protobuf.value(value.SerializeToString())

@@ -1,31 +1,35 @@
 """The events that make both of TensorBoard's loaders forget an earlier run from some step on."""
 
-import contextlib
 import time
 from collections.abc import Container, Iterator
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.types_pb2 import DT_DOUBLE
 
+from .._base.notices import Notices
 from .folders import Folder
 from .framing import read_events
 
 
 class Resume:
-    """Knows which tags of the earlier runs in a folder have points at or after a step."""
+    """The tags of a folder's earlier runs that have points at or after a step."""
 
-    def __init__(self, folder: Folder, step: int) -> None:
+    def __init__(self, folder: Folder, step: int, notices: Notices) -> None:
         self.step = step
-        self._outdated: dict[str, bool] = {}  # The tags that reached the step, and whether each is a scalar.
+        self._outdated: dict[str, bool] = {}  # Whether each is a scalar.
         for name in folder.event_files():
-            # What cannot be read here, TensorBoard does not show either.
-            with contextlib.suppress(Exception), folder.open(name) as file:
-                for event in map(Event.FromString, read_events(file)):
-                    for value in event.summary.value if event.step >= step else ():
-                        is_scalar = (
-                            value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars"
-                        )
-                        self._outdated.setdefault(value.tag, is_scalar)
+            try:
+                with folder.open(name) as file:
+                    for event in map(Event.FromString, read_events(file)):
+                        for value in event.summary.value if event.step >= step else ():
+                            plugin = value.metadata.plugin_data.plugin_name
+                            self._outdated.setdefault(value.tag, value.HasField("simple_value") or plugin == "scalars")
+            except Exception as error:  # Protobuf and each storage driver have errors of their own.
+                notices.warn_once(
+                    ("resume", folder.path),
+                    f"cannot read {folder.path}/{name} ({error!r}), so TensorBoard may go on showing its points from "
+                    f"step {step} on",
+                )
 
     def events(self, overwritten: Container[str]) -> Iterator[bytes]:
         """`overwritten` are the tags that get a new point at exactly this step."""

@@ -1,22 +1,21 @@
-"""Puts the events of merged records into the file, in an order that TensorBoard keeps."""
+"""Rank 0's log: the events of merged records, each in its run's file, in an order that TensorBoard keeps."""
 
 import operator
-import time
-from collections.abc import Collection
+import os
+from collections.abc import Callable, Collection
 
-from tensorboardX.proto.event_pb2 import Event
-
+from .._base.errors import SummaryError
 from .._base.notices import Notices
+from .._base.urls import is_url
 from .._kernels import AT_ONCE
-from .._records import Batch
+from .._records import Batch, Key
 from .._records.tensors import with_pieces_joined
 from .canvas import EventCanvas
-from .catalogue import Catalogue
-from .file import EventFile
 from .folders import open_folder
 from .resume import Resume
-from .sinks import open_sink
+from .sinks import EventFile
 
+_MOST_OPEN_FILES = 8
 _REPEATS = {
     False: "Each point holds only what its own flush brought, so the values are partial if a step was cut in two, or "
     "if ranks flush at different paces. Flush on all ranks once a step is complete, or pass flush_secs=",
@@ -25,7 +24,7 @@ _REPEATS = {
 
 
 class Writer:
-    """Rank 0's log of one run."""
+    """The writer of the Summary's own run, and of those that `add_scalars` and `add_hparams` put in subfolders."""
 
     def __init__(
         self,
@@ -37,54 +36,81 @@ class Writer:
         file_suffix: str = "",
     ) -> None:
         self.points = 0
-        folder = open_folder(logdir, file_suffix)
-        self._resume = None if resume_step is None else Resume(folder, resume_step)
-        self._file = EventFile(open_sink(folder, append, _first_event, notices), notices)
-        self._catalogue, self._canvas = Catalogue(notices), EventCanvas(notices)
-        self._on_repeats, self._digest = _REPEATS[automatic], notices.digest
+        self._folder = logdir if is_url(logdir) else os.path.abspath(logdir)  # The program may change its folder.
+        self._resume_step, self._notices, self._append, self._file_suffix = resume_step, notices, append, file_suffix
+        self._canvas, self._on_repeats = EventCanvas(notices), _REPEATS[automatic]
+        self._last_steps: dict[tuple[str, str], int] = {}  # By call and tag.
+        self._files: dict[str, EventFile] = {}  # By run.
+        self._resume = self._open("", logdir)
 
     @property
     def has_backlog(self) -> bool:
-        return self._file.has_backlog
+        return any(file.has_backlog for file in self._files.values())
 
     def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
         """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
-        catalogue, canvas, records = self._catalogue, self._canvas, with_pieces_joined(batch)
+        canvas, records = self._canvas, with_pieces_joined(batch)
+        keys = sorted([key for key in records if key.serial], key=operator.attrgetter("serial"))
         # The Rust loader drops what is followed by an earlier step.
-        keys = sorted((key for key in records if key.tag), key=operator.attrgetter("step"))
+        keys += sorted([key for key in records if key.call and not key.serial], key=operator.attrgetter("position"))
         if keys:
             self._hide_earlier_runs(records)
         values = canvas.watch_for(asked)
-        for index, key in enumerate(keys):
-            if index % AT_ONCE == 0:
-                canvas.prepare(records[one] for one in keys[index : index + AT_ONCE])
-            series = catalogue[key[:2]]
-            if event := canvas.draw(key, records[key], series):
-                if series.last_step is not None and key.step <= series.last_step:
-                    repeat = f"'{key.tag}' is written for step {key.step} after step {series.last_step}"
-                    canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
-                self._file.add(event)
-                series.last_step = key.step
-            self.points += 1
-        self._digest.release()
+        for start in range(0, len(keys), AT_ONCE):
+            some = keys[start : start + AT_ONCE]
+            canvas.prepare(map(records.__getitem__, some))
+            for key in some:
+                if file := self._files.get(key.run or "") or self._open_subfolder(key.run or ""):
+                    for event in canvas.draw(key, records[key]):
+                        file.add(event)
+                    if key.run is None and canvas.values:
+                        self._check_order(key)
+                self.points += 1
+        self._notices.digest.release()
         return values
 
-    def append(self, event: bytes) -> None:
-        """Add a serialised event as it is."""
-        if self._resume is not None:
-            self._hide_earlier_runs({})
-        self._file.add(event)
-
     def commit(self) -> None:
-        """Bring what was added into the file. Raises SummaryError if events had to be dropped."""
-        self._file.commit()
+        """Bring what was added into the files. Raises SummaryError if events had to be dropped."""
+        self._on_each_file(EventFile.commit)
 
     def close(self) -> None:
+        self._hide_earlier_runs({})  # A run without records still does.
+        self._on_each_file(EventFile.close)
+
+    def _on_each_file(self, action: Callable[[EventFile], None]) -> None:
+        """A run that fails does not hold up the others."""
+        failures = []
+        for file in self._files.values():
+            try:
+                action(file)
+            except SummaryError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _open(self, run: str, path: str) -> Resume | None:
+        folder = open_folder(path, self._file_suffix)
+        resume = None if self._resume_step is None else Resume(folder, self._resume_step, self._notices)
+        self._files[run] = EventFile(folder, self._append, len(self._files) < _MOST_OPEN_FILES, self._notices)
+        return resume
+
+    def _open_subfolder(self, run: str) -> EventFile | None:
+        # In a URL, two colons would chain another file system.
+        path = os.path.join(self._folder, run.replace("::", "%3A%3A") if is_url(self._folder) else run)
         try:
-            self._hide_earlier_runs({})  # A run without records still does.
-            self._file.commit()
-        finally:
-            self._file.close()
+            resume = self._open(run, path)
+        except (OSError, ValueError) as error:
+            self._notices.warn_once(("run", run), f"points are left out: cannot create a log in {path!r}: {error}")
+            return None
+        for event in resume.events(()) if resume else ():
+            self._files[run].add(event)
+        return self._files[run]
+
+    def _check_order(self, key: Key) -> None:
+        last, self._last_steps[key.call, key.tag] = self._last_steps.get((key.call, key.tag)), key.step
+        if last is not None and key.step <= last:
+            repeat = f"'{key.tag}' is written for step {key.step} after step {last}"
+            self._canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
 
     def _hide_earlier_runs(self, first_points: Batch) -> None:
         resume, self._resume = self._resume, None
@@ -92,13 +118,8 @@ class Writer:
             return
         overwritten: set[str] = set()
         for key, record in first_points.items():
-            if key.tag and key.step == resume.step:
-                self._canvas.draw(key, record, self._catalogue[key[:2]])
-                overwritten.update(self._canvas.tags_drawn())
+            if key.call and key.run is None and key.step == resume.step:
+                self._canvas.draw(key, record)
+                overwritten.update(self._canvas.values)
         for event in resume.events(overwritten):
-            self._file.add(event)
-
-
-def _first_event() -> bytes:
-    event: bytes = Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-    return event
+            self._files[""].add(event)

@@ -1,8 +1,11 @@
-"""Rank 0's account of the records that have arrived and are not yet written, by the number of their flush."""
+"""Rank 0's accounts: who has been heard in this round, and which records are not yet written."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from .._records import Batch, merge_batches
+from .._records import Batch, merge_batches, wire
+from .messages import Blame, Farewell, Report
 
 _MOST_UNMERGED = 32
 _LATEST_PART = 3  # In flushes: a late rank may bring its flush, then its parting records, and those may be held.
@@ -24,7 +27,10 @@ class Parts(dict[int, Batch]):
 
 
 class Ledger:
-    """A batch may arrive before its flush is due, from a rank that has left, or after it, from one that was late."""
+    """The records that have arrived and are not yet written, by the number of their flush.
+
+    A batch may arrive before its flush is due, from a rank that has left, or after it, from one that was late.
+    """
 
     def __init__(self) -> None:
         self.written = 0  # The number of flushes so far.
@@ -54,8 +60,8 @@ class Ledger:
         parting, self._held = self._partings.pop(self.written, Parts()).merged(), {}
         self.written += 1
         if hold and parting:
-            latest = {key[:2]: key.step for key in sorted(batch, key=lambda key: key.step)}
-            self._held = {key: part for key, part in parting.items() if latest.get(key[:2], key.step - 1) < key.step}
+            latest = {key.series: key.step for key in sorted(batch, key=lambda key: key.step)}
+            self._held = {key: part for key, part in parting.items() if latest.get(key.series, key.step - 1) < key.step}
             parting = {key: part for key, part in parting.items() if key not in self._held}
         return merge_batches([batch, parting])
 
@@ -69,3 +75,39 @@ class Ledger:
         else:
             self._incomplete = {}
         return batch
+
+
+@dataclass
+class Tally:
+    """The account of one round: who has been heard, and what they offer.
+
+    No rank is heard twice: a report that covers a rank which is heard already is dropped whole.
+    """
+
+    heard: set[int] = field(default_factory=lambda: {0})
+    leaving: set[int] = field(default_factory=set)
+    blame: Blame = field(default_factory=dict)
+    offers: list[Parts] | None = None  # As many flushes as every report so far has offered.
+    partings: Parts = field(default_factory=Parts)
+    overlapping: dict[int, Farewell] = field(default_factory=dict)  # From ranks whose report is among the offers.
+    excuses: Blame = field(default_factory=dict)
+    unanswered: set[int] = field(default_factory=set)  # Ranks that have asked what rank 0 is doing.
+    answered: set[int] = field(default_factory=set)
+    answer: str = ""
+    irregular: bool = False  # A roll call is due.
+    called: bool = False
+    summoned: bool = False
+    hurried_since: float | None = None
+
+    def count(self, sender: int, report: Report, covered: Sequence[int]) -> None:
+        self.irregular |= report.direct
+        if not self.heard.isdisjoint(covered):
+            self.irregular = True
+            return
+        self.heard.update(covered)
+        self.leaving.update(report.leaving)
+        self.partings.add(sender, wire.decode(report.parting))
+        offers = [Parts() for _ in report.flushes] if self.offers is None else self.offers
+        self.offers = offers[: len(report.flushes)]
+        for parts, flush in zip(self.offers, report.flushes, strict=False):
+            parts.add(sender, wire.decode(flush))

@@ -5,10 +5,9 @@ import math
 from .._records import Batch, wire
 from . import limits
 from .effects import Settled, Warn, Write
-from .ledger import Ledger
+from .ledger import Ledger, Tally
 from .machine import DEVICE_STALL, DISK_STALL, Machine, State
 from .messages import Blame, Farewell, Message, Nudge, Reply, Report, RollCall, Status, Summons, Verdict
-from .tally import Tally
 
 _STALLS = {State.FETCHING: DEVICE_STALL, State.GATHERING: "", State.WRITING: DISK_STALL}
 
@@ -187,7 +186,7 @@ class Root(Machine):
 
     def _give_up_on_silence(self, batches: list[Batch]) -> None:
         """Automatic rounds go on whatever the other ranks' programs do, so a closed rank 0 must look for records."""
-        if math.isnan(self._news_at) or any(key.tag for batch in batches for key in batch):
+        if math.isnan(self._news_at) or any(key.call for batch in batches for key in batch):
             self._news_at = self._now
         if self._now < self._news_at + self._timeout:
             return

@@ -1,22 +1,9 @@
 """Moves pending records through the exchange and into the file, on threads that no signal handler can interrupt."""
 
-from .drivers import BackgroundDriver, BlockingDriver, Driver, start_driver
+from .drivers import start_driver
 from .engine import Engine
-from .pending import Action, Pending, Rekeyed, Request
+from .pending import Action, Rekeyed, Request
 from .plugins import Answer, Plugin
 from .publisher import Publisher
 
-__all__ = [
-    "Action",
-    "Answer",
-    "BackgroundDriver",
-    "BlockingDriver",
-    "Driver",
-    "Engine",
-    "Pending",
-    "Plugin",
-    "Publisher",
-    "Rekeyed",
-    "Request",
-    "start_driver",
-]
+__all__ = ["Action", "Answer", "Engine", "Plugin", "Publisher", "Rekeyed", "Request", "start_driver"]

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._base.notices import Notices
+from .._base.threads import Worker
 from .._kernels import Later
 from .._records import Batch, Key, Record, merge_gathered, merge_records
 from .pending import Action, Coming, Pending, Rekeyed, Request
-from .worker import Worker
 
 
 @dataclass

@@ -61,7 +61,7 @@ class BackgroundDriver:
         self._awaited = request
         self._engine.wake()
         while not (request.done or self._engine.ended or give_up()):
-            request.bell.wait(_SHOW_EVERY)
+            request.wakeup.wait(_SHOW_EVERY)
             self._notices.show()
 
     def _run(self) -> None:

@@ -5,19 +5,18 @@ import time
 from collections import deque
 
 from .._base import subnormals
-from .._base.bell import Bell
 from .._base.errors import RankError, SummaryError, name_ranks
 from .._base.notices import Notices, drained
+from .._base.threads import Wakeup, Worker
 from .._exchange import Link, Machine, Member, Root, State, effects, messages
 from .._exchange.messages import Blame, Reply
 from .._records.bookkeeping import PROGRESS
 from .._transport import Transport
 from .collector import Bundle, Collector
+from .held_points import HeldPoints, ProgressKeeper
 from .pending import Action, Pending, Request
 from .plugins import Plugins
 from .publisher import Publisher
-from .ripening import ProgressKeeper, Ripening
-from .worker import Worker
 
 _EARLY_ROUND_BYTES = 2**26  # With automatic flushing, this much does not wait for the clock.
 _LINGER = 0.5
@@ -30,14 +29,14 @@ class Engine:
     def __init__(self, transport: Transport, timeout: float, period: float | None, notices: Notices) -> None:
         self.transport, self.period, self._notices = transport, period, notices
         self.pending, self.plugins = Pending(notices), Plugins(notices)
-        ripening = None if period is None else Ripening(period, timeout, transport.size, notices)
-        self.publisher = Publisher(self.plugins, ripening)
+        held = None if period is None else HeldPoints(period, timeout, transport.size, notices)
+        self.publisher = Publisher(self.plugins, held)
         self.machine: Machine = (Member if transport.rank else Root)(transport.rank, transport.size, timeout, period)
         self.ended = False
         self.last_error: SummaryError | None = None  # Why this rank is out of the job, if not by its own wish.
         self.active_at = time.monotonic()  # When something last happened.
-        bell = Bell()
-        self.wake, self.sleep = bell.ring, bell.wait
+        wakeup = Wakeup()
+        self.wake, self.sleep = wakeup.set, wakeup.wait
         self._collector, self._progress = Collector(self.pending, notices, self.wake), ProgressKeeper()
         self._writing = Worker("writer", self.wake)
         self._written: deque[dict[int, Reply]] = deque()

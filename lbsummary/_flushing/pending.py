@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._base.bell import Bell
 from .._base.errors import SummaryError
 from .._base.notices import Notices
+from .._base.threads import Wakeup
 from .._exchange.messages import Blame, Reply
 from .._kernels import Later
 from .._records import Batch, Key, Record
@@ -47,11 +47,11 @@ class Request:
     stall_limit: float = math.inf  # For both: the longest wait for this rank's own device or disk.
     reply: Reply = field(default_factory=dict)
     done: bool = False
-    bell: Bell = field(default_factory=Bell)
+    wakeup: Wakeup = field(default_factory=Wakeup)
 
     def finish(self) -> None:
         self.done = True
-        self.bell.ring()
+        self.wakeup.set()
 
 
 class Rekeyed(NamedTuple):

@@ -1,22 +1,23 @@
-"""Records that tell rank 0 about the flush itself, and are never written. Their tag is empty, as no user's can be."""
+"""Records that tell rank 0 about the flush itself, and are never written. Their call is empty."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .base import OVERHEAD, Canvas, Key, Plain
+from .base import OVERHEAD, Canvas, Key, Plain, Position, Series
 
-ASKED = Key("asked", "", 0)
-MODES = Key("modes", "", 0)
-PROGRESS = Key("progress", "", 0)
+ASKED = Key("", "asked", 0)
+MODES = Key("", "modes", 0)
+PROGRESS = Key("", "progress", 0)
 
-SeriesName = tuple[str, str]  # A call and a tag.
+# For how many rounds a rank has recorded nothing, and its greatest position in Summary's calls and in SummaryWriter's.
+Pace = tuple[int, Position, Position]
 
 
 @dataclass(slots=True)
 class Names(Plain):
-    """Every name that any rank gave: the tags that are ASKED for, or the MODES of flushing."""
+    """A set of the names that any rank gave: the tags that are ASKED for, or the MODES of flushing."""
 
     names: frozenset[str]
     wall_time: float = 0.0
@@ -31,13 +32,16 @@ class Names(Plain):
 
 @dataclass(slots=True)
 class Progress(Plain):
-    """For each series, how far the slowest of the ranks that log it has come.
+    """How far some ranks have come, with automatic flushing. A merge keeps the slowest.
 
-    That is two steps, the latest that it has logged and the latest that it has logged or passed by, and whether the
-    series counts in the busiest series' steps on all ranks. If it does not, no rank can have passed a step by.
+    `steps` has, for each series, three facts about the ranks that log it: the latest position that all have logged,
+    the latest that all have logged or passed by, and whether it counts in the busiest series' steps on all. If it does
+    not, no rank can have passed a step by. `absent` has the Pace of the other ranks, for a series that only some log.
     """
 
-    steps: dict[SeriesName, tuple[int, int, bool]]
+    steps: dict[Series, tuple[Position, Position, bool]]
+    pace: Pace
+    absent: dict[Series, Pace]
     wall_time: float = 0.0
 
     @classmethod
@@ -48,10 +52,20 @@ class Progress(Plain):
                 mine = steps.setdefault(series, theirs)
                 if mine != theirs:
                     steps[series] = min(mine[0], theirs[0]), min(mine[1], theirs[1]), mine[2] and theirs[2]
-        return cls(steps)
+        absent: dict[Series, list[Pace]] = {}
+        for part in parts:
+            for series, pace in (dict.fromkeys(steps.keys() - part.steps.keys(), part.pace) | part.absent).items():
+                absent.setdefault(series, []).append(pace)
+        slowest = _slowest([part.pace for part in parts])
+        return cls(steps, slowest, {series: _slowest(paces) for series, paces in absent.items()})
 
     def footprint(self) -> int:
         return OVERHEAD * len(self.steps)
 
     def render(self, _key: Key, _canvas: Canvas) -> None:
         pass
+
+
+def _slowest(paces: Sequence[Pace]) -> Pace:
+    idle_rounds, in_summary, in_writer = zip(*paces, strict=True)
+    return max(idle_rounds), min(in_summary), min(in_writer)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .base import OVERHEAD, Canvas, Key, Pixels, Plain
-from .chosen import Chosen
+from .base import OVERHEAD, Canvas, Chosen, Key, Pixels, Plain
 from .pixels import Tile, on_one_scale
+
+_Order = tuple[int, int, int]  # The rank, the call, and the place in the batch.
 
 
 @dataclass(slots=True)
@@ -31,9 +32,7 @@ class Gallery(Plain):
 
     wall_time: float
     most: int
-    images: tuple[
-        tuple[tuple[int, int, int], tuple[Any, ...]], ...
-    ]  # Rank, call and place in the batch; a Tile's fields.
+    images: tuple[tuple[_Order, tuple[Any, ...]], ...]  # Each with the fields of its Tile.
 
     @classmethod
     def merge(cls, parts: Sequence[Gallery]) -> Gallery:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._stats import Histogram, Moments
-from .base import OVERHEAD, Canvas, Key, first_ranks
-from .chosen import Chosen
+from .base import OVERHEAD, Canvas, Chosen, Key, first_ranks
 
 _FIXED_POINT = 2**1074  # Times this, every finite float64 is an integer.
 

@@ -11,6 +11,7 @@ from .._kernels import merge_each
 from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
 from .._stats.selection import selection_named
 from .base import OVERHEAD, Batch, Canvas, Key, Record, first_ranks
+from .batch import merge_gathered
 
 STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
 # Two steps of rounding in each narrow type. Wider ones get the accuracy of the statistics themselves.
@@ -30,7 +31,7 @@ def tolerance_of(type_name: str) -> float:
 
 
 class Shards(NamedTuple):
-    """Parts of one tensor."""
+    """The measurement of some or all shards of one tensor."""
 
     wall_time: float
     measurement: Measurement
@@ -174,12 +175,13 @@ def with_pieces_joined(batch: Batch) -> Batch:
         return batch
     points: dict[Key, list[Any]] = {}
     for key, record in batch.items():
-        points.setdefault(Key(*key[:3]), []).append(record)
-    split = {key: pieces for key, pieces in points.items() if len(pieces) > 1}
-    wholes = Shards.merge_each([[_shards_in(piece) for piece in pieces] for pieces in split.values()])
-    for (key, pieces), whole in zip(split.items(), wholes, strict=True):
-        copies = [piece for piece in pieces if isinstance(piece, Copy)]
-        points[key] = [max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)]
+        points.setdefault(key if key.piece is None else Key(*key[:3]), []).append(record)
+    split = {key: [*map(_shards_in, pieces)] for key, pieces in points.items() if len(pieces) > 1}
+    for key, whole in merge_gathered(split).items():
+        copies = [piece for piece in points[key] if isinstance(piece, Copy)]
+        if isinstance(whole, Shards):
+            whole = max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)
+        points[key] = [whole]
     return {key: pieces[0] for key, pieces in points.items()}
 
 

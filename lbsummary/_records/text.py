@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .base import OVERHEAD, Canvas, Key
-from .chosen import Chosen
+from .base import OVERHEAD, Canvas, Chosen, Key
 
 
 @dataclass(slots=True)

@@ -1,14 +1,16 @@
 """Batches of records as bytes. The form is private to one job: it is never stored, and runs no code when read."""
 
 import marshal
+from typing import Any
 
 from .._stats import Histogram
 from .base import Batch, Key, Record
+from .batch import Broken
 from .bookkeeping import Names, Progress
+from .dropin import Mean
 from .fields import Field
 from .findings import Findings
 from .images import Gallery, Picture
-from .ported import Point
 from .ranks import Ranks
 from .ratios import Ratio
 from .scalars import Scalar, Total
@@ -26,7 +28,8 @@ _KINDS: tuple[type[Record], ...] = (
     Findings,
     Names,
     Progress,
-    Point,
+    Mean,
+    Broken,
     Ranks,
     Field,
     Ratio,
@@ -35,15 +38,31 @@ _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 
 def encode(batch: Batch) -> bytes:
-    rows = []
-    for key, record in batch.items():
-        fields, histogram = record.to_wire()
-        rows.append((tuple(key), _CODES[type(record)], fields, histogram.packed() if histogram else b""))
-    return marshal.dumps(rows) if rows else b""
+    try:
+        return marshal.dumps([_row(key, record) for key, record in batch.items()]) if batch else b""
+    except Exception:
+        return marshal.dumps([_checked_row(key, record) for key, record in batch.items()])
 
 
 def decode(message: bytes) -> Batch:
-    return {
-        Key._make(key): _KINDS[code].from_wire(fields, Histogram.of_packed(packed))
-        for key, code, fields, packed in (marshal.loads(message) if message else ())
-    }
+    batch: Batch = {}
+    for key, code, fields, packed in marshal.loads(message) if message else ():
+        try:
+            record = _KINDS[code].from_wire(fields, Histogram.of_packed(packed))
+        except Exception as error:
+            record = Broken(f"a part cannot be decoded: {error!r}")
+        batch[Key._make(key)] = record
+    return batch
+
+
+def _row(key: Key, record: Record) -> tuple[Any, ...]:
+    fields, histogram = record.to_wire()
+    return tuple(key), _CODES[type(record)], fields, histogram.packed() if histogram else b""
+
+
+def _checked_row(key: Key, record: Record) -> tuple[Any, ...]:
+    try:
+        marshal.dumps(row := _row(key, record))
+    except Exception as error:
+        return _row(key, Broken(f"a part cannot be encoded: {error!r}"))
+    return row

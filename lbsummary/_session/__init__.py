@@ -1,7 +1,6 @@
 """A Summary's life on one rank: open, record, flush, close."""
 
-from .null import NullRecorder, NullSession
-from .recorder import Recorder
-from .session import Session
+from .recorder import NullRecorder, Recorder
+from .session import NullSession, Session
 
 __all__ = ["NullRecorder", "NullSession", "Recorder", "Session"]

@@ -7,8 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 
-from .null import NullSession
-from .session import Session
+from .session import NullSession, Session
 
 # In the order of opening, which all ranks share. Each has a function that silences its Summary.
 _open: dict[Session, Callable[[], None]] = {}

@@ -45,11 +45,8 @@ def open_log(
         if isinstance(writer_type, str):
             notices.warn(f"nothing is logged: {writer_type}")
             return NO_WRITER, folder
-        from .._events import Runs
-
         suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
-        options = resume_step, notices, BY_CLOCK in modes, append, suffix
-        publisher.writer = Runs(folder, lambda run: writer_type(run, *options), notices)
+        publisher.writer = writer_type(folder, resume_step, notices, BY_CLOCK in modes, append, suffix)
     except (OSError, TypeError, ValueError) as error:
         return FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
     return WRITING, folder

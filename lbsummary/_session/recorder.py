@@ -85,3 +85,10 @@ class Recorder:
         """No later record will replace the drafts of these keys, so the clock may flush them."""
         if keys and not self._session.pending.discarding:
             self._session.pending.request(Request(Action.COMMIT, keys=keys))
+
+
+class NullRecorder:
+    """The dummy's recorder. It takes every recording call, and does not look at its arguments."""
+
+    def call(self, _a: Any, _b: Any, _c: Any, _d: Any, _e: Any = 0, _f: Any = 0, _g: Any = 0, _h: Any = 0, /) -> None:
+        """As many parameters as the longest call has. Gathering them with a star would take a fifth longer."""

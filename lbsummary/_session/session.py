@@ -179,6 +179,19 @@ class Session:
         return request
 
 
+class NullSession:
+    """The dummy's session. It has nothing to write, and nobody to wait for."""
+
+    def flush(self, _wait: bool, _read: Sequence[str]) -> dict[str, float]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+    def abandon(self, _error: BaseException) -> None:
+        pass
+
+
 def is_orderly(error: BaseException) -> bool:
     """Whether leaving by this exception is a way of closing, and no failure."""
     return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)

@@ -7,7 +7,7 @@ from typing import Any
 from .._base import ancestry, launcher
 from .._base.errors import SummaryError
 from .._base.launcher import Kind, Launch
-from .._base.notices import Notices
+from .._base.notices import warn_now
 from . import mpi_library, remedies
 from .base import Transport
 
@@ -95,7 +95,7 @@ def _without_peers(launch: Launch | None, missing_library: str = "") -> str:
     if launch.rank == 0 and not any(
         found.launcher.rank_0_needs_peers and found.size > 1 for found in launcher.launches()
     ):
-        _warn(remedies.lone_rank(launch, remedy))
+        warn_now(remedies.lone_rank(launch, remedy))
         return "self"
     return _refuse_unless_single(launch, remedy)
 
@@ -110,14 +110,8 @@ def _alone() -> str:
     """For a rank's child. Every rank may have one that was meant to stand in for it, so this is never silent."""
     rank, size = launcher.place_in_job()
     if size > 1:
-        _warn(remedies.child_of_rank(rank, size))
+        warn_now(remedies.child_of_rank(rank, size))
     return "self"
-
-
-def _warn(message: str) -> None:
-    notices = Notices()
-    with notices.delivered():
-        notices.warn(message)
 
 
 def _communicator_behind(group: Any) -> Any:

@@ -7,18 +7,22 @@ A call to a frozen store never returns and cannot be interrupted, so all calls a
 The receiving one sleeps in the store's own wait(), so a waiting rank puts no load on the server.
 """
 
+import atexit
 import contextlib
 import datetime
 import threading
 import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base.bell import Bell
+import torch.distributed
+
+from .._base.errors import SummaryError
+from .._base.threads import Wakeup
 from .base import Transport
-from .connections import Connection
 
 _PIECE = 2**22  # TCPStore refuses values of 8 MiB.
 _LINGER = 1.0
@@ -26,10 +30,18 @@ _LONGEST_NAP = 0.25  # While the ranks look for each other.
 _SLOW_ANSWER = 0.5
 _FOR_EVER = datetime.timedelta(days=20)  # The store logs each wait that times out, and counts milliseconds in 32 bits.
 _BEACON = "lbsummary/beacon"
+_USUAL_WAIT = 0.25  # For a new connection.
+_LONGEST_WAIT_AT_EXIT = 10.0
+
+_spares: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+_openers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class StoreTransport(Transport):
-    """A sender draws a number from the receiver's counter, fills the slot of that number, and rings its bell."""
+    """The transport over torch.distributed.
+
+    A sender draws a number from the receiver's counter, fills the slot of that number, and sets the receiver's flag.
+    """
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
@@ -40,7 +52,7 @@ class StoreTransport(Transport):
         self._inbox: deque[tuple[int, bytes]] = deque()
         self._asked_at: float | None = None  # When the sending thread made the call that it is in.
         self._cause = ""
-        self._work, self._look = Bell(), Bell()  # For the sending and the receiving thread.
+        self._work, self._look = Wakeup(), Wakeup()  # For the sending and the receiving thread.
         self._closing = self._tidy = False
         self._sender = threading.Thread(target=self._send_all, name="lbsummary store sender", daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, name="lbsummary store receiver", daemon=True)
@@ -51,11 +63,11 @@ class StoreTransport(Transport):
 
     def send(self, rank: int, message: bytes) -> None:
         self._outbox.append((rank, message))
-        self._work.ring()
+        self._work.set()
 
     def receive(self) -> tuple[int, bytes] | None:
         if not self.wakes:
-            self._look.ring()
+            self._look.set()
         return self._inbox.popleft() if self._inbox else None
 
     def busy(self, receiver: int | None = None) -> bool:
@@ -69,7 +81,7 @@ class StoreTransport(Transport):
 
     def close(self, tidy: bool) -> None:
         self._tidy, self._closing = tidy, True
-        self._work.ring()
+        self._work.set()
         self._sender.join(0 if self.trouble() and not self.broken else _LINGER + _SLOW_ANSWER)
 
     def _send_all(self) -> None:
@@ -95,13 +107,13 @@ class StoreTransport(Transport):
         for index in range(1, len(pieces)):
             store.set(f"{slot}/{index}", message[pieces[index] : pieces[index] + _PIECE])
         # The head goes last, so whoever sees it finds the rest.
-        store.multi_set([slot, f"{mailbox}/bell"], [b"%d %d " % (self.rank, len(pieces)) + message[:_PIECE], b"!"])
+        store.multi_set([slot, f"{mailbox}/flag"], [b"%d %d " % (self.rank, len(pieces)) + message[:_PIECE], b"!"])
 
     def _receive_all(self) -> None:
         mailbox, drawn, unread = f"{self._prefix}/{self.rank}", 0, list[int]()
         with self._unless_broken():
             self._receiving.open()
-            while (store := self._await_bell(f"{mailbox}/bell")) is not None:
+            while (store := self._await_flag(f"{mailbox}/flag")) is not None:
                 earlier, drawn = drawn, store.add(mailbox, 0)
                 arrived = []
                 unread += range(earlier + 1, drawn + 1)
@@ -116,27 +128,27 @@ class StoreTransport(Transport):
                 self._wake()
             self._receiving.release()
 
-    def _await_bell(self, bell: str) -> Any:
+    def _await_flag(self, flag: str) -> Any:
         """The store to read from, or None once the transport closes."""
         while not self._closing:
             store = self._receiving.store()
             self.wakes = self._receiving.is_private
             if self.wakes:
-                store.wait([bell], _FOR_EVER)
-            elif not store.check([bell]):
+                store.wait([flag], _FOR_EVER)
+            elif not store.check([flag]):
                 self._look.wait()
                 continue
-            store.delete_key(bell)
+            store.delete_key(flag)
             return None if self._closing else store
         return None
 
     def _leave(self, store: Any) -> None:
         """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
         mailbox, closed = f"{self._prefix}/{self.rank}", f"{self._prefix}/closed"
-        store.set(f"{mailbox}/bell", b"!")
-        self._look.ring()
+        store.set(f"{mailbox}/flag", b"!")
+        self._look.set()
         self._receiver.join(_LINGER)
-        store.delete_key(f"{mailbox}/bell")
+        store.delete_key(f"{mailbox}/flag")
         if self._tidy:
             store.delete_key(mailbox)
         count, start = store.add(closed, 1), time.monotonic()
@@ -189,6 +201,66 @@ class StoreTransport(Transport):
             self._cause = "the torch.distributed store is gone: " + str(error).partition("\n")[0]
             self.broken = True
             self._wake()
+
+
+class Connection:
+    """One thread's connection to the store: the group's own, until a private one is open.
+
+    The group's connection is blocked by any thread that waits on it, ours or the user's. Opening another one can take
+    seconds, as torch looks up the host's name, so that is done on the side and the result is kept for the next Summary.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self.is_private = False
+        # Holding this also keeps a server in this process alive after the group is destroyed.
+        self._store = self._shared = _store_of(group)
+        self._spares = _spares.setdefault(group, [])
+
+    def open(self) -> None:
+        inner = self._shared
+        while hasattr(inner, "underlying_store"):
+            inner = inner.underlying_store
+        # Other stores poll inside their wait(), and older versions of torch cannot open another connection.
+        if not self._switch() and type(inner).__name__ == "TCPStore" and hasattr(self._shared, "clone"):
+            opener = threading.Thread(target=self._clone, name="lbsummary store opener", daemon=True)
+            _openers.add(opener)
+            opener.start()
+            opener.join(_USUAL_WAIT)
+            self._switch()
+
+    def store(self) -> Any:
+        if not self.is_private and self._switch():
+            self._shared.check(["lbsummary"])  # Its answer shows that what was set on it cannot be overtaken.
+        return self._store
+
+    def release(self) -> None:
+        if self.is_private:
+            self._spares.append(self._store)
+
+    def _switch(self) -> bool:
+        with contextlib.suppress(IndexError):
+            self._store, self.is_private = self._spares.pop(), True
+        return self.is_private
+
+    def _clone(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The shared connection then shows what is wrong.
+            self._spares.append(self._shared.clone())
+
+
+@atexit.register
+def _await_openers() -> None:
+    """A thread that returns from torch's C++ code while the interpreter shuts down aborts the process."""
+    for opener in list(_openers):
+        opener.join(_LONGEST_WAIT_AT_EXIT)
+
+
+def _store_of(group: Any) -> Any:
+    """The one private name of torch.distributed that is used. Newer versions of torch also have a public way."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    if find := getattr(torch.distributed.distributed_c10d, "_get_process_group_store", None):
+        return find(group)
+    raise SummaryError('this version of torch hides the store of a group: pass comm= an MPI communicator, or "self"')
 
 
 def _take(store: Any, key: str) -> bytes:

@@ -19,15 +19,15 @@ class StageWriter(SummaryWriter):
 
     def _place(self, rank: int) -> None:
         if not self._joined:
-            self._outlet.rank = rank
+            self._handle.rank = rank
 
     def _join(self, ranks: int, purge_step: int | None) -> None:
         """All ranks call this, at the start of a stage."""
-        outlet = self._outlet
+        handle = self._handle
         if ranks > 1 or purge_step is not None:
             self._leave()
-            outlet.settings = dataclasses.replace(outlet.settings, purge_step=purge_step)
-            outlet.open("world" if ranks > 1 else "self")
+            handle.settings = dataclasses.replace(handle.settings, purge_step=purge_step)
+            handle.open("world" if ranks > 1 else "self")
         self._joined = True
 
     def _hurry(self) -> None:
@@ -38,10 +38,10 @@ class StageWriter(SummaryWriter):
     def _leave(self, error: BaseException | None = None) -> None:
         """With an `error`, this takes seconds at most, and raises nothing that would hide it."""
         try:
-            self._outlet.close(error)
+            self._handle.close(error)
         except NonFiniteError:
             raise
         except SummaryError as failure:  # The script may not have saved its model yet.
             warnings.warn(f"the log may be incomplete: {failure}", SummaryWarning, stacklevel=2)
         finally:
-            self._joined, self._outlet.is_single = False, True
+            self._joined, self._handle.is_single = False, True

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._base.digest import NONFINITE
 from .._base.errors import NonFiniteError
+from .._base.notices import NONFINITE
 from .._flushing import Answer, Plugin
 from .._records import Batch, Key
 from .._records.findings import Findings

@@ -16,7 +16,7 @@ from tensorboard.plugins.projector.projector_plugin import ProjectorConfig, text
 
 from launching import run
 from lbsummary import DummySummary, SummaryWarning, SummaryWriter
-from lbsummary._dropin import outlet
+from lbsummary._dropin import handle
 from reading import Log, assert_histogram, read_runs, tensorboard
 
 
@@ -162,7 +162,7 @@ def test_bad_input_costs_nothing_else(tmp_path):
 
 
 def test_a_script_that_outruns_the_disk_waits_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(outlet, "_UNAWAITED_BYTES", 2**16)
+    monkeypatch.setattr(handle, "_UNAWAITED_BYTES", 2**16)
     monkeypatch.setattr("lbsummary._flushing.pending.MOST_BYTES", 2**17)
     with SummaryWriter(tmp_path, flush_secs=1000) as writer:
         for step in range(1000):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from lbsummary._exchange import limits, tree
-from lbsummary._flushing import ripening
+from lbsummary._flushing import held_points
 from simulation import Failed, Interrupted, Job
 
 SIZES = [2, 3, 5, 9, 30, 200]
@@ -259,7 +259,60 @@ def test_by_the_clock_a_rank_is_awaited_for_a_tag_that_it_logs():
     Job(2, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
 
 
-def test_by_the_clock_a_late_part_rewrites_its_point_and_those_after_it():
+@pytest.fixture
+def impatient(monkeypatch):
+    """A rank that first logs a tag 5 s after another is too late for its first point."""
+    monkeypatch.setattr(held_points, "_LONGEST_WAIT_FOR_A_NEW_SERIES", 1.0)
+
+
+@pytest.mark.parametrize("step", [100, 0], ids=["in step", "by epoch"])
+def test_by_the_clock_a_new_tag_waits_for_ranks_that_are_still_evaluating(step):
+    def program(rank):
+        if trains:
+            rank.record(100, "loss")
+        yield rank.job.random.random() * 25
+        for more in range(3):
+            rank.record(step + more, "eval")
+        yield 50 - rank.job.now
+        yield from rank.close()
+
+    for size, seed in itertools.product([2, 5], range(4)):
+        trains = seed % 2
+        job = Job(size, program, seed, period=1.0, timeout=100).run()
+        job.assert_each_point_is_written_once_and_whole()
+        assert max(job.written_at.values()) < 29
+
+
+def test_by_the_clock_a_new_tag_waits_for_a_rank_that_has_yet_to_pass_its_step():
+    def program(rank):
+        for step in range(10):
+            rank.record(step, "loss")
+            yield 0.5 * rank.rank
+        yield 3 * rank.rank
+        rank.record(9, "eval")
+        yield 20 - rank.job.now
+        yield from rank.close()
+
+    Job(3, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
+
+
+@pytest.mark.parametrize("others_go_on", [True, False])
+def test_by_the_clock_a_tag_of_one_rank_waits_only_until_the_others_go_on_or_for_30_s(others_go_on):
+    def program(rank):
+        if rank.rank == 1:
+            rank.record(0, "mine")
+        for step in range(40):
+            if others_go_on and rank.rank != 1:
+                rank.record(step, "theirs")
+            yield 1
+        yield from rank.close()
+
+    job = Job(9, program, period=1.0, timeout=100).run()
+    job.assert_each_point_is_written_once_and_whole()
+    assert job.written_at["mine", 0] == pytest.approx(3 if others_go_on else 32, abs=2)
+
+
+def test_by_the_clock_a_late_part_rewrites_its_point_and_those_after_it(impatient):
     def program(rank):
         yield 10 * rank.rank
         for step in range(3 - 2 * rank.rank):
@@ -294,7 +347,7 @@ def test_by_the_clock_no_rank_passes_by_a_step_of_a_tag_with_steps_of_its_own():
     Job(2, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
 
 
-def test_by_the_clock_a_late_point_does_not_hide_those_after_it():
+def test_by_the_clock_a_late_point_does_not_hide_those_after_it(impatient):
     def program(rank):
         yield 10 * rank.rank
         for step in [3] if rank.rank else [1, 5, 7]:
@@ -306,8 +359,8 @@ def test_by_the_clock_a_late_point_does_not_hide_those_after_it():
     assert [step for _, step in job.order] == [1, 5, 7, 3, 5, 7] and len(said(job)) == 1
 
 
-def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_another_warning(monkeypatch):
-    monkeypatch.setattr(ripening, "_MOST_REMEMBERED", 2000)
+def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_another_warning(monkeypatch, impatient):
+    monkeypatch.setattr(held_points, "_MOST_REMEMBERED", 2000)
 
     def program(rank):
         yield 5 * rank.rank
@@ -321,7 +374,7 @@ def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_anothe
 
 
 def test_by_the_clock_whole_points_make_room_before_any_is_cut_short(monkeypatch):
-    monkeypatch.setattr(ripening, "_MOST_HELD", 8000)
+    monkeypatch.setattr(held_points, "_MOST_HELD", 8000)
 
     def program(rank):
         for step in range(21 - rank.rank):

@@ -325,6 +325,7 @@ def test_a_copy_is_a_dummy(tmp_path, kind, duplicate):
     assert Log(tmp_path).series("s") == [(1, 1), (3, 3)]
 
 
+@pytest.mark.guarded
 def test_a_record_that_cannot_be_shown_costs_only_itself(summary, written):
     recorder = recorder_of(summary)
     for step in range(2):

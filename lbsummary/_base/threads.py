@@ -1,14 +1,34 @@
-"""A thread for calls that may stall, so that the exchange can go on and say why."""
+"""Two tools for background work: a way to wake a thread, and a thread that runs jobs."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 
-from .._base import subnormals
+from . import subnormals
+
+
+class Wakeup:
+    """A signal from one thread to another, which is kept until a `wait` takes it. A signal handler may set it.
+
+    It is a bare lock. A signal handler can leave an Event locked, and before Python 3.13 a SimpleQueue's get() may
+    sleep for ever if its timeout runs out at the wrong moment.
+    """
+
+    def __init__(self) -> None:
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._unset.release()
+
+    def wait(self, seconds: float | None = None) -> None:
+        self._unset.acquire(timeout=-1 if seconds is None else seconds)
 
 
 class Worker:
-    """Runs jobs in order, and calls `wake` after each. A job must catch its own errors."""
+    """A thread for jobs that may stall. It runs them in order and calls `wake` after each. A job must not raise."""
 
     def __init__(self, name: str, wake: Callable[[], None]) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

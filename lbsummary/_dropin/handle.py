@@ -1,7 +1,6 @@
 """The Summary behind a SummaryWriter. Unlike a Summary, a writer may be used after `close()`, and in a forked child."""
 
 import dataclasses
-import functools
 import itertools
 import os
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from .._base.urls import is_url
 from .._kernels import Soon
 from .._records import Key, Record
-from .._records.ported import AS_CALLED, Prebuilt, position
+from .._records.base import Position, Series
+from .._records.dropin import Events
 from .._session import Recorder
 from .._session.arguments import SuffixedFolder
 from .._summary import DummySummary, Summary, recorder_of
@@ -18,7 +18,7 @@ _FOLDER_SECS = 5.0
 _BUCKET_SECS = 120.0  # Each write is an upload or a new file.
 _LEAST_SECS = 0.1
 _UNAWAITED_BYTES = 2**27
-_new_key = functools.partial(tuple.__new__, Key)  # Key() itself is written in Python, and takes twice as long.
+_EVENTS = "events"
 
 
 When = tuple[int, float]  # A step and a wall time.
@@ -42,7 +42,7 @@ class Settings:
         return _BUCKET_SECS if is_url(self.folder) or not self.append else _FOLDER_SECS
 
 
-class Outlet:
+class SummaryHandle:
     """Opens and reopens the Summary, and gives each record its key."""
 
     def __init__(self, settings: Settings, rank: int = 0, is_single: bool = True) -> None:
@@ -52,13 +52,13 @@ class Outlet:
         self._closed = True
         self._process = os.getpid()
         self._at_once = False  # Nothing will close this Summary, so each call writes its own record.
-        self._serials = itertools.count()
-        self._latest: dict[tuple[str, str], tuple[int, int, int]] = {}  # The parts of each series' position.
+        self._serials = itertools.count(1)
+        self._latest: dict[Series, Position] = {}
         self._unawaited = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy begins a file of its own when it is first used."""
-        return Outlet, (self.settings, self.rank, self.is_single)
+        return SummaryHandle, (self.settings, self.rank, self.is_single)
 
     def open(self, comm: Any) -> None:
         """Every rank of `comm` calls this."""
@@ -77,25 +77,27 @@ class Outlet:
             return recorder_of(self._summary)
         return recorder
 
-    def add_alone(self, recorder: Recorder, record: Soon[Record | None], size: int) -> None:
-        """A record of about `size` bytes that is written as it is, in the order of the calls."""
-        recorder.add(_new_key((AS_CALLED, "", next(self._serials), None)), record)
-        self._unawaited += size
-        if self._unawaited > _UNAWAITED_BYTES or self._at_once:  # A script that outruns the disk must wait for it.
-            self.flush()
+    def add(
+        self, recorder: Recorder, call: str, tag: str, step: int, record: Soon[Record], size: int, run: str = ""
+    ) -> None:
+        """A record of about `size` bytes. If ranks log a step several times, their n-th calls are one point."""
+        if recorder.size == 1 or call == _EVENTS:
+            recorder.add(Key(call, tag, step, None, run, 0, 0, next(self._serials)), record)
+            self._unawaited += size
+            if self._unawaited > _UNAWAITED_BYTES or self._at_once:  # A script that outruns the disk must wait for it.
+                self.flush()
+            return
+        lap, last, repeat = self._latest.get((call, tag, run), (0, step, -1))
+        key = Key(call, tag, step, None, run, lap + (step < last), repeat + 1 if step == last else 0)
+        self._latest[key.series] = key.position
+        recorder.add(key, record)
 
-    def add_shared(self, recorder: Recorder, series: tuple[str, str], step: int, record: Soon[Record | None]) -> None:
-        """This rank's part of a point. If ranks log a step several times, their n-th calls are one point."""
-        lap, last_step, repeat = self._latest.get(series, (0, step, -1))
-        place = self._latest[series] = lap + (step < last_step), step, repeat + 1 if step == last_step else 0
-        recorder.add(Key(*series, position(*place)), record)
-
-    def add_events(self, recorder: Recorder, events: list[Any], when: When, run: str = "", last: bool = False) -> None:
-        """Protos that are written as they are. `last` says that their run will get no more."""
+    def add_events(self, recorder: Recorder, events: list[Any], when: When, run: str = "") -> None:
+        """Protos that are written as they are."""
         for event in events:
             event.step, event.wall_time = when
-        record = Prebuilt(when[1], run, tuple(event.SerializeToString() for event in events), last)
-        self.add_alone(recorder, record, record.footprint())
+        record = Events(when[1], tuple(event.SerializeToString() for event in events))
+        self.add(recorder, _EVENTS, "", when[0], record, record.footprint(), run)
 
     def flush(self) -> None:
         self._unawaited = 0
