@@ -43,6 +43,19 @@ class Run:
         self.failures: list[str] = []
         self._start_over(must_sort=False)
 
+    def _start_over(self, must_sort: bool) -> None:
+        self.kinds: dict[str, Kind] = {}  # Of all tags, in the order of writing.
+        self.damage: dict[str, str] = {}
+        self.wall_time = 0.0
+        self._must_sort = must_sort
+        self._sizes: Sizes = {}  # Of the files that were read as far as they go.
+        self._offsets: dict[str, int] = {}
+        self._heeds_markers = self._has_started = False
+        self._pending: dict[int, dict[str, Value]] = {}
+        self._pending_steps: list[int] = []  # A heap.
+        self._last_steps: dict[str, int] = {}
+        self._given_out: float = -math.inf
+
     @property
     def is_log(self) -> bool:
         return not self.failures or any(self._offsets.values())
@@ -76,19 +89,6 @@ class Run:
     def window(self) -> list[Step]:
         """The latest steps, as they stand."""
         return [(step, self._pending[step]) for step in sorted(self._pending) if self._pending[step]]
-
-    def _start_over(self, must_sort: bool) -> None:
-        self.kinds: dict[str, Kind] = {}  # Of all tags, in the order of writing.
-        self.damage: dict[str, str] = {}
-        self.wall_time = 0.0
-        self._must_sort: bool = must_sort
-        self._sizes: Sizes = {}  # Of the files that were read as far as they go.
-        self._offsets: dict[str, int] = {}
-        self._heeds_markers = self._has_started = False
-        self._pending: dict[int, dict[str, Value]] = {}
-        self._pending_steps: list[int] = []  # A heap.
-        self._last_steps: dict[str, int] = {}
-        self._given_out: float = -math.inf
 
     def _has_changed_behind(self, files: Sizes) -> bool:
         """Whether a file has shrunk or gone, or has grown though a later one was read, whose points must win."""
