@@ -13,6 +13,10 @@ from .._base.display import number, printable, shape_text, table
 from .._kernels import resolved
 from .._stats import Moments, Need
 
+# A blob's fields, by the pass that decides them.
+_FORWARD = ("name", "size", "blob_type", "location", "data_min", "data_max", "data_nan_count", "data_inf_count")
+_BACKWARD = ("diff_min", "diff_max", "diff_nan_count", "diff_inf_count")
+
 
 class BlobType(enum.Enum):
     """What a tensor is for: data that flows through, a parameter, or a layer's own scratch."""
@@ -72,19 +76,12 @@ class BlobDebugInformation:
         shape, data_moments = _look_at(data)
         diff_shape, diff_moments = (shape, Moments()) if diff is None else _look_at(diff)
         if diff_shape != shape:
-            raise ValueError(f"blob '{name}': the data has shape {shape}, but its gradient has {diff_shape}")
+            raise ValueError(f"blob '{printable(name)}': the data has shape {shape}, but its gradient has {diff_shape}")
         _fill(self, name, shape, blob_type, location, data_moments, diff_moments)
 
     def compare(self, other: BlobDebugInformation, *, rtol: float = 0, atol: float = 0) -> bool:
         """Whether all fields are equal; minima and maxima within `atol + rtol * abs(other's)`."""
-        if not (rtol >= 0 and atol >= 0):
-            raise ValueError(f"rtol and atol must not be negative, got {rtol} and {atol}")
-        for field, mine in vars(self).items():
-            theirs = getattr(other, field)
-            is_extreme = field.endswith(("_min", "_max")) and None not in (mine, theirs)
-            if mine != theirs and not (is_extreme and abs(mine - theirs) <= atol + rtol * abs(theirs)):
-                return False
-        return True
+        return self._agrees(other, _FORWARD + _BACKWARD, rtol, atol)
 
     def detect_first_nan(self) -> Finding | None:
         """A NaN or Inf in the data, else in the gradient, else None."""
@@ -98,6 +95,16 @@ class BlobDebugInformation:
         name, kind, location, size, *cells = self._cells()
         data, diff = ("[{}, {}] nan={} inf={}".format(*part) for part in (cells[:4], cells[4:]))
         return f"{printable(name)} ({kind}, {location}, {size}): data {data}; diff {diff}"
+
+    def _agrees(self, other: BlobDebugInformation, fields: tuple[str, ...], rtol: float, atol: float) -> bool:
+        if not (rtol >= 0 and atol >= 0):
+            raise ValueError(f"rtol and atol must not be negative, got {rtol} and {atol}")
+        for field in fields:
+            mine, theirs = getattr(self, field), getattr(other, field)
+            is_extreme = field.endswith(("_min", "_max")) and None not in (mine, theirs)
+            if mine != theirs and not (is_extreme and abs(mine - theirs) <= atol + rtol * abs(theirs)):
+                return False
+        return True
 
     def _detect(self, *parts: str) -> Finding | None:
         kinds = (
@@ -137,10 +144,16 @@ class DebugInformation:
         return self.first_difference(other, rtol=rtol, atol=atol) is None
 
     def first_difference(self, other: DebugInformation, *, rtol: float = 0, atol: float = 0) -> str | None:
-        """The name of the first blob that differs or that one side lacks, or None."""
-        for mine, theirs in itertools.zip_longest(self, other):
-            if mine is None or theirs is None or not mine.compare(theirs, rtol=rtol, atol=atol):
-                return (mine or theirs).name
+        """The name of the blob at which two runs part, or None.
+
+        That is the first blob whose data differs, or that one side lacks. If all data agrees, it is the last blob whose
+        gradient differs, as gradients are computed from the back.
+        """
+        pairs = list(itertools.zip_longest(self, other))
+        for fields, in_order in ((_FORWARD, pairs), (_BACKWARD, pairs[::-1])):
+            for mine, theirs in in_order:
+                if mine is None or theirs is None or not mine._agrees(theirs, fields, rtol, atol):
+                    return (mine or theirs).name
         return None
 
     def detect_first_nan(self) -> Finding | None:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base.display import printable
+
 _MOST_AXES = 64
 _KEYS = ("layerGuid", "layerName", "outputSlot", "shape", "min", "max", "data")
 _NONFINITE = {"nan": math.nan, "-nan": math.nan, "inf": math.inf, "-inf": -math.inf}
@@ -48,7 +50,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceRecord]:
     Takes UTF-8 and UTF-16, with or without a byte order mark, any line ends, and Arm NN's bare `nan` and `inf`.
     """
     with open(path, "rb") as raw:
-        yield from records_in(raw, os.fspath(path))
+        yield from records_in(raw, os.fsdecode(path))
 
 
 def records_in(raw: io.BufferedReader, name: str) -> Iterator[TraceRecord]:
@@ -62,7 +64,7 @@ def records_in(raw: io.BufferedReader, name: str) -> Iterator[TraceRecord]:
             except (ValueError, OverflowError, RecursionError) as error:
                 too_deep = isinstance(error, RecursionError) or _TOO_DEEP.search(line)
                 cause = f"lists are nested deeper than the limit of {_MOST_AXES}" if too_deep else error
-                raise TraceError(f"{name}, line {number}: {cause}") from None
+                raise TraceError(printable(f"{name}, line {number}: {cause}")) from None
 
 
 def _parse(line: str) -> TraceRecord:

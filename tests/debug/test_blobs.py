@@ -70,10 +70,21 @@ def test_a_network():
     assert [blob.name for blob in bad] == ["a", "b", "c"]
     assert (bad.detect_first_nan(), bad.detect_last_nan()) == (Finding("a", "diff nan"), Finding("c", "data nan"))
     assert good.detect_first_nan() is good.detect_last_nan() is good.first_difference(good) is None
-    assert good.compare(good) and not good.compare(bad) and good.first_difference(bad, rtol=1) == "a"
+    assert good.compare(good) and not good.compare(bad) and good.first_difference(bad, rtol=1) == "b"
     shorter = DebugInformation(list(good)[:2])
     assert good.first_difference(shorter) == shorter.first_difference(good) == "c"
     assert str(shorter).splitlines()[:2] == [
         "name  type  location  size    data min  data max  data nan  data inf  diff min  diff max  diff nan  diff inf",
         "a     DATA  NONE      scalar         1         1         0         0         1         1         0         0",
     ]
+
+
+def test_runs_part_at_the_first_data_or_else_at_the_last_gradient():
+    def network(data, diffs):
+        return DebugInformation(map(Blob, ("embedding", "norm", "head"), data, diffs))
+
+    good = network([1, 1, 1], [1, 1, 1])
+    assert good.first_difference(network([1, 2, 2], [2, 2, 2])) == "norm"
+    assert good.first_difference(network([1, 1, 1], [2, 2, 1])) == "norm"
+    assert good.first_difference(network([1, 1, 1], [nan, 1.01, 1]), rtol=0.1) == "embedding"
+    assert good.first_difference(network([1, 1], [2, 2])) == "head"
