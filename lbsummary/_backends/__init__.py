@@ -1,15 +1,20 @@
-"""Users' values in, shards out. A new array library is a module here and an entry in `_BACKENDS`."""
+"""The backends turn a user's value into this rank's shards of it.
+
+A new array library is a module here that fits `Backend`, and an entry in `_LIBRARIES`.
+"""
 
 from collections.abc import Sequence
 
 from .._kernels import Array, resolved, together
 from .._stats import Measurement, Need
-from . import jax, lists, numpy, torch
+from . import jax, torch
 from .interface import Backend, Shard
+from .lists import ListBackend
 
 __all__ = ["Shard", "as_array", "as_number", "local_shard", "measure", "shards_of"]
 
-_BACKENDS: tuple[Backend, ...] = (torch, jax, lists, numpy)  # NumPy comes last, as it takes anything.
+_LIBRARIES: list[Backend] = [torch, jax]  # Beside NumPy, which takes whatever these do not.
+_backend_of = ListBackend(_LIBRARIES).backend_of
 
 
 def shards_of(value: object) -> Sequence[Shard]:
@@ -37,10 +42,3 @@ def as_number(value: object) -> int | float:
 def measure(value: object, need: Need) -> Measurement:
     """The measurement of all this rank's shards, waiting for their device if need be."""
     return Measurement.merge(resolved(together([shard.measure(need) for shard in shards_of(value)])))
-
-
-def _backend_of(value: object) -> Backend:
-    for backend in _BACKENDS:
-        if backend.takes(value):
-            break
-    return backend

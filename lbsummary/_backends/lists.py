@@ -1,42 +1,46 @@
-"""Lists that hold JAX arrays or torch tensors.
+"""Lists that hold the arrays of other libraries, such as JAX arrays or torch tensors.
 
 NumPy would gather those, take every rank's copy for a shard, and leave a tensor's storage unable to be resized.
 """
 
-import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._kernels import Array
-from . import jax, numpy, torch
+from . import numpy
 from .interface import Backend, Shard
 
-_MOST_AXES = 64  # NumPy's limit, at which it also refuses a list that holds itself.
 
+class ListBackend:
+    """The Backend for nested lists in which some item belongs to one of the `libraries`."""
 
-def takes(value: Any, depth: int = 0) -> bool:
-    if not isinstance(value, numpy.LISTS) or not ("jax" in sys.modules or "torch" in sys.modules):
-        return False
-    if depth > _MOST_AXES or all(issubclass(kind, float | int | np.generic) for kind in set(map(type, value))):
-        return False
-    return any(jax.takes(item) or torch.takes(item) or takes(item, depth + 1) for item in value)
+    def __init__(self, libraries: Sequence[Backend]) -> None:
+        self._libraries = libraries
 
+    def backend_of(self, value: object) -> Backend:
+        """The backend for any value, be it a list or an item of one. NumPy's takes whatever no other does."""
+        for library in self._libraries:
+            if library.takes(value):
+                return library
+        return self if self.takes(value) else numpy
 
-def shards(value: Any) -> list[Shard]:
-    _shape_of(value)
-    return [shard for item in value for shard in _backend_of(item).shards(item)]
+    def takes(self, value: Any, depth: int = 0) -> bool:
+        if not isinstance(value, numpy.LISTS) or numpy.holds_only_numbers(value, depth):
+            return False
+        return any(
+            any(library.takes(item) for library in self._libraries) or self.takes(item, depth + 1) for item in value
+        )
 
+    def shards(self, value: Any) -> list[Shard]:
+        _shape_of(value)
+        return [shard for item in value for shard in self.backend_of(item).shards(item)]
 
-def local(value: Any) -> numpy.HostShard:
-    parts = [_backend_of(item).local(item) for item in value]
-    stacked = numpy.local([_with_mask(part.fetched()) for part in parts]).on_host()
-    return numpy.HostShard(stacked, any(part.owned for part in parts))
-
-
-def _backend_of(item: Any) -> Backend:
-    backends: tuple[Backend, ...] = (torch, jax, sys.modules[__name__], numpy)
-    return next(backend for backend in backends if backend.takes(item))
+    def local(self, value: Any) -> numpy.HostShard:
+        parts = [self.backend_of(item).local(item) for item in value]
+        stacked = numpy.local([_with_mask(part.fetched()) for part in parts]).on_host()
+        return numpy.HostShard(stacked, any(part.owned for part in parts))
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

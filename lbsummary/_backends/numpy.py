@@ -17,6 +17,7 @@ from .._stats import Measurement, Need
 from .interface import Shard
 
 LISTS = (list, tuple, deque)
+_MOST_AXES = 64  # NumPy's limit.
 RAGGED = "the list is ragged: its rows differ in length"
 
 
@@ -50,7 +51,9 @@ def local(value: Any) -> HostShard:
 
 
 def _view(value: Any) -> Array:
-    data, mask = (value, None) if type(value) is np.ndarray else (_to_ndarray(value), _mask_of(value))
+    data, mask = _data_and_mask(value)
+    if data.dtype == object:
+        data = _from_objects(data, mask)
     dtype = data.dtype
     if _is_extension_type(dtype):
         patterns = data.view(np.dtype(f"u{dtype.itemsize}").newbyteorder(dtype.byteorder))
@@ -70,38 +73,50 @@ def _is_extension_type(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize <= 2 and dtype.type.__module__.startswith("ml_dtypes")
 
 
-def _to_ndarray(value: Any) -> NDArray[Any]:
+def _data_and_mask(value: Any, depth: int = 0) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+    """The elements, and which of them are masked, if any are. `np.asarray` alone would drop every mask."""
+    if type(value) is np.ndarray:
+        return value, None
     if isinstance(value, LISTS):
-        return _from_nested_lists(value)
+        return _stacked(value, depth)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
-    data = np.asarray(value)
-    return _from_objects(data) if data.dtype == object else data
+        return np.from_dlpack(value), None
+    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+        value = value.compute()
+    converted = np.asanyarray(value)  # A netCDF4 variable, for one, converts to a masked array.
+    data, mask = np.asarray(converted), np.ma.getmask(converted)
+    if mask is np.ma.nomask:  # A wrapper, such as a Pint quantity, converts to the bare data and offers the mask apart.
+        mask = np.ma.getmask(value)
+    is_mask = isinstance(mask, np.ndarray | np.bool_) and mask.dtype == bool and mask.shape in (data.shape, ())
+    return data, np.broadcast_to(mask, data.shape) if is_mask and mask.any() else None
 
 
-def _mask_of(value: Any) -> NDArray[np.bool_] | None:
-    """NumPy drops the masks of arrays in a list."""
-    if isinstance(value, np.ndarray):
-        return np.ma.getmaskarray(value) if hasattr(value, "mask") and np.ma.is_masked(value) else None
-    if not isinstance(value, LISTS) or not any(issubclass(t, (np.ndarray, *LISTS)) for t in set(map(type, value))):
-        return None
-    masks = [_mask_of(item) for item in value]
-    shape = next((mask.shape for mask in masks if mask is not None), None)
-    return None if shape is None else np.stack([np.zeros(shape, bool) if mask is None else mask for mask in masks])
-
-
-def _from_nested_lists(items: Sequence[Any]) -> NDArray[Any]:
+def _stacked(items: Sequence[Any], depth: int) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+    masks: Sequence[NDArray[np.bool_] | None] = ()
+    if not holds_only_numbers(items, depth):
+        parts, masks = zip(*[_data_and_mask(item, depth + 1) for item in items], strict=True)
+        items = [part if part.ndim else part[()] for part in parts]  # NumPy would nest an array of one object.
     try:
         data = np.asarray(items)
     except ValueError as error:
         if "inhomogeneous" not in str(error):
             raise
         raise ValueError(RAGGED) from None
-    return _from_objects(data) if data.dtype == object else data
+    if all(mask is None for mask in masks):
+        return data, None
+    return data, np.stack([np.zeros(data.shape[1:], bool) if mask is None else mask for mask in masks])
 
 
-def _from_objects(data: NDArray[Any]) -> NDArray[np.float64]:
-    """Python's own numbers: integers past 64 bits, fractions, decimals."""
+def holds_only_numbers(items: Sequence[Any], depth: int) -> bool:
+    """Whether a list has no item to look into. Raises ValueError at a `depth` that shows a list to hold itself."""
+    if depth > _MOST_AXES:
+        raise ValueError(f"the lists are nested deeper than the limit of {_MOST_AXES}")
+    return all(issubclass(kind, float | int | np.generic) for kind in set(map(type, items)))
+
+
+def _from_objects(data: NDArray[Any], mask: NDArray[np.bool_] | None) -> NDArray[np.float64]:
+    """Python's own numbers: integers past 64 bits, fractions, decimals. A masked element may be anything."""
+    data = data if mask is None else np.where(mask, 0, data)
     for item in data.flat:
         if not isinstance(item, numbers.Real | Decimal):
             raise TypeError(f"expected real numbers, got {type(item).__name__}")
