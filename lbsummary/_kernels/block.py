@@ -14,8 +14,9 @@ def measure_block(values: NDArray[Any], need: Need, shift: int = 0) -> Measureme
     """`shift` is one that the histogram of the whole tensor is known to reach."""
     if not len(values):
         return Measurement()
+    values = values.copy()  # The passes below must agree, even if another process is writing to the tensor.
     if need == Need.HISTOGRAM:
-        values = np.sort(values)
+        values.sort()
         least, greatest = float(values[0]), float(values[-1])
     else:
         least, greatest = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))

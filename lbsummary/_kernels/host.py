@@ -54,9 +54,8 @@ class HostKernel(abc.ABC):
             dtype = array.data.dtype
             if dtype.itemsize <= (4 if dtype.kind == "f" else 2):
                 return _merge_blocks(array, "f4", lambda block: self.measure_floats(block, need))
-            if dtype.kind != "f" and dtype.itemsize == 8:
-                return _merge_blocks(array, dtype.kind + "8", lambda block: _measure_int64(block, need, self))
-            return _merge_blocks(array, "f8", lambda block: _measure_float64(block, need, self))
+            wide = f"{dtype.kind}8" if dtype.itemsize == 8 else "f8"
+            return _merge_blocks(array, wide, lambda block: _measure_wide(block, need, self))
 
 
 def _is_one_plain_piece(data: NDArray[Any]) -> bool:
@@ -128,26 +127,32 @@ def _measure_counted(values: NDArray[Any], counts: NDArray[np.int64], need: Need
     return Measurement(moments, Histogram.of_unsorted(bins_of(values), counts))
 
 
-def _measure_float64(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
-    measured = kernel.measure_floats(values, need)
-    moments = measured.moments
-    peak = max(moments.greatest, -moments.least)
-    if need == Need.RANGE or peak <= 0 or _SAFE_MAGNITUDES[0] < peak < _SAFE_MAGNITUDES[1]:
+def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
+    """Measure float64 or 64-bit integers. Those that float64 arithmetic would spoil are measured anew, with care."""
+    measured = kernel.measure_floats(values.astype(np.float64, copy=False), need)
+    peak = max(measured.moments.greatest, -measured.moments.least)
+    if values.dtype.kind == "f":
+        is_safe = need == Need.RANGE or peak <= 0 or _SAFE_MAGNITUDES[0] < peak < _SAFE_MAGNITUDES[1]
+        careful = _measure_extreme_floats
+    else:
+        is_safe, careful = peak < _EXACT_INTEGERS, _measure_large_integers
+    if is_safe:
         return measured
-    factor = math.ldexp(1.0, math.frexp(peak)[1] - 1)
-    length = _BUFFER_BYTES // 32
-    parts = [
-        kernel.measure_floats(values[at : at + length] / factor, Need.MOMENTS) for at in range(0, len(values), length)
-    ]
-    scaled = Measurement.merge(parts).moments.rescaled(factor)
-    return measured._replace(moments=moments._replace(origin=scaled.origin, offset=scaled.offset, spread=scaled.spread))
+    measured, length = Measurement(), _BUFFER_BYTES // 32
+    for at in range(0, len(values), length):  # In copies, as these are read several times and the tensor may change.
+        measured = Measurement.merge([measured, careful(values[at : at + length].copy(), need, kernel)])
+    return measured
 
 
-def _measure_int64(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
-    measured = kernel.measure_floats(values.astype(np.float64), need)
-    moments = measured.moments
-    if max(moments.greatest, -moments.least) < _EXACT_INTEGERS:
-        return measured
+def _measure_extreme_floats(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
+    moments, histogram = kernel.measure_floats(values, need)
+    factor = math.ldexp(1.0, math.frexp(max(moments.greatest, -moments.least))[1] - 1)
+    scaled = kernel.measure_floats(values / factor, Need.MOMENTS).moments.rescaled(factor)
+    return Measurement(moments._replace(origin=scaled.origin, offset=scaled.offset, spread=scaled.spread), histogram)
+
+
+def _measure_large_integers(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
+    moments, histogram = kernel.measure_floats(values.astype(np.float64), need)
     least, greatest = int(values.min()), int(values.max())
     moments = moments._replace(least=least, greatest=greatest)
     if need > Need.RANGE and greatest - least < _EXACT_INTEGERS:
@@ -155,4 +160,4 @@ def _measure_int64(values: NDArray[Any], need: Need, kernel: HostKernel) -> Meas
         origin = least >> 11 << 11
         near = kernel.measure_floats((values - values.dtype.type(origin)).astype(np.float64), Need.MOMENTS).moments
         moments = moments._replace(origin=float(origin), offset=near.center, spread=near.spread)
-    return measured._replace(moments=moments)
+    return Measurement(moments, histogram)

@@ -38,7 +38,7 @@ def _count_run(values: NDArray[Any], window: Window) -> tuple[int, Measurement]:
     moments = Moments()
     table, strays = np.zeros(2 * WIDTH + 2, np.int64), [Measurement()]
     for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
+        block = values[start : start + _BLOCK].copy()
         moments = moments.merge(of_block := measure_block(block, Need.MOMENTS).moments)
         slots = _slots_of(block, window)
         counts = np.bincount(slots)

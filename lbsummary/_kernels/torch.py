@@ -76,7 +76,9 @@ def _after_all_work(tensor: Tensor) -> Tensor:
 def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
     rows: list[Tensor] = []
     tally = _Tally(tensor.device) if need == Need.HISTOGRAM else None
-    for block in _blocks(tensor):
+    for part in _blocks(tensor):
+        # Only a copy is read twice, as another stream or process may be writing. Widening copies the narrower types.
+        block = part.clone() if part.element_size() == 8 else part
         values = block.to(torch.float64)
         finite = values.isfinite()
         least = values.where(finite, torch.inf).amin()

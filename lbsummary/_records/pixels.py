@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backends import measure
-from .._kernels import Array
-from .._stats import Need
+from .._kernels import Array, NumpyKernel
+from .._stats import Moments, Need
 from .base import Pixels
 
 MOST_PIXELS = 2**26
@@ -66,7 +65,7 @@ class Tile(NamedTuple):
 
 def stretched_pixels(array: Array, layout: str) -> list[Pixels]:
     """With the full brightness, whatever the values are."""
-    moments, natural = measure(array, Need.RANGE).moments, _natural_range(array)
+    moments, natural = _range_of(array), _natural_range(array)
     held = (float(moments.least), float(moments.greatest)) if moments.finite else (0.0, 1.0)
     flat = held[0] == held[1] and natural[0] <= held[0] <= natural[1]
     return [_packed(image) for image in _images(_levels(array, natural if flat else held), layout)]
@@ -74,7 +73,7 @@ def stretched_pixels(array: Array, layout: str) -> list[Pixels]:
 
 def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: ValueRange | None = None) -> list[Tile]:
     """NaN and masked elements become black. `look` is the scale of an image that has one of its own."""
-    moments = None if value_range else measure(array, Need.RANGE).moments
+    moments = None if value_range else _range_of(array)
     if moments is None or not moments.finite:
         return [Tile(_packed(image)) for image in _images(_levels(array, value_range or (0.0, 1.0)), layout)]
     held, natural = look or (float(moments.least), float(moments.greatest)), _natural_range(array)
@@ -113,6 +112,11 @@ def _rescaled(tile: Tile, shared: ValueRange) -> Pixels:
         fixed = np.unpackbits(np.frombuffer(tile.fixed, np.uint8), count=len(levels)).view(bool)
         levels[fixed] = np.frombuffer(data, np.uint8)[fixed]
     return height, width, channels, levels.tobytes()
+
+
+def _range_of(array: Array) -> Moments:
+    """A device's image is measured during the flush, which must never wait for Numba to compile."""
+    return NumpyKernel().measure(array, Need.RANGE).moments
 
 
 def _natural_range(array: Array) -> ValueRange:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_measure import KINDS
 
-from kernels.test_measure import KINDS
 from launching import run
 from lbsummary._kernels import Array
 from lbsummary._kernels.numba import NumbaKernel
@@ -171,3 +171,24 @@ def test_only_a_running_program_with_many_histograms_loads_numba(tmp_path, endin
     assert run(tmp_path, "-c", SWITCHING, ending).out.split() == ["False", "False", *loaded.split()]
     few, many = (Log(tmp_path / "log").histogram(tag) for tag in ("few", "many"))
     assert (few.bucket_limit, few.bucket) == (many.bucket_limit, many.bucket)
+
+
+DEVICE_IMAGES = """
+import sys, torch, lbsummary
+from lbsummary._kernels import choice
+
+choice._best_for = lambda _: "torch"
+torch.Tensor.is_cpu = property(lambda _: sys._getframe(1).f_code.co_name != "kernel_for_tensor")
+with lbsummary.Summary("log") as summary:
+    image = torch.rand(3, 200, 200)
+    assert choice.kernel_for_tensor(image) is not None
+    summary.reduce_image("gallery", image, 0)
+    summary.report_image("picture", "png", image.half(), image.shape, 0)
+    summary.reduce_field("field", image[0], 0, offset=(0, 0), shape=(200, 200))
+print("numba" in sys.modules)
+"""
+
+
+def test_a_flush_of_device_images_compiles_nothing(tmp_path):
+    assert run(tmp_path, "-c", DEVICE_IMAGES).out.split() == ["False"]
+    assert len(Log(tmp_path / "log").tags) == 3

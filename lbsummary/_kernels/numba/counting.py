@@ -27,7 +27,7 @@ def measure_sorted(values: Any, work: Any, packed: Any) -> Any:
     return moments, pack(shift, bins[:length], counts[:length], packed)
 
 
-def count_run(values: Any, window: Any, key_shift: int, table: Any, strays: Any, work: Any) -> Any:
+def count_run(values: Any, window: Any, key_shift: int, table: Any, strays: Any, copy: Any, work: Any) -> Any:
     """Measure the start of `values`. The stray bins are left in rows 2 and 3 of `work`, in no order.
 
     Returns the fields of the Moments, the numbers of values read and of stray bins, and the lowest and highest place.
@@ -35,7 +35,7 @@ def count_run(values: Any, window: Any, key_shift: int, table: Any, strays: Any,
     queue = table[SLOTS:]
     for waiting in range(QUEUE):
         queue[waiting] = MISSED_SLOTS + waiting
-    moments, read, stray_bins, used = scan(values, 1.0, table, strays, window, key_shift)
+    moments, read, stray_bins, used = scan(values, 1.0, table, strays, copy, window, key_shift)
     for waiting in range(QUEUE):
         table[queue[waiting]] += 1
     for missed in range(window[2], window[2] + SPREAD):  # The next window may be wider.

@@ -76,8 +76,9 @@ def _measure_short(values: NDArray[Any]) -> Measurement:
 def _count_run(values: NDArray[Any], known_shift: int) -> tuple[Measurement, int]:
     """The measurement of the first values, and how many those are."""
     (place_window, count_run, pack_table), space = _counting_loops(values.dtype), borrow()
-    shift, window = place_window(values, known_shift, space.samples[values.dtype], space.keys, space.marks)
-    fields, read, stray_bins, used = count_run(values, window, shift, space.table, space.strays, space.work)
+    copy = space.copies[values.dtype]
+    shift, window = place_window(values, known_shift, copy, space.keys, space.marks)
+    fields, read, stray_bins, used = count_run(values, window, shift, space.table, space.strays, copy, space.work)
     moments, mantissa = Moments._make(fields), 23 if values.itemsize == 4 else MANTISSA_BITS
     size = pack_table(space.table, window, shift, *used, moments.zeros, mantissa, space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
@@ -104,7 +105,7 @@ def _counting_loops(dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
     table, words, data = vector("u4", True), vector("i8", True), vector("u1", True)
     return (
         compiled(placing.place_window, values, whole, vector(dtype, True), words, data),
-        compiled(counting.count_run, values, window, whole, table, words, WORK),
+        compiled(counting.count_run, values, window, whole, table, words, vector(dtype, True), WORK),
         compiled(counting.pack_table, table, window, whole, whole, whole, whole, whole, WORK, data),
     )
 

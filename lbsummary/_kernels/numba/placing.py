@@ -24,7 +24,7 @@ _CANDIDATES, _JURY = 16, 256
 
 def place_window(values: Any, known_shift: int, sample: Any, keys: Any, marks: Any) -> Any:
     """A shift that the histogram is sure to reach, at least `known_shift`, and a window whose slots are no wider."""
-    sample = sample[: _take_sample(values, sample)]
+    sample = sample[: _take_sample(values, sample[:SAMPLE])]
     keys = keys[: len(sample)]
     mantissa, exponents = (23, 255) if values.itemsize == 4 else (MANTISSA_BITS, 2047)
     low, high, used = 2**63 - 1, 0, 1 << mantissa

@@ -13,11 +13,13 @@ NO_WINDOW = (0, 0, 0, 0, 0)
 
 
 @part_of_a_loop
-def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_shift: int) -> Any:
+def scan(values: Any, with_sums: Any, table: Any, strays: Any, copy: Any, window: Any, key_shift: int) -> Any:
     """The fields of the values' Moments; then the numbers of values read and of stray bins, and the range of places.
 
     If `with_sums` is None, there is only the range. With a `table`, values are counted in it, or among the `strays` if
     they miss its window; the scan stops early when so many do that another window is called for.
+
+    Another process may be writing to `values`. So whatever follows a count in the table reads the `copy` of the block.
     """
     done = finite = nans = above = below = zeros = stray_bins = 0
     origin = offset = squares = 0.0
@@ -30,11 +32,17 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
         swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, 0)
         if size >= LANES:
             if with_sums is None:
-                swept = sweep(block, None, None, None, window)
-            elif table is None or not window[2]:
-                swept = sweep(block, pivot, None, None, window)
+                swept = sweep(block, None, None, None, window, None)
+            elif table is None:
+                swept = sweep(block, pivot, None, None, window, None)
+            elif not window[2]:
+                swept = sweep(block, pivot, None, None, window, copy)
             else:
-                swept = sweep(block, pivot, table, table[SLOTS:], window)
+                swept = sweep(block, pivot, table, table[SLOTS:], window, copy)
+        if copy is not None:
+            for index in range(size if size < LANES else 0):
+                copy[index] = block[index]
+            block = copy[:size]
         low, high, total, square, block_zeros, smallest, off_grid = swept
         if table is not None and block_zeros < size:
             if size < LANES:
@@ -44,7 +52,7 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
                 stray_bins = add_strays(block, window, key_shift, strays, stray_bins)
                 first, last = places_in(block, window)
             lowest, highest = min(lowest, first), max(highest, last)
-        if not (math.isfinite(low) and math.isfinite(high)):
+        if not -math.inf < low <= pivot <= high < math.inf:  # The pivot was read apart, and may have changed since.
             size, pivot, low, high, total, square, block_zeros, positive, negative = _sweep_one_by_one(block)
             nans += len(block) - size - positive - negative
             above += positive
@@ -68,12 +76,12 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, window: Any, key_
 
 
 def find_range(values: Any) -> Any:
-    return scan(values, None, None, None, NO_WINDOW, 0)[0]
+    return scan(values, None, None, None, None, NO_WINDOW, 0)[0]
 
 
 @part_of_a_loop
 def find_moments(values: Any) -> Any:
-    return scan(values, 1.0, None, None, NO_WINDOW, 0)[0]
+    return scan(values, 1.0, None, None, None, NO_WINDOW, 0)[0]
 
 
 @part_of_a_loop

@@ -3,8 +3,8 @@
 import numpy as np
 
 from .bins import LONGEST_PACKED, ROOM
-from .placing import MARK_BITS, SAMPLE
-from .strays import new_strays
+from .placing import MARK_BITS
+from .strays import BLOCK, new_strays
 from .sweep import LANES, QUEUE, SLOTS
 
 
@@ -17,7 +17,7 @@ class Workspace:
         self.strays = new_strays()
         self.work, self.packed = np.empty((6, ROOM + 72), np.int64), np.empty(LONGEST_PACKED, np.uint8)
         self.keys, self.marks = self.work[0], np.zeros(2**MARK_BITS, np.uint8)
-        self.samples = {np.dtype(dtype): np.empty(SAMPLE, dtype) for dtype in (np.float32, np.float64)}
+        self.copies = {np.dtype(dtype): np.empty(BLOCK, dtype) for dtype in (np.float32, np.float64)}
 
 
 _idle: list[Workspace] = []

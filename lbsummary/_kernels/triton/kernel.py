@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..._stats import Measurement, Need
 from ..array import Array
-from ..choice import kernel_for_array, warn_of_fallback
+from ..choice import warn_of_fallback
 from ..interface import Later, Soon
+from ..numpy import NumpyKernel
 from ..streams import Queue, current_queue
 from ..torch import TorchKernel, hold
 from ..transfer import is_plain, post
@@ -106,4 +107,4 @@ class TritonKernel:
 
 def _measure_on_host(copy: Tensor, need: Need) -> Measurement:
     array = Array((copy.float() if copy.dtype in TYPES else copy).numpy(), str(copy.dtype).removeprefix("torch."))
-    return kernel_for_array(array).measure(array, need)
+    return NumpyKernel().measure(array, need)
