@@ -42,8 +42,8 @@ class Plugin(Generic[_Own]):
         """On the user's thread: an error to raise now. `in_step` says that all ranks have just met in a flush."""
         return None
 
-    def before_close(self) -> None:
-        """On the user's thread, while it can still record."""
+    def before_flush(self, closing: bool) -> None:
+        """On the thread that calls `flush()` or `close()`, while it can still record."""
 
     def last_words(self) -> str:
         """On the user's thread: a warning of what would be lost, now that this rank has left by an exception."""

@@ -66,6 +66,8 @@ class Session:
             raise SummaryError("this Summary is closed")
         if not wait and self._driver.no_background:
             raise SummaryError(f"flush(wait=False) is not possible: {self._driver.no_background}")
+        for plugin in self.plugins:
+            plugin.before_flush(closing=False)
         request = Request(Action.FLUSH, {ASKED: Names(frozenset(read))} if read else {})
         with self.notices.delivered():
             if self._automatic and self._transport.size > 1:
@@ -165,7 +167,7 @@ class Session:
 
     def _leave(self, request: Request, give_up: Callable[[], bool] = lambda: False) -> None:
         for plugin in () if self.pending.closed else self.plugins:
-            plugin.before_close()
+            plugin.before_flush(closing=True)
         self.pending.closed = True
         if not self._engine.ended:
             self.pending.request(request)
