@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import peers
 from lbsummary import DummySummary, Summary
-from lbsummary._kernels import threads
+from lbsummary._kernels import host
 from lbsummary.debug import BlobDebugInformation
 from timing import best_of, duration, machine, print_table
 
@@ -150,7 +150,7 @@ def costs(summary: Summary, folder: Path) -> None:
     sizes = bytes_of("a", Summary, "reduce_histogram"), bytes_of("b", tensorboardX.SummaryWriter, "add_histogram")
     alone, together = best_of(15, one_core, with_own_cores)
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=""):
-        cores = min(threads.own_cores(), 4)
+        cores = min(host.own_cores(), 4)
     rows = [
         ["Extra memory in a call, worst of five layouts", f"{memory / 2**20:.1f} MiB", ""],
         ["A call on the dummy", duration(dummy), f"an empty method: {duration(empty)}"],

@@ -1,4 +1,4 @@
-"""What the rest of lbsummary needs from an array library."""
+"""The interface between an array library and the rest of lbsummary."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .._stats import Measurement, Need
 
 
 class Shard(abc.ABC):
-    """Elements of a user's value that this rank holds. It views them, so use it before the recording call returns."""
+    """A shard is a view of the elements of a value that this rank holds. Use it before the recording call returns."""
 
     shape: tuple[int, ...]
     type_name: str

@@ -1,4 +1,4 @@
-"""JAX arrays, shard by shard. JAX is never imported here: the user has done so before passing one."""
+"""The backend for JAX arrays. JAX is never imported here: the user has done so before passing one."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from .interface import Shard
 
 
 class _Piece(NamedTuple):
-    """What one device holds of an array."""
+    """The part of an array that one device holds."""
 
     start: tuple[int, ...]
     data: Any
 
 
 class DeviceShard(Shard):
-    """A block made of pieces on this process's devices. They come to the host one at a time, and only when needed."""
+    """A shard made of pieces on this process's devices. They come to the host one at a time, and only when needed."""
 
     def __init__(
         self, pieces: Sequence[_Piece], shape: tuple[int, ...], dtype: Any, owned: bool = True, position: str = ""

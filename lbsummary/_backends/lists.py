@@ -1,4 +1,4 @@
-"""Lists that hold the arrays of other libraries, such as JAX arrays or torch tensors.
+"""The backend for lists that hold the arrays of other libraries, such as JAX arrays or torch tensors.
 
 NumPy would gather those, take every rank's copy for a shard, and leave a tensor's storage unable to be resized.
 """

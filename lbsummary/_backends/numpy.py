@@ -1,4 +1,4 @@
-"""NumPy arrays, and all that NumPy can view or convert: lists, numbers, DLPack and `__array__`."""
+"""The backend for NumPy arrays, and all that NumPy can view or convert: lists, numbers, DLPack and `__array__`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ RAGGED = "the list is ragged: its rows differ in length"
 
 
 class HostShard(Shard):
-    """Elements in host memory, which are always ready."""
+    """A shard in host memory, which is always ready."""
 
     def __init__(self, array: Array, owned: bool = True, position: str = "") -> None:
         self._array, self.owned, self.position = array, owned, position

@@ -1,4 +1,4 @@
-"""Torch tensors, DTensors among them. Torch is imported only once the user has passed one."""
+"""The backend for torch tensors, DTensors among them. Torch is imported only once the user has passed one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
+from .._base.internals import awaited
+from .._base.internals import is_dtensor as is_dtensor
 from .._kernels import Array, Soon, kernel_for_array, kernel_for_tensor, then
 from .._stats import Histogram, Measurement, Moments, Need
 from .interface import Shard
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class TensorShard(Shard):
-    """A plain tensor, which is measured where its kernel runs: on its own device, or on the host."""
+    """A shard in a plain tensor, which is measured where its kernel runs: on its own device, or on the host."""
 
     def __init__(self, tensor: torch.Tensor, owned: bool = True, position: str = "") -> None:
         self.tensor, self.owned, self.position = tensor, owned, position
@@ -89,11 +91,6 @@ def place_on(mesh: Any, placements: Any) -> tuple[str | None, bool]:
     return position, all(index == 0 for index, copied in axes if copied)
 
 
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed._tensor") or sys.modules.get("torch.distributed.tensor")  # Until 2.4.
-    return isinstance(value, getattr(module, "DTensor", ()))
-
-
 def wraps_others(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass whose memory, if it has any, is not its values."""
     return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
@@ -104,10 +101,9 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     import torch
 
     if is_dtensor(tensor):
-        tensor = tensor._local_tensor  # to_local() would add a node to the autograd graph.
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.wait()
-    plain: torch.Tensor = tensor.detach()
+        with torch.no_grad():  # Or this would add a node to the autograd graph.
+            tensor = tensor.to_local()
+    plain: torch.Tensor = awaited(tensor).detach()
     if plain.is_nested:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])
     if plain.is_quantized:

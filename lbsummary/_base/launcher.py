@@ -5,9 +5,11 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from .internals import jax_place
+
 
 class Kind(enum.Enum):
-    """How the processes of a launcher can reach each other."""
+    """The kind of a launcher says how its processes can reach each other."""
 
     TORCH = enum.auto()
     HOROVOD = enum.auto()
@@ -17,6 +19,8 @@ class Kind(enum.Enum):
 
 
 class Launcher(NamedTuple):
+    """A program that starts a job's processes, and the variables that it sets in each."""
+
     name: str
     kind: Kind
     rank_variable: str
@@ -30,6 +34,8 @@ class Launcher(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """The place that one launcher has given this process."""
+
     launcher: Launcher
     rank: int
     size: int  # For a launcher that does not tell it, the least that it can be.
@@ -74,10 +80,8 @@ IDENTITY = (
 def launches() -> list[Launch]:
     """Every launcher that left its variables, the innermost first."""
     found = [launch for launcher in _LAUNCHERS if (launch := _launch_by(launcher))]
-    # JAX's public process_count() would start its backends, and wait there for the other processes.
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    if state is not None and state.client is not None:
-        found.append(Launch(_JAX, state.process_id, state.num_processes, f"num_processes={state.num_processes}"))
+    if (place := jax_place()) is not None:
+        found.append(Launch(_JAX, *place, f"num_processes={place[1]}"))
     return found
 
 

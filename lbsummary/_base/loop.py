@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """Python shuts executors down before `atexit` runs, and a driver needs one to look up a host's name."""
+    """An executor that still works in `atexit`, where a driver may need one to look up a host's name."""
 
     def submit(self, function: Callable[..., _Result], /, *arguments: Any, **keywords: Any) -> Future[_Result]:
         try:

@@ -1,14 +1,13 @@
-"""A thread may have told its processor to take subnormal numbers for zero, as `torch.set_flush_denormal(True)` does.
+"""Keeps subnormal numbers from being taken for zero while tensors are measured and merged.
 
-Comparisons and bit patterns then disagree about them, so all measuring and merging turns that off while it runs. A new
-thread inherits the setting.
+A thread may have told its processor to take subnormal numbers for zero, as `torch.set_flush_denormal(True)` does.
+Comparisons and bit patterns then disagree about them. A new thread inherits the setting.
 """
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -20,30 +19,20 @@ def are_flushed() -> bool:
     return not _SMALLEST_NORMAL / 2 > 0
 
 
-@contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """The block runs in C's default floating-point environment."""
-    if not are_flushed():
-        yield
-        return
-    libc, saved = ctypes.CDLL(None), ctypes.create_string_buffer(256)
-    default = ctypes.byref(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV")) if sys.platform == "darwin" else None
-    libc.fegetenv(saved)
-    try:
-        libc.fesetenv(default or ctypes.c_void_p(-1))
-        yield
-    finally:
-        libc.fesetenv(saved)
-
-
 def keeping(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
-    """The function, run inside `kept()`, at next to no cost where that changes nothing."""
+    """The function, run in C's default floating-point environment."""
 
     @functools.wraps(function)
     def run(*arguments: _P.args, **options: _P.kwargs) -> _Result:
-        if _SMALLEST_NORMAL / 2 > 0:
+        if not are_flushed():
             return function(*arguments, **options)
-        with kept():
+        libc, saved = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+        default = ctypes.byref(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV")) if sys.platform == "darwin" else None
+        libc.fegetenv(saved)
+        try:
+            libc.fesetenv(default or ctypes.c_void_p(-1))
             return function(*arguments, **options)
+        finally:
+            libc.fesetenv(saved)
 
     return run

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from .._backends import as_array
 from .._kernels import Array
-from ..debug._trace_reader import TraceError, records_in
+from ..debug._traces import TraceError, records_in
 from .terminal import InputError, cause_of, complain
 
 _NUMPY_SUFFIXES = (".npy", ".npz")

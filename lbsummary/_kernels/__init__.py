@@ -1,9 +1,16 @@
-"""One dense tensor in, one Measurement out. A new kernel is a module here and a row in `choice`."""
+"""The kernels turn one dense tensor into a Measurement. A new one is a class here and a row in `choice`."""
 
-from .array import Array, values_by_pattern
-from .batches import AT_ONCE, join_each, merge_each
-from .choice import forced_kernel, host_kernel_status, kernel_for_array, kernel_for_tensor, note_histogram
-from .interface import Kernel, Later, Soon, resolved, then, together
+from .choice import (
+    AT_ONCE,
+    forced_kernel,
+    host_kernel_status,
+    join_each,
+    kernel_for_array,
+    kernel_for_tensor,
+    merge_each,
+    note_histogram,
+)
+from .interface import Array, Kernel, Later, Soon, resolved, then, together, values_by_pattern
 from .numpy import NumpyKernel
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The one place that decides which kernel measures what."""
+"""The one place that decides which kernel measures a tensor, and whether a flush works in compiled loops."""
 
 from __future__ import annotations
 
@@ -9,26 +9,36 @@ import itertools
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SummaryError
-from .._base.notices import Notices
-from . import numpy as _  # noqa: F401  Now, as an import inside a call could swallow a signal handler's exception.
-from .array import Array
+from .._stats import EMPTY_HISTOGRAM, Measurement, Moments
+from .._stats.buckets import Buckets, join_bins
 from .host import SMALL, HostKernel
+from .interface import VARIABLE, Array, TensorKernel, warn_of_fallback
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .numba.batches import CompiledBatches
-    from .torch import TorchKernel
-    from .triton import TritonKernel
+    from .numba.kernel import CompiledBatches
 
-VARIABLE = "LBSUMMARY_KERNEL"
-_ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
-# Each kernel's class, in the module of the kernel's name.
-_FOR_ARRAYS = {"numpy": "NumpyKernel", "numba": "NumbaKernel"}
-_FOR_TENSORS = {"torch": "TorchKernel", "triton": "TritonKernel"}
+
+class _Row(NamedTuple):
+    """One kernel. Its class lies in the module of the kernel's name, which is imported on first use."""
+
+    class_name: str
+    takes_tensors: bool = False  # Whether it is a TensorKernel. The others are HostKernels.
+    best_on: str | None = None  # The type of device on which it is preferred to the portable kernel.
+
+
+_KERNELS = {
+    "numpy": _Row("NumpyKernel"),
+    "numba": _Row("NumbaKernel"),
+    "torch": _Row("TorchKernel", takes_tensors=True),
+    "triton": _Row("TritonKernel", takes_tensors=True, best_on="cuda"),  # ROCm's devices are "cuda" too.
+}
+AT_ONCE = 512  # Histograms in one compiled call. It bounds the call's memory, and the time that it shows no progress.
 _MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
 _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
@@ -38,28 +48,50 @@ _batches: CompiledBatches | None = None
 
 def forced_kernel() -> str:
     """The name in LBSUMMARY_KERNEL, if any. Raises SummaryError if there is no such kernel, or it cannot load."""
-    if _ENCODED_VARIABLE not in getattr(os.environ, "_data", [_ENCODED_VARIABLE]):
-        return ""  # This runs for each tensor, and get() would raise and catch two exceptions.
     name = os.environ.get(VARIABLE, "").strip().lower()
-    if name and name not in _FOR_ARRAYS and name not in _FOR_TENSORS:
-        raise SummaryError(f"{VARIABLE} must be one of {', '.join(_FOR_ARRAYS | _FOR_TENSORS)}, not {name!r}")
+    if name and name not in _KERNELS:
+        raise SummaryError(f"{VARIABLE} must be one of {', '.join(_KERNELS)}, not {name!r}")
     if name and isinstance(cause := _load(name), str):
         raise SummaryError(f"{VARIABLE} asks for the {name} kernel, which cannot be loaded ({cause})")
     return name
 
 
 def kernel_for_array(array: Array) -> HostKernel:
-    """Small arrays never load Numba, so a program that logs only a few of those compiles nothing."""
+    """The kernel for an array on the host. A program that logs only a few small ones never loads Numba."""
     name = forced_kernel()
-    if name not in _FOR_ARRAYS:
+    if not name or _KERNELS[name].takes_tensors:
         gains = array.data.size > SMALL or (_batches is not None and _may_compile())
         name = "numba" if gains and not isinstance(_load("numba"), str) else "numpy"
     kernel: HostKernel = _load(name)
     return kernel
 
 
+def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
+    """None for a tensor that is to be measured on the host, as are those of MPS, which has no float64."""
+    name = forced_kernel()
+    on_host = not _KERNELS[name].takes_tensors if name else tensor.is_cpu or tensor.is_mps
+    if on_host:
+        return None
+    kernel: TensorKernel = _load(name or _best_for(tensor.device.type))
+    if kernel.device_type not in (None, tensor.device.type):
+        raise SummaryError(
+            f"{VARIABLE}={name} takes only {kernel.device_type} tensors here, and this one is on {tensor.device}. "
+            "Triton takes CPU tensors if TRITON_INTERPRET=1 is set before Python starts, and else CUDA tensors. "
+            f"Unset {VARIABLE} to measure each tensor where it is"
+        )
+    return kernel
+
+
+def host_kernel_status() -> tuple[str, str]:
+    """The name of the kernel for large arrays, and why Numba's is not in use, if it is not."""
+    if forced_kernel() == "numpy":
+        return "numpy", f"{VARIABLE}=numpy"
+    cause = _load("numba")
+    return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+
+
 def note_histogram() -> None:
-    """One more is recorded, on whatever device. After enough, this call compiles the loops that flushes use."""
+    """Count a recorded histogram, on whatever device. After enough, this compiles the loops that flushes use."""
     global _batches
     if _batches is not None:
         return
@@ -73,37 +105,29 @@ def compiled_batches() -> CompiledBatches | None:
     return None if _batches is None or forced_kernel() == "numpy" else _batches
 
 
-def kernel_for_tensor(tensor: Tensor) -> TorchKernel | TritonKernel | None:
-    """None for a tensor that is to be measured on the host, as are those of MPS, which has no float64."""
-    name = forced_kernel()
-    if name in _FOR_ARRAYS or (not name and (tensor.is_cpu or tensor.is_mps)):
-        return None
-    kernel: TorchKernel | TritonKernel = _load(name or _best_for(tensor.device.type))
-    if name == "triton" and tensor.device.type != (takes := _load(name).device_type):
-        raise SummaryError(
-            f"{VARIABLE}=triton takes only {takes} tensors here, and this one is on {tensor.device}. It takes CPU "
-            f"tensors if TRITON_INTERPRET=1 is set before Python starts, and else CUDA tensors. Unset {VARIABLE} to "
-            "measure each tensor where it is"
+def merge_each(groups: Sequence[Sequence[Measurement]]) -> list[Measurement]:
+    """`Measurement.merge` of each group."""
+    compiled = compiled_batches()
+    if compiled is None:
+        return [Measurement.merge(group) for group in groups]
+    filled = [[histogram for _, histogram in group if histogram] for group in groups]
+    several = [parts for parts in filled if len(parts) > 1]
+    merged = (one for at in range(0, len(several), AT_ONCE) for one in compiled.merge(several[at : at + AT_ONCE]))
+    return [
+        Measurement(
+            Moments.pooled([moments for moments, _ in group]),
+            next(merged) if len(parts) > 1 else parts[0] if parts else EMPTY_HISTOGRAM,
         )
-    return kernel
+        for group, parts in zip(groups, filled, strict=True)
+    ]
 
 
-def warn_of_fallback(cause: str) -> None:
-    """Printed where warnings are errors, as raising it would lose the record that is being made."""
-    notices = Notices()
-    with notices.delivered(may_raise=False):
-        notices.warn(
-            f"the Triton kernel cannot be used ({cause.strip()[:500]}). Torch's own operations measure GPU tensors "
-            f"instead, with the same results but more slowly. {VARIABLE}=torch chooses them without this warning"
-        )
-
-
-def host_kernel_status() -> tuple[str, str]:
-    """The name of the kernel for large arrays, and why Numba's is not in use, if it is not."""
-    if forced_kernel() == "numpy":
-        return "numpy", f"{VARIABLE}=numpy"
-    cause = _load("numba")
-    return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+def join_each(measurements: Sequence[Measurement]) -> list[Buckets]:
+    """The buckets of each measurement, none of whose histograms may be empty."""
+    compiled = compiled_batches()
+    if compiled is not None and measurements:
+        return compiled.join(measurements)
+    return [join_bins(histogram, float(moments.least), float(moments.greatest)) for moments, histogram in measurements]
 
 
 def _may_compile() -> bool:
@@ -122,18 +146,18 @@ def _prepare_batches() -> CompiledBatches | None:
 
 @functools.cache
 def _best_for(device_type: str) -> str:
-    if device_type != "cuda":  # ROCm's devices are "cuda" too.
-        return "torch"
-    if isinstance(triton := _load("triton"), str):
-        warn_of_fallback(triton)
-        return "torch"
-    return "triton" if triton.device_type == device_type else "torch"  # The interpreter cannot read a GPU's memory.
+    for name in (name for name, row in _KERNELS.items() if row.best_on == device_type):
+        if isinstance(kernel := _load(name), str):
+            warn_of_fallback(name, kernel)
+        elif kernel.device_type == device_type:  # Triton's interpreter cannot read a GPU's memory.
+            return name
+    return "torch"
 
 
 @functools.cache
 def _load(name: str) -> Any:
     """The kernel, or the reason that it cannot be had."""
     try:
-        return getattr(importlib.import_module(f".{name}", __package__), (_FOR_ARRAYS | _FOR_TENSORS)[name])()
+        return getattr(importlib.import_module(f".{name}", __package__), _KERNELS[name].class_name)()
     except Exception as error:  # A Numba that does not match NumPy raises all sorts of things.
         return f"{type(error).__name__}: {error}"

@@ -1,31 +1,43 @@
-"""What the kernels for host memory share: any type and any strides become blocks of two plain kinds."""
+"""What the kernels for host memory share: any type and any strides become blocks of two plain kinds.
+
+A very large block is spread over the cores that this rank has to itself.
+"""
 
 import abc
+import functools
 import math
+import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._base import subnormals
+from .._base.launcher import ranks_on_this_host
 from .._stats import Histogram, Measurement, Moments, Need
 from .._stats.keys import bins_of
-from . import threads
-from .array import Array, values_by_pattern
-from .threads import spread_over_cores
+from .interface import Array, values_by_pattern
 
 SMALL = 2**14  # Up to this many elements NumPy is quick, and nothing needs compiling or clearing.
 _BUFFER_BYTES = 2**22  # For elements that must be gathered or converted first.
 _FLOAT32 = np.dtype(np.float32)
 _EXACT_INTEGERS = 2**53
 _SAFE_MAGNITUDES = (1e-130, 1e130)  # Between these, squared deviations neither overflow nor vanish.
+ELEMENTS_A_THREAD = 2**23  # Below this, starting a thread costs more than it saves.
+_MOST_THREADS = 4  # More would only share the same memory bus, and each has tables of its own.
+
+Result = TypeVar("Result")
 
 
 class HostKernel(abc.ABC):
-    """A Kernel for an Array. A subclass supplies the two inner loops."""
+    """A Kernel for an Array. A subclass supplies the two inner loops.
 
-    name: str
+    Another thread or process may be writing to the array. So a pass that must agree with another reads a copy.
+    """
+
     is_quiet = False  # Whether `measure_floats` is safe from NumPy's floating-point warnings by itself.
     most_widened = SMALL  # An 8- or 16-bit tensor of more elements is counted by its bit patterns.
 
@@ -60,7 +72,7 @@ class HostKernel(abc.ABC):
 
 def _is_one_plain_piece(data: NDArray[Any]) -> bool:
     flags = data.flags
-    return flags.c_contiguous and flags.aligned and data.size < threads.ELEMENTS_A_THREAD
+    return flags.c_contiguous and flags.aligned and data.size < ELEMENTS_A_THREAD
 
 
 def _blocks(array: Array, dtype: str) -> Iterator[NDArray[Any]]:
@@ -161,3 +173,45 @@ def _measure_large_integers(values: NDArray[Any], need: Need, kernel: HostKernel
         near = kernel.measure_floats((values - values.dtype.type(origin)).astype(np.float64), Need.MOMENTS).moments
         moments = moments._replace(origin=float(origin), offset=near.center, spread=near.spread)
     return Measurement(moments, histogram)
+
+
+def spread_over_cores(work: Callable[[NDArray[Any]], Result], values: NDArray[Any]) -> list[Result]:
+    """The results of `work` on consecutive pieces of `values`."""
+    threads = min(len(values) // ELEMENTS_A_THREAD, _MOST_THREADS)
+    if threads < 2 or (threads := min(threads, own_cores())) < 2:
+        return [work(values)]
+
+    def work_quietly(piece: NDArray[Any]) -> Result:
+        with np.errstate(all="ignore"):  # Each thread has its own setting.
+            return work(piece)
+
+    first, *others = np.array_split(values, threads)
+    with ThreadPoolExecutor(len(others), "lbsummary") as pool:
+        try:
+            futures = [pool.submit(work_quietly, piece) for piece in others]
+        except RuntimeError:  # No thread can start: a process limit, or the interpreter is shutting down.
+            return [work(values)]
+        return [work(first), *(future.result() for future in futures)]
+
+
+def own_cores() -> int:
+    """A cautious count: the cores are taken to be shared by all ranks on the host, even if each rank is pinned."""
+    neighbours = ranks_on_this_host()
+    if neighbours is None or not hasattr(os, "sched_getaffinity"):
+        return 1
+    cores = min(len(os.sched_getaffinity(0)), _cpu_quota()) // neighbours
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return max(min(cores, int(requested)) if requested.isdecimal() else cores, 1)
+
+
+@functools.cache
+def _cpu_quota() -> int:
+    """The cores' worth of time that a container may use."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
+        except (OSError, ValueError):  # Absent, or "max".
+            continue
+        if quota > 0:
+            return quota // period
+    return os.cpu_count() or 1

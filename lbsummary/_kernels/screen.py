@@ -17,7 +17,7 @@ _HOST = Queue(torch.device("cpu"))
 
 
 class Screen:
-    """Keeps only a number or two for each tensor, on its device. It is not thread-safe."""
+    """A check of many tensors for NaN and Inf. It keeps a number or two for each on its device, for one thread."""
 
     def __init__(self) -> None:
         self._batches: list[tuple[list[int], Soon[list[int]]]] = []

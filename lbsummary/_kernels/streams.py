@@ -1,18 +1,31 @@
-"""Every call into CUDA's streams and events. ROCm builds of torch answer to the same names."""
+"""Every call into CUDA's streams and events, and the copy of results to the host. ROCm answers to the same names.
+
+A result stays on its device until one is asked for. All that are waiting then come to the host in one copy.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import itertools
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from .interface import Later
+
+_numbers = itertools.count()
 
 
 class Queue(NamedTuple):
-    """Where torch puts a thread's operations on a device. They run in the order in which they were queued."""
+    """A queue is a device and one of its streams. Operations run in the order in which they were queued."""
 
     device: torch.device
     stream: Any = None  # None for a device that is not CUDA.
@@ -94,3 +107,77 @@ def polled(queue: Queue, tensor: Tensor) -> Callable[[], Tensor | None]:
 @functools.cache
 def _side_queue(device: torch.device) -> Queue:
     return Queue(device, torch.cuda.Stream(device, priority=-1) if has_streams(device) else None)
+
+
+class _Result:
+    """One result, as bytes: on its device until it is copied, and on the host from then on."""
+
+    def __init__(self, tensor: Tensor, queue: Queue) -> None:
+        self.item_size, self.queue = tensor.element_size(), queue
+        self.content: Any = tensor.view(-1).view(torch.uint8)
+        # Drawn after the work is queued and before the event is. So on each stream, the event of the highest number
+        # follows the work of all lower ones, however the threads were interleaved.
+        self.number = next(_numbers)
+        self.event = queue.mark()
+
+    @property
+    def is_on_host(self) -> bool:
+        return isinstance(self.content, np.ndarray)
+
+
+class _Waiting:
+    """The results that wait on one device. Only fetching takes the lock, so a recording call never waits for a copy."""
+
+    def __init__(self) -> None:
+        # Weak, so that a result which nobody will fetch gives its memory back.
+        self.results: collections.deque[weakref.ref[_Result]] = collections.deque()
+        self._lock = threading.RLock()
+
+    def fetch(self, result: _Result) -> NDArray[np.uint8]:
+        if not result.is_on_host:
+            with self._lock:
+                if not result.is_on_host:
+                    # Named outright, since a copy that was interrupted has taken it off the list.
+                    _copy_to_host({result, *self._take_waiting()})
+        content: NDArray[np.uint8] = result.content
+        return content
+
+    def _take_waiting(self) -> Iterator[_Result]:
+        for _ in range(len(self.results)):
+            if self.results and (result := self.results.popleft()()) is not None:
+                yield result
+
+
+_waiting_on: dict[torch.device, _Waiting] = {}
+
+
+def fetch_later(tensor: Tensor, queue: Queue) -> Later[NDArray[np.uint8]]:
+    """The bytes of a plain, contiguous tensor that `queue` is computing, and that nothing will write afterwards."""
+    waiting = _waiting_on.get(queue.device) or _waiting_on.setdefault(queue.device, _Waiting())
+    result = _Result(tensor, queue)
+    waiting.results.append(weakref.ref(result))
+    return Later(lambda: waiting.fetch(result), tensor.nbytes)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the elements lie in CUDA or host memory as the strides say. Not so in a subclass, or inside vmap."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+        return False
+    try:
+        return tensor.untyped_storage().data_ptr() != 0 and not tensor.is_neg()
+    except RuntimeError:
+        return False
+
+
+def _copy_to_host(results: set[_Result]) -> None:
+    # Beside a busy thread, each call into torch may wait milliseconds for the GIL. So this makes none for each result.
+    in_order = sorted(results, key=lambda result: result.number)
+    ordered = sorted(in_order, key=lambda result: -result.item_size)  # Each then starts aligned for its type.
+    # Those that are here already were copied on their own, or by a signal handler that flushed just now.
+    contents = {result: content for result in ordered if isinstance(content := result.content, Tensor)}
+    if not contents:
+        return
+    last_events = {result.queue: result.event for result in in_order}.values()
+    joined, start = joined_on_host(list(contents.values()), last_events).numpy(), 0
+    for result, content in contents.items():
+        result.content = joined[start : (start := start + content.numel())]

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.internals import peaks_and_maxima
 from .._stats import MOST_BINS, Histogram, Measurement, Moments, Need
 from .._stats.keys import MAGNITUDE_BITS, reordered
 from .interface import Later, Soon
-from .streams import current_queue
-from .transfer import is_plain, post
+from .streams import current_queue, fetch_later, is_plain
 
 _BLOCK = 2**21  # Bounds the scratch memory, at about 100 bytes an element.
 _EXPONENT_BITS = 0x7FF << 52
 
 
 class Flaw(enum.IntEnum):
-    """The worst that is wrong with a tensor."""
+    """A flaw is the worst that is wrong with a tensor."""
 
     NONE = 0
     NEGATIVE_INF = 1  # Which may be an attention mask.
@@ -30,20 +30,18 @@ class Flaw(enum.IntEnum):
 
 
 class TorchKernel:
-    """Widens each block to float64 and sorts it, which is slow but needs nothing that a device might lack."""
+    """The TensorKernel that sorts each block in float64, which is slow but needs nothing that a device might lack."""
 
-    name = "torch"
+    device_type: str | None = None
 
     def measure(self, tensor: Tensor, need: Need) -> Soon[Measurement]:
         current_queue(tensor.device)  # Refuses a graph capture before anything is queued.
         return _start_measuring(tensor, need)
 
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
-        """The Flaw of each of these float tensors, which share their device and type, and are not empty."""
         current_queue(tensors[0].device)
         # Torch has no multi-tensor minimum. The greatest magnitude tells as well whether all is finite.
-        peaks, greatest = torch._foreach_norm(list(tensors), math.inf), torch._foreach_max(list(tensors))
-        ends = hold(torch.stack([*peaks, *greatest]).view(2, -1))
+        ends = hold(torch.stack(peaks_and_maxima(list(tensors))).view(2, -1))
         return Later(lambda: flaws_between(zip(*ends.fetch().tolist(), strict=True)), ends.size)
 
 
@@ -61,8 +59,8 @@ def hold(tensor: Tensor) -> Later[Tensor]:
     kept = tensor.to_dense().clone(memory_format=torch.contiguous_format)
     if not is_plain(kept):
         return Later(lambda: _after_all_work(kept).cpu(), kept.numel() * kept.element_size())
-    posted = post(kept, queue)
-    return Later(lambda: torch.from_numpy(posted.fetch()).view(dtype).view(shape), posted.size)
+    stored = fetch_later(kept, queue)
+    return Later(lambda: torch.from_numpy(stored.fetch()).view(dtype).view(shape), stored.size)
 
 
 def _after_all_work(tensor: Tensor) -> Tensor:
@@ -75,7 +73,7 @@ def _after_all_work(tensor: Tensor) -> Tensor:
 
 def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
     rows: list[Tensor] = []
-    tally = _Tally(tensor.device) if need == Need.HISTOGRAM else None
+    histogram = _DeviceHistogram(tensor.device) if need == Need.HISTOGRAM else None
     for part in _blocks(tensor):
         # Only a copy is read twice, as another stream or process may be writing. Widening copies the narrower types.
         block = part.clone() if part.element_size() == 8 else part
@@ -83,12 +81,12 @@ def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
         finite = values.isfinite()
         least = values.where(finite, torch.inf).amin()
         rows.append(_moments_row(block, values, finite, least, need))
-        if tally is not None:
-            tally.add(values, finite, least)
+        if histogram is not None:
+            histogram.add(values, finite, least)
     if not rows:
         return Measurement()
     fields, length = len(rows[0]), len(rows[0]) * len(rows)
-    counted = () if tally is None else (tally.shift[None], tally.keys, tally.counts)
+    counted = () if histogram is None else (histogram.shift[None], histogram.keys, histogram.counts)
 
     def read(result: Tensor) -> Measurement:
         words = result.numpy()
@@ -146,7 +144,7 @@ def _keys_of(values: Tensor) -> Tensor:
     return reordered(values.where(values != 0, 0.0).view(torch.int64))
 
 
-class _Tally:
+class _DeviceHistogram:
     """A Histogram in tensors of fixed size. A bin is held as the key of one of its values; unused ones count 0."""
 
     def __init__(self, device: torch.device) -> None:

@@ -27,7 +27,7 @@ _TAIL_GROWTH = 20  # A tail cell is this many times narrower than its distance f
 
 
 class Buckets(NamedTuple):
-    """A bucket holds its lower edge; the last one, which ends at the greatest value, holds both."""
+    """A histogram as it is written. A bucket holds its lower edge; the last, up to the greatest value, holds both."""
 
     limits: Floats  # The upper edges.
     counts: Floats

@@ -33,8 +33,3 @@ def bins_of(values: NDArray[Any], shift: int = 0) -> Integers:
 def lower_edges(bins: Integers, shift: int) -> NDArray[np.float64]:
     """The least value of each bin."""
     return reordered(bins << shift).view(np.float64)
-
-
-def own_shift(shift: int, mantissa_bits: int) -> int:
-    """The shift that cuts the bit patterns of a narrower float type into the same bins as `shift` cuts the keys."""
-    return max(shift - (MANTISSA_BITS - mantissa_bits), 0)

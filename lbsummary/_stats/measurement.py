@@ -1,4 +1,4 @@
-"""What one look at a tensor yields."""
+"""A measurement is the result of reading a tensor once. Every statistic follows from it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .moments import Moments
 
 
 class Need(enum.IntEnum):
-    """How much to compute. Each level includes those before it."""
+    """The level to which a tensor is measured. Each level includes those before it."""
 
     RANGE = 0  # Size, least, greatest, and the counts of NaN and Inf.
     MOMENTS = 1  # Mean, spread, and the count of zeros.

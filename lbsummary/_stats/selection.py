@@ -1,4 +1,4 @@
-"""Which statistics of a tensor are written."""
+"""The selection of statistics that a user asks for with `stats=`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .measurement import Need
-from .statistics import STATISTICS, Statistic, statistic_named
-
-_NINE = ("mean", "stdev", "min", "max", "2norm", "nan_count", "inf_count", "zero_fraction", "histogram")
-_OFFERED = (*_NINE, "rms", "absmax")
+from .statistics import DEFAULT, OFFERED, STATISTICS, Statistic, statistic_named
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Names of statistics, in a fixed order. Whoever records one has measured at least to its `need`."""
+    """A selection names statistics, in a fixed order. Whoever records one has measured at least to its `need`."""
 
     names: tuple[str, ...]  # Empty only once the histogram is taken away, or after a merge.
     left_out: tuple[str, ...] = ()  # Those that only some parts of a point asked for.
@@ -26,7 +23,7 @@ class Selection:
 
     @functools.cached_property
     def need(self) -> Need:
-        """For a shard. Copies are compared by their moments: see `need_for`."""
+        """How much of a shard must be measured. A replicated tensor needs more, as copies are compared by moments."""
         return max((statistic.need for _, statistic in self.statistics), default=Need.RANGE)
 
     def need_for(self, replicated: bool) -> Need:
@@ -52,7 +49,7 @@ def selection_named(names: tuple[str, ...], left_out: tuple[str, ...] = ()) -> S
     return Selection(names, left_out)
 
 
-USUAL = selection_named(_NINE, ())
+USUAL = selection_named(tuple(DEFAULT), ())
 
 
 def selection_of(stats: object) -> Selection:
@@ -70,7 +67,7 @@ def selection_of(stats: object) -> Selection:
 
 def is_offered(name: str) -> bool:
     """Whether `stats=` takes this name."""
-    return name in _OFFERED or (name not in STATISTICS and statistic_named(name) is not None)
+    return name in OFFERED or (name not in STATISTICS and statistic_named(name) is not None)
 
 
 @functools.lru_cache(1024)
@@ -81,11 +78,11 @@ def _checked(names: tuple[str, ...]) -> Selection:
     for name in sorted(plain):
         if not is_offered(name):
             raise ValueError(
-                f"stats has no {name[:40]!r}: choose from {', '.join(_OFFERED)}, and percentiles from p0 to p100, "
+                f"stats has no {name[:40]!r}: choose from {', '.join(OFFERED)}, and percentiles from p0 to p100, "
                 "such as p50 or p99.9"
             )
     return selection_named(_in_order(plain), ())
 
 
 def _in_order(names: set[str]) -> tuple[str, ...]:
-    return (*(name for name in _OFFERED if name in names), *sorted(names.difference(_OFFERED)))
+    return (*(name for name in OFFERED if name in names), *sorted(names.difference(OFFERED)))

@@ -1,37 +1,48 @@
-"""The table of statistics. A new one is a new row."""
+"""The table of statistics, and the percentiles. A new statistic is a new row."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from .histogram import Histogram
+from .keys import Integers, lower_edges
 from .measurement import Measurement, Need
-from .percentiles import percentile
 
 _PERCENTILE = re.compile(r"p([0-9]{1,3}(?:\.[0-9]{1,12})?)")
 
 
 class Statistic(NamedTuple):
-    """How much of a tensor must be measured for a statistic, and how it follows from the result."""
+    """A row of the table: how much of a tensor must be measured, and how the statistic follows from the result."""
 
     need: Need
     value: Callable[[Measurement], float | None] | None  # None for the histogram, which is not one number.
 
 
-STATISTICS = {
+# Those that `reduce_stats` writes by default, in the order in which it writes them.
+DEFAULT = {
     "mean": Statistic(Need.MOMENTS, lambda measured: measured.moments.mean()),
-    "total": Statistic(Need.MOMENTS, lambda measured: measured.moments.total()),
     "stdev": Statistic(Need.MOMENTS, lambda measured: measured.moments.stdev()),
     "min": Statistic(Need.RANGE, lambda measured: measured.moments.minimum()),
     "max": Statistic(Need.RANGE, lambda measured: measured.moments.maximum()),
     "2norm": Statistic(Need.MOMENTS, lambda measured: measured.moments.norm()),
-    "2norm_squared": Statistic(Need.MOMENTS, lambda measured: measured.moments.squared_norm()),
     "nan_count": Statistic(Need.RANGE, lambda measured: measured.moments.nans),
     "inf_count": Statistic(Need.RANGE, lambda measured: measured.moments.infs),
     "zero_fraction": Statistic(Need.MOMENTS, lambda measured: measured.moments.zero_fraction()),
     "histogram": Statistic(Need.HISTOGRAM, None),
+}
+# Those that `stats=` may name.
+OFFERED = DEFAULT | {
     "rms": Statistic(Need.MOMENTS, lambda measured: measured.moments.rms()),
     "absmax": Statistic(Need.RANGE, lambda measured: measured.moments.absmax()),
+}
+# Also those that only a call of their own writes.
+STATISTICS = OFFERED | {
+    "total": Statistic(Need.MOMENTS, lambda measured: measured.moments.total()),
+    "2norm_squared": Statistic(Need.MOMENTS, lambda measured: measured.moments.squared_norm()),
 }
 
 
@@ -40,3 +51,39 @@ def statistic_named(name: str) -> Statistic | None:
     if (match := _PERCENTILE.fullmatch(name)) and float(match[1]) <= 100:
         return Statistic(Need.HISTOGRAM, functools.partial(percentile, percent=float(match[1])))
     return STATISTICS.get(name)
+
+
+def percentile(measurement: Measurement, percent: float) -> float | None:
+    """A percentile from the histogram, by NumPy's default method. Infinities take their place in the order.
+
+    Each of the two elements that it lies between is placed within its own bin. docs/histograms.md has the accuracy.
+    """
+    moments = measurement.moments
+    if moments.nans or not moments.size:
+        return math.nan if moments.nans else None
+    measurement = Measurement(moments, Histogram(*measurement.histogram.arrays()))  # Unpacked once.
+    place = percent * (moments.size - 1) / 100
+    index, totals = math.floor(place), measurement.histogram.counts.cumsum()
+    lower = _element(measurement, totals, index - moments.negative_infs)
+    if place == index:
+        return lower
+    upper = _element(measurement, totals, index + 1 - moments.negative_infs)
+    return lower if lower == upper else lower * (index + 1 - place) + upper * (place - index)
+
+
+def _element(measurement: Measurement, totals: Integers, index: int) -> float:
+    """About the value at `index` among the sorted finite elements."""
+    moments, (shift, bins, counts) = measurement.moments, measurement.histogram.arrays()
+    if not 0 <= index < moments.finite:
+        return math.copysign(math.inf, index)
+    if index in (0, moments.finite - 1):
+        return float(moments.greatest if index else moments.least)
+    at = int(totals.searchsorted(index, "right"))
+    count, first_key = int(counts[at]), int(bins[at]) << shift
+    before = index - (int(totals[at]) - count)
+    if first_key == 0 and before < moments.zeros:
+        return 0.0
+    start, end = lower_edges(np.array([first_key, first_key + (1 << shift) - 1]), 0).tolist()
+    # The known end comes first, as a very wide bin may reach into the keys of NaN.
+    start, end = max(float(moments.least), start), min(float(moments.greatest), end)
+    return float(start + (end - start) * ((before + 0.5) / count))

@@ -2,9 +2,8 @@
 
 from ._blobs import BlobDebugInformation, BlobType, DebugInformation, Finding, Location
 from ._inspector import Checker, TensorInspector
-from ._manager import InspectorManager
-from ._trace_reader import TraceError, TraceRecord, read_trace
-from ._trace_writer import debug_tensor
+from ._prompts import InspectorManager
+from ._traces import TraceError, TraceRecord, debug_tensor, read_trace
 
 __all__ = [
     "BlobDebugInformation",

@@ -1,11 +1,10 @@
-"""Look into one tensor, in the manner of MXNet's inspector."""
+"""The inspector looks into one tensor, in the manner of MXNet's."""
 
 import enum
 import math
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,11 @@ from numpy.typing import NDArray
 
 from .._backends import local_shard
 from .._base.display import position_text, printable
-from .._base.launcher import place_in_job
 from .._kernels import Array
 from ._dumps import write_dump
-from ._keyboard import ask
-from ._manager import InspectorManager, count_visit
+from ._prompts import InspectorManager, commands, count_visit
 
 _MOST_SHOWN = 1000
-_one_prompt_at_a_time = threading.RLock()
 
 
 class Checker(enum.Enum):
@@ -54,7 +50,7 @@ _PREDICATES: dict[Checker, Callable[[NDArray[Any]], Any]] = {
 
 
 class TensorInspector:
-    """Prints, checks and dumps a tensor, and never changes it. A tensor on the host is viewed, not copied.
+    """An inspector prints, checks and dumps a tensor, and never changes it. One on the host is viewed, not copied.
 
     A prompt returns instead of waiting at the end of input, and on every rank but 0.
     """
@@ -94,7 +90,7 @@ class TensorInspector:
         visit = count_visit(manager.check_value_tag_counter, tag)
         title = f"Check '{printable(tag)}', visit {visit}: {len(found)} of {values.size} values match."
         menu = "p: print coordinates, b: go on, s: skip all checks"
-        for command in _prompt(title, menu, "check_value_skip_all") if interactive else ():
+        for command in commands(title, menu, "check_value_skip_all") if interactive else ():
             if command == "p":
                 print("\n".join(map(position_text, found.tolist())) or "none")
             else:
@@ -106,7 +102,7 @@ class TensorInspector:
         visit = count_visit(InspectorManager.get().interactive_print_tag_counter, tag)
         title = f"Tensor '{printable(tag)}', visit {visit}: {self._array.type_name}, shape {self._array.shape}."
         menu = "a position such as 1,2, e: all, d: dump, b: go on, s: skip all"
-        for command in _prompt(title, menu, "interactive_print_skip_all"):
+        for command in commands(title, menu, "interactive_print_skip_all"):
             try:
                 if command == "e":
                     print(_render(self._array, abbreviate=False))
@@ -135,24 +131,6 @@ class TensorInspector:
             raise ValueError(f"Position {position_text(index)} is outside shape {shape}.")
         part: Any = (*index, ...)
         return self._array.view(lambda data: data[part])
-
-
-def _prompt(title: str, menu: str, skip_switch: str) -> Iterator[str]:
-    """The user's commands, up to `b`, `s` or the end of input."""
-    manager = InspectorManager.get()
-    with _one_prompt_at_a_time:
-        if getattr(manager, skip_switch) or place_in_job()[0] != 0:
-            return
-        print(title)
-        while (line := ask(f"({menu}) > ")) is not None:
-            command = line.strip().lower()
-            if command == "s":
-                setattr(manager, skip_switch, True)
-            if command in ("b", "s"):
-                return
-            if command:
-                yield command
-        print()
 
 
 def _render(array: Array, abbreviate: bool) -> str:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from launching import run
-from lbsummary.debug import TraceError, _trace_writer, debug_tensor, read_trace
+from lbsummary.debug import TraceError, _traces, debug_tensor, read_trace
 
 ARM_NN = (
     'Info: ArmNN v33\n{ "layerGuid": 7, "layerName": "a\\new "é"", "outputSlot": 1, "shape": [2, 3], '
@@ -43,7 +43,7 @@ def test_the_line(capsys):
     name=st.text(st.characters()) | st.just('", "outputSlot": nan \\u'),
 )
 def test_round_trip(tmp_path, monkeypatch, value, name):
-    monkeypatch.setattr(_trace_writer, "_BLOCK", 5)
+    monkeypatch.setattr(_traces, "_BLOCK", 5)
     path, value = tmp_path / "t", value.T
     path.unlink(missing_ok=True)
     debug_tensor(value, name, guid=3, slot=1, file=path)

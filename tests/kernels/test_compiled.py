@@ -132,6 +132,7 @@ def test_threads_share_no_tables():
     assert found == [measured(values).histogram.packed() for values in vectors] * 50
 
 
+@pytest.mark.guarded
 def test_a_histogram_that_was_not_counted_is_not_written(summary, written):
     recorder = summary._recorder
     recorder.measured(recorder.key("histogram", "h", 0), Measurement(Moments.of_number(1.0)))

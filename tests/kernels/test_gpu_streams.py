@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lbsummary import SummaryWarning
-from lbsummary._kernels import choice, resolved, streams, transfer
+from lbsummary._kernels import choice, resolved, streams
 from lbsummary._kernels.screen import Screen
 from lbsummary._kernels.torch import TorchKernel, hold
 from lbsummary._stats import Need
@@ -62,14 +62,14 @@ def cuda(monkeypatch, accelerator):
     fake = FakeCuda()
     monkeypatch.setattr(streams, "has_streams", lambda _: True)
     monkeypatch.setattr(streams, "_side_queue", streams._side_queue.__wrapped__)
-    monkeypatch.setattr(transfer, "_outboxes", {})
+    monkeypatch.setattr(streams, "_waiting_on", {})
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
 
     def cat(parts):
         fake.log.append(("join", fake.current_stream(), len(parts)))
         return torch.cat(parts)
 
-    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=fake, cat=cat))
+    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=fake, cat=cat, uint8=torch.uint8, strided=torch.strided))
     return fake
 
 
@@ -107,7 +107,7 @@ def test_a_flush_makes_one_copy(cuda, summary, written):
 
 def test_a_result_that_is_dropped_frees_its_memory(cuda):
     kept, dropped = hold(torch.ones(3)), hold(torch.ones(3))
-    content = weakref.ref(transfer._outboxes[torch.device("cpu")].waiting[1]().content)
+    content = weakref.ref(streams._waiting_on[torch.device("cpu")].results[1]().content)
     gc.disable()
     try:
         del dropped
@@ -123,13 +123,13 @@ def test_an_interrupted_copy_loses_nothing(cuda, monkeypatch):
 
     held = [hold(torch.tensor(number)) for number in range(3)]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(transfer, "joined_on_host", interrupt)
+        patch.setattr(streams, "joined_on_host", interrupt)
         held[0].fetch()
     assert [later.fetch().item() for later in held] == [0, 1, 2]
 
 
 def test_recording_goes_on_while_a_fetch_waits(cuda, monkeypatch):
-    first, meanwhile, join = hold(torch.tensor(1)), [], transfer.joined_on_host
+    first, meanwhile, join = hold(torch.tensor(1)), [], streams.joined_on_host
 
     def record_and_join(*given):
         thread = threading.Thread(target=lambda: meanwhile.append(hold(torch.tensor(2))), daemon=True)
@@ -137,7 +137,7 @@ def test_recording_goes_on_while_a_fetch_waits(cuda, monkeypatch):
         thread.join(30)
         return join(*given)
 
-    monkeypatch.setattr(transfer, "joined_on_host", record_and_join)
+    monkeypatch.setattr(streams, "joined_on_host", record_and_join)
     assert first.fetch().item() == 1 and meanwhile[0].fetch().item() == 2
 
 
@@ -178,7 +178,7 @@ def test_the_portable_kernel_measures_until_the_trial_has_passed(cuda, interpret
 
     portable, tensor = [], torch.arange(9000.0).half()
     monkeypatch.setattr(interpreted._portable, "measure", lambda *given: portable.append(given))
-    monkeypatch.setattr("lbsummary._kernels.triton.trials.resolved", unlogged)
+    monkeypatch.setattr("lbsummary._kernels.triton.kernel.resolved", unlogged)
     for _ in range(2):
         interpreted.measure(tensor, Need.MOMENTS)
     assert len(portable) == 2

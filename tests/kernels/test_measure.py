@@ -1,8 +1,10 @@
 """Properties of the measurement: on both host kernels and the device's, for all types and strides."""
 
 import math
+import sys
 import tracemalloc
 from fractions import Fraction
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,8 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lbsummary._backends import measure
-from lbsummary._kernels import Later, host, threads, window
+from lbsummary._kernels import Later, choice, host
+from lbsummary._kernels import numpy as plain
 from lbsummary._kernels import torch as device
 from lbsummary._records import Key, wire
 from lbsummary._records.tensors import Shards
@@ -91,7 +94,7 @@ def test_any_split_and_merge_order_gives_the_same(kernel, dtype, data):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_vector_long_enough_for_several_windows(monkeypatch, kernel, dtype, kind):
-    monkeypatch.setattr(window, "_FIRST_RUN", 2**14)
+    monkeypatch.setattr(plain, "_RUN", 2**17)
     with np.errstate(all="ignore"):
         values = KINDS[kind](np.random.default_rng(0), 600_007).astype(dtype)
     assert_exact(measure(values, Need.HISTOGRAM), values)
@@ -175,10 +178,10 @@ def test_extra_memory_is_bounded(kernel, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_threads_give_the_same(monkeypatch, dtype):
-    monkeypatch.setattr(threads, "ELEMENTS_A_THREAD", host.SMALL)
-    monkeypatch.setattr(threads, "own_cores", lambda: 3)
+    monkeypatch.setattr(host, "ELEMENTS_A_THREAD", host.SMALL)
+    monkeypatch.setattr(host, "own_cores", lambda: 3)
     values = np.random.default_rng(0).normal(size=99999).astype(dtype)
-    assert threads.spread_over_cores(len, values) == [33333] * 3
+    assert host.spread_over_cores(len, values) == [33333] * 3
     assert_exact(measure(values, Need.HISTOGRAM), values)
 
 
@@ -187,7 +190,20 @@ def test_threads_give_the_same(monkeypatch, dtype):
     [({}, 8), ({"OMP_NUM_THREADS": "2"}, 2), ({"PMI_SIZE": "4"}, 1), ({"PMI_SIZE": "4", "MPI_LOCALNRANKS": "4"}, 2)],
 )
 def test_threads_use_only_the_ranks_own_cores(monkeypatch, variables, cores):
-    monkeypatch.setattr(threads.os, "environ", variables)
-    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(threads, "_cpu_quota", lambda: 8)
-    assert threads.own_cores() == cores
+    monkeypatch.setattr(host.os, "environ", variables)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: 8)
+    assert host.own_cores() == cores
+
+
+def test_one_class_and_one_row_add_a_kernel(monkeypatch):
+    class MetaKernel(device.TorchKernel):
+        device_type = "meta"
+
+    monkeypatch.setitem(sys.modules, "lbsummary._kernels.meta", SimpleNamespace(MetaKernel=MetaKernel, __spec__=None))
+    monkeypatch.setitem(choice._KERNELS, "meta", choice._Row("MetaKernel", takes_tensors=True, best_on="meta"))
+    for name in ("_best_for", "_load"):
+        monkeypatch.setattr(choice, name, getattr(choice, name).__wrapped__)
+    assert isinstance(choice.kernel_for_tensor(torch.empty(3, device="meta")), MetaKernel)
+    monkeypatch.setenv("LBSUMMARY_KERNEL", "meta")
+    assert choice.forced_kernel() == "meta"

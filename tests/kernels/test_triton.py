@@ -15,10 +15,11 @@ from lbsummary._kernels import choice, resolved
 from lbsummary._kernels.screen import Screen
 from lbsummary._kernels.torch import TorchKernel
 from lbsummary._stats import Need
+from lbsummary._stats.keys import bins_of
 
 pytest.importorskip("triton")
 
-from lbsummary._kernels.triton import TritonKernel, launch, reading, screening, tables, trials
+from lbsummary._kernels.triton import TritonKernel, launch, reading, screening, tables
 from lbsummary._kernels.triton import kernel as deciding
 
 DEVICE = torch.device("cpu") if launch.INTERPRETED else torch.device("cuda", 0)
@@ -147,9 +148,27 @@ def test_counts_pass_32_bits_and_a_wrong_total_is_an_error(monkeypatch):
         launched(tensor)
 
 
+@pytest.mark.parametrize(("kind", "passes_before"), [("narrow", 1), ("clusters", 1), ("clusters", 2)])
+@pytest.mark.parametrize("later", [0.0, math.nan, 1e30])
+def test_a_tensor_that_changes_between_passes_keeps_coarser_bins(monkeypatch, kind, passes_before, later):
+    values = KINDS[kind][0](np.random.default_rng(0), SIZE).astype(np.float32)
+    tensor, run, seen = torch.tensor(values, device=DEVICE), type(reading.sweep).run, []
+
+    def change_and_run(program, *arguments, **options):
+        if seen.count("survey") == passes_before:
+            tensor[::3] = later
+        seen.append(program.fn.__name__)
+        run(program, *arguments, **options)
+
+    monkeypatch.setattr(type(reading.sweep), "run", change_and_run)
+    moments, histogram = launched(tensor)
+    bins, counts = np.unique(bins_of(values, histogram.shift), return_counts=True)
+    assert moments.finite == SIZE and np.array_equal(histogram.bins, bins) and np.array_equal(histogram.counts, counts)
+
+
 def test_the_trial_for_float32_ends_at_each_level():
     reached = []
-    for sample in trials._samples(torch.float32):
+    for sample in deciding._samples(torch.float32):
         launched(sample.to(DEVICE))
         reached.append(passes())
     assert sorted(reached) == [1, 2, 3]
@@ -188,7 +207,7 @@ def no_waiting():
 
 
 def twice(work):
-    """The first call starts a variant's trial, and the second finds its verdict."""
+    """The first call starts a variant's trial, and the second finds its outcome."""
     with no_waiting():
         first = work()
     resolved(first)

@@ -14,7 +14,7 @@ from lbsummary import SummaryWarning
 from lbsummary._backends import measure
 from lbsummary._backends.numpy import HostShard
 from lbsummary._stats import USUAL, Need, Selection, selection_of
-from lbsummary._stats.percentiles import percentile
+from lbsummary._stats.statistics import OFFERED, STATISTICS, Statistic, percentile
 
 RNG = np.random.default_rng(0)
 BELL = RNG.standard_normal(10**6, np.float32)
@@ -146,3 +146,11 @@ def test_percentiles_of_smooth_data_are_far_better():
     values = np.exp(3 * BELL)
     measured, percents = measure(values, Need.HISTOGRAM), range(1, 100)
     assert [percentile(measured, percent) for percent in percents] == approx(np.percentile(values, percents), rel=2e-3)
+
+
+def test_one_row_adds_a_statistic(monkeypatch, summary, written):
+    row = Statistic(Need.RANGE, lambda measured: measured.moments.greatest - measured.moments.least)
+    for table in (OFFERED, STATISTICS):  # The second is built from the first.
+        monkeypatch.setitem(table, "span", row)
+    summary.reduce_stats("t", [2, 9, 4], 0, stats=["span", "min"])
+    assert written().scalar("t/span") == 7

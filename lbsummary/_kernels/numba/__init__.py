@@ -1,4 +1,4 @@
-"""The compiled kernel: `kernel` compiles and calls the `loops`, whose innermost one is the vector code in `sweep`."""
+"""The compiled kernel: `kernel` calls the loops of the other modules, whose innermost is the vector code in `sweep`."""
 
 from .kernel import NumbaKernel
 

@@ -1,4 +1,4 @@
-"""Compiled forms of `_stats/histogram.py` and `_stats/packing.py`. They give the same bins and the same bytes.
+"""The compiled form of `_stats/histogram.py`: it merges and packs histograms into the same bins and the same bytes.
 
 Where the outcome of a comparison is as good as random, these loops compute with it instead of branching on it. An
 unsigned index spares the check for a negative one.
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..._stats import MOST_BINS
+from ..._stats.histogram import HEADER, WIDE
 from ..._stats.keys import reordered
-from ..._stats.packing import HEADER, WIDE
 from .compiler import part_of_a_loop
 
 ROOM = 2**14  # The length of each vector of bins or counts that the loops work in.
@@ -18,6 +18,7 @@ LONGEST_PACKED = HEADER.size + 17 * MOST_BINS
 _HEADER = HEADER.size
 
 part_of_a_loop(reordered)
+END = 2**63 - 1  # Closes a vector of bins. No finite value has this key.
 
 
 @part_of_a_loop
@@ -90,14 +91,8 @@ def pack(shift: int, bins: Any, counts: Any, packed: Any) -> int:
     while used:
         used, planes = used >> 8, planes + 1
     wides = np.int64(wide)
-    packed[0], packed[1], packed[2], packed[3], packed[4], packed[5] = (
-        shift,
-        planes,
-        length,
-        length >> 8,
-        wides,
-        wides >> 8,
-    )
+    packed[0], packed[1] = shift, planes
+    packed[2], packed[3], packed[4], packed[5] = length, length >> 8, wides, wides >> 8
     _write_planes(bins[:wides], 8, gaps[length:])
     _write_planes(counts, planes, gaps[length + 8 * wides :])
     return int(_HEADER + length + 8 * wides + planes * length)
@@ -140,9 +135,53 @@ def _read_planes(packed: Any, planes: Any, numbers: Any) -> None:
 
 
 @part_of_a_loop
-def settle(shift: int, bins: Any, counts: Any, packed: Any) -> int:
+def coarsen_and_pack(shift: int, bins: Any, counts: Any, packed: Any) -> int:
     """Pack the histogram of ascending bins that do not repeat. Returns the number of bytes."""
     length, more = len(bins), shift_needed(bins)
     if more:
         length = coarsen(bins, counts, more)
     return pack(shift + more, bins[:length], counts[:length], packed)
+
+
+def merge_groups(packed: Any, starts: Any, group_ends: Any, work: Any, merged: Any, merged_ends: Any) -> None:
+    """Merge each group of packed histograms, none of which is empty.
+
+    Part i begins at `starts[i]`, and group g ends before part `group_ends[g]`.
+    """
+    part_bins, part_counts, first, written = work[4], work[5], 0, 0
+    for group in range(len(group_ends)):
+        parts, first = starts[first : group_ends[group]], group_ends[group]
+        shift = length = 0
+        for start in parts:
+            shift = max(shift, int(np.int64(packed[start])))
+        bins, counts, spare_bins, spare_counts = work[0], work[1], work[2], work[3]
+        for start in parts:
+            if length + MOST_BINS >= ROOM:
+                more = shift_needed(bins[:length])
+                length, shift = coarsen(bins[:length], counts[:length], more), shift + more
+            part = unpack(packed[start:], part_bins, part_counts)
+            if packed[start] < shift:
+                part = coarsen(part_bins[:part], part_counts[:part], shift - np.int64(packed[start]))
+            bins[length] = part_bins[part] = END
+            length = _add(bins, counts, part_bins, part_counts, spare_bins, spare_counts)
+            bins, counts, spare_bins, spare_counts = spare_bins, spare_counts, bins, counts
+        written += coarsen_and_pack(shift, bins[:length], counts[:length], merged[written:])
+        merged_ends[group] = written
+
+
+@part_of_a_loop
+def _add(bins: Any, counts: Any, other_bins: Any, other_counts: Any, sum_bins: Any, sum_counts: Any) -> int:
+    """Both runs of bins close with END. Returns the length of their sum."""
+    mine = theirs = at = np.uint64(0)
+    while True:
+        one, other = bins[mine], other_bins[theirs]
+        while one == other:  # In long runs, where a branch is quicker.
+            if one == END:
+                return int(np.int64(at))
+            sum_bins[at], sum_counts[at] = one, counts[mine] + other_counts[theirs]
+            mine, theirs, at = mine + np.uint64(1), theirs + np.uint64(1), at + np.uint64(1)
+            one, other = bins[mine], other_bins[theirs]
+        lower = min(one, other)
+        take_mine, take_theirs = np.int64(one == lower), np.int64(other == lower)
+        sum_bins[at], sum_counts[at] = lower, (counts[mine] & -take_mine) + (other_counts[theirs] & -take_theirs)
+        mine, theirs, at = mine + np.uint64(take_mine), theirs + np.uint64(take_theirs), at + np.uint64(1)

@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..._stats.buckets import CORE_CELLS, DRAWN, LARGEST, MOST_BUCKETS, SMALLEST, THIN
-from .bins import key_of, unpack, value_of
+from .bins import END, key_of, unpack, value_of
 from .compiler import part_of_a_loop
-
-_END = 2**63 - 1
 
 
 def join_all(packed: Any, starts: Any, ranges: Any, tail: Any, work: Any, edges: Any, buckets: Any, sizes: Any) -> None:
@@ -58,7 +56,7 @@ def _join(
         for near in bins[max(drawn[0] - 1, 0) : drawn[0] + 2]:
             distance = abs(value_of(near << shift) - low)
             gap = distance if 0 < distance < gap else gap
-        width, cells, pins[0] = max(min(max(abs(low), gap) * THIN, gap), SMALLEST), 0, _END
+        width, cells, pins[0] = max(min(max(abs(low), gap) * THIN, gap), SMALLEST), 0, END
     else:
         width, cells = max(high / CORE_CELLS - low / CORE_CELLS, SMALLEST), CORE_CELLS
         _place_pins(shift, bins, drawn, width, least, greatest, pins)
@@ -72,8 +70,8 @@ def _join(
 
 @part_of_a_loop
 def _place_pins(shift: int, bins: Any, drawn: Any, cell: float, least: float, greatest: float, pins: Any) -> None:
-    """In ascending order, and closed with _END."""
-    pins[0], length = _END, 1
+    """In ascending order, and closed with END."""
+    pins[0], length = END, 1
     for index in drawn:
         own = bins[index]
         start, end = value_of(own << shift), value_of((own + 1) << shift)
@@ -91,7 +89,7 @@ def _place_pins(shift: int, bins: Any, drawn: Any, cell: float, least: float, gr
 def _place_cells(
     shift: int, low: float, width: float, cells: int, stride: int, least: float, greatest: float, tail: Any, edges: Any
 ) -> None:
-    """The bins of the edges, closed with _END."""
+    """The bins of the edges, closed with END."""
     scale = 2.0 if max(greatest, -least) > LARGEST / 4 else 1.0
     low, step, least, greatest = low / scale, max(width / scale, SMALLEST), least / scale, greatest / scale
     first, last = low + -0.5 * step, low + (cells + 0.5) * step
@@ -106,7 +104,7 @@ def _place_cells(
             edge = last + tail[(index - cells - 1) * stride - 1] * step
         if least + step / 4 < edge < greatest - step / 4:
             edges[length], length = key_of(edge * scale) >> shift, length + 1
-    edges[length] = _END
+    edges[length] = END
 
 
 @part_of_a_loop
@@ -141,7 +139,7 @@ def _count_between(
         size += not (was_empty and count == 0)  # An edge between two empty buckets says nothing.
         if size > MOST_BUCKETS:
             return size
-        limits[size - 1], counts[size - 1] = greatest if edge == _END else value_of(edge << shift), count
+        limits[size - 1], counts[size - 1] = greatest if edge == END else value_of(edge << shift), count
         was_empty = count == 0
-        if edge == _END:
+        if edge == END:
             return size

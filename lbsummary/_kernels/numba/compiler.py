@@ -59,5 +59,5 @@ def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
 def _sources() -> bytes:
     """Numba notices only a change to the file of the outermost function."""
     here = Path(__file__).parent
-    shared = [here.parents[1] / "_stats" / f"{name}.py" for name in ("buckets", "histogram", "keys", "packing")]
+    shared = [here.parents[1] / "_stats" / f"{name}.py" for name in ("buckets", "histogram", "keys")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in (*sorted(here.glob("*.py")), *shared))).digest()

@@ -1,7 +1,11 @@
-"""The fast kernel: compiles the loops on first use, and calls them."""
+"""The fast kernel's Python side: it compiles the loops on first use, and calls them with memory to work in."""
+
+from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -9,23 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._stats import Histogram, Measurement, Moments, Need
+from ..._stats.buckets import CORE_CELLS, MOST_BUCKETS, Buckets, tail_steps
 from ..._stats.keys import MANTISSA_BITS
-from ..array import Array, values_by_pattern
 from ..host import HostKernel
-from . import counting, placing, scanning
-from .batches import WORK, CompiledBatches
+from ..interface import Array, values_by_pattern
+from . import bins, buckets, counting, scanning
+from .bins import LONGEST_PACKED, ROOM
 from .compiler import compiled, vector
-from .workspace import borrow, give_back
+from .counting import MARK_BITS
+from .scanning import BLOCK, new_misses
+from .sweep import LANES, QUEUE, SLOTS
 
 SORTED = 4000  # Up to this many values, a sort of all is quicker than a sample and a table.
 _LONGEST_RUN = 2**31  # The counters have 32 bits.
 _PADDING = 80  # Keeps the same counter of two tables out of one cache set.
+_WORK = numba.int64[:, ::1]
 
 
 class NumbaKernel(HostKernel):
-    """Sums the moments and counts the histogram in one compiled pass, without the GIL."""
+    """The HostKernel that sums the moments and counts the histogram in one compiled pass, without the GIL."""
 
-    name = "numba"
     is_quiet = True
     most_widened = 2**19
 
@@ -63,29 +70,29 @@ class NumbaKernel(HostKernel):
 
 
 def _measure_short(values: NDArray[Any]) -> Measurement:
-    ordered, space = values.copy(), borrow()
+    ordered, space = values.copy(), _take_workspace()
     ordered.sort()
     if math.isnan(ordered[-1] if len(ordered) else 0):
         ordered[ordered.searchsorted(np.nan) :] = np.nan  # Widening a signalling NaN would make NumPy warn.
     moments, size = _sorted_loop()(ordered.astype(np.float64, copy=False), space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
-    give_back(space)
+    _idle.append(space)
     return Measurement(Moments._make(moments), histogram)
 
 
 def _count_run(values: NDArray[Any], known_shift: int) -> tuple[Measurement, int]:
     """The measurement of the first values, and how many those are."""
-    (place_window, count_run, pack_table), space = _counting_loops(values.dtype), borrow()
+    (place_window, count_run, pack_table), space = _counting_loops(values.dtype), _take_workspace()
     copy = space.copies[values.dtype]
     shift, window = place_window(values, known_shift, copy, space.keys, space.marks)
-    fields, read, stray_bins, used = count_run(values, window, shift, space.table, space.strays, copy, space.work)
+    fields, read, missed_bins, used = count_run(values, window, shift, space.table, space.misses, copy, space.work)
     moments, mantissa = Moments._make(fields), 23 if values.itemsize == 4 else MANTISSA_BITS
     size = pack_table(space.table, window, shift, *used, moments.zeros, mantissa, space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
-    if stray_bins:
-        strays = Histogram.of_unsorted(space.work[2, :stray_bins], space.work[3, :stray_bins], shift)
-        histogram = Histogram.of_packed(Histogram.merge([histogram, strays]).packed())
-    give_back(space)
+    if missed_bins:
+        misses = Histogram.of_unsorted(space.work[2, :missed_bins], space.work[3, :missed_bins], shift)
+        histogram = Histogram.of_packed(Histogram.merge([histogram, misses]).packed())
+    _idle.append(space)
     return Measurement(moments, histogram), read
 
 
@@ -96,7 +103,7 @@ def _scan_loop(dtype: np.dtype[Any], need: Need) -> Any:
 
 @functools.cache
 def _sorted_loop() -> Any:
-    return compiled(counting.measure_sorted, vector("f8"), WORK, vector("u1", True))
+    return compiled(counting.measure_sorted, vector("f8"), _WORK, vector("u1", True))
 
 
 @functools.cache
@@ -104,9 +111,9 @@ def _counting_loops(dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
     values, whole, window = vector(dtype), numba.int64, numba.types.UniTuple(numba.int64, 5)
     table, words, data = vector("u4", True), vector("i8", True), vector("u1", True)
     return (
-        compiled(placing.place_window, values, whole, vector(dtype, True), words, data),
-        compiled(counting.count_run, values, window, whole, table, words, vector(dtype, True), WORK),
-        compiled(counting.pack_table, table, window, whole, whole, whole, whole, whole, WORK, data),
+        compiled(counting.place_window, values, whole, vector(dtype, True), words, data),
+        compiled(counting.count_run, values, window, whole, table, words, vector(dtype, True), _WORK),
+        compiled(counting.pack_table, table, window, whole, whole, whole, whole, whole, _WORK, data),
     )
 
 
@@ -118,3 +125,76 @@ def _widening_loop(dtype: np.dtype[Any]) -> Any:
 @functools.cache
 def _pattern_loop(dtype: np.dtype[Any]) -> Any:
     return compiled(scanning.count_patterns, vector(dtype), numba.uint32[:, ::1])
+
+
+class CompiledBatches:
+    """A flush's work on many histograms, in one compiled call. Making one compiles the loops; using it never does.
+
+    Each time a background thread takes the GIL back, the training loop loses far more than a histogram's worth of time.
+    """
+
+    def __init__(self) -> None:
+        data, numbers, floats, results = vector("u1"), vector("i8"), vector("f8"), vector("i8", True)
+        self._merge = compiled(bins.merge_groups, data, numbers, numbers, _WORK, vector("u1", True), results)
+        self._join = compiled(
+            buckets.join_all, data, numbers, floats, floats, _WORK, results, vector("f8", True), results
+        )
+        self._tail = tail_steps()
+
+    def merge(self, groups: Sequence[Sequence[Histogram]]) -> list[Histogram]:
+        """The merge of each group. No part may be empty."""
+        packed, starts = _joined([part for group in groups for part in group])
+        group_ends = np.array([*itertools.accumulate(map(len, groups))], np.int64)
+        merged, ends = np.empty(len(groups) * LONGEST_PACKED, np.uint8), np.empty(len(groups), np.int64)
+        space = _take_workspace()
+        self._merge(packed, starts, group_ends, space.work, merged, ends)
+        _idle.append(space)
+        view = merged.data
+        return [Histogram.of_packed(view[a:b].tobytes()) for a, b in itertools.pairwise([0, *ends.tolist()])]
+
+    def join(self, measurements: Sequence[Measurement]) -> list[Buckets]:
+        """The buckets of each. Each must have finite elements."""
+        packed, starts = _joined([histogram for _, histogram in measurements])
+        ranges = np.array([end for moments, _ in measurements for end in (moments.least, moments.greatest)], np.float64)
+        results, sizes = np.empty(len(starts) * 2 * MOST_BUCKETS), np.empty(len(starts), np.int64)
+        space, edges = _take_workspace(), np.empty(2 * len(self._tail) + CORE_CELLS + 3, np.int64)
+        self._join(packed, starts, ranges, self._tail, space.work, edges, results, sizes)
+        _idle.append(space)
+        joined, end = [], 0
+        for size in sizes.tolist():
+            middle, end = end + size, end + 2 * size
+            joined.append(Buckets(results[middle - size : middle], results[middle:end]))
+        return joined
+
+
+def _joined(histograms: list[Histogram]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """All their bytes, and where each begins."""
+    parts = [histogram.packed() for histogram in histograms]
+    starts = np.array([0, *itertools.accumulate(map(len, parts))], np.int64)[:-1]
+    return np.frombuffer(b"".join(parts), np.uint8), starts
+
+
+class _Workspace:
+    """The memory that the compiled loops work in, about 2 MiB. It is kept, as fresh pages cost more than the work.
+
+    Each call leaves its tables empty, whatever it has read.
+    """
+
+    def __init__(self) -> None:
+        table = np.zeros(SLOTS + QUEUE + LANES, np.uint32)
+        self.table = table[-table[SLOTS:].ctypes.data % 64 // 4 :]  # The queue, at its end, starts a cache line.
+        self.misses = new_misses()
+        self.work, self.packed = np.empty((6, ROOM + 72), np.int64), np.empty(LONGEST_PACKED, np.uint8)
+        self.keys, self.marks = self.work[0], np.zeros(2**MARK_BITS, np.uint8)
+        self.copies = {np.dtype(dtype): np.empty(BLOCK, dtype) for dtype in (np.float32, np.float64)}
+
+
+_idle: list[_Workspace] = []
+
+
+def _take_workspace() -> _Workspace:
+    """Safe on any thread and in a signal handler. After an exception it is dropped, as its tables may hold counts."""
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Workspace()

@@ -1,30 +1,44 @@
-"""The compiled passes over a tensor's elements."""
+"""The compiled passes over a tensor's elements.
+
+Values that miss the window are counted in a hash table. With few, irregular distinct values, that is all of them. The
+table is one vector: pairs of (bin, count), then the places of the pairs in use, then room for one batch's bins.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ..._stats.keys import MAGNITUDE_BITS
+from .bins import hashed, key_of
 from .compiler import part_of_a_loop
-from .strays import BLOCK, MOST_STRAYS, add_strays, count_one_by_one, place_of, places_in
-from .sweep import LANES, SLOTS, WIDTH, sweep
+from .sweep import LANES, NEGATIVE, SLOTS, WIDTH, sweep
 
 NO_WINDOW = (0, 0, 0, 0, 0)
+BLOCK = 2**13  # Small enough to be read again from the cache, and for one origin to serve all of it.
+_PAIR_BITS = 14
+_PAIRS = 2**_PAIR_BITS
+MOST_MISSES = _PAIRS // 4  # A quarter full, the table still has room for a whole block.
+_IDLE_PAIRS = 64  # Values that do not miss are counted here in turn, which is quicker than to skip them.
+_USED = 2 * (_PAIRS + _IDLE_PAIRS)
+_BATCH = 256
+_NO_BIN = -(2**63)  # No finite value has this key.
 
 
 @part_of_a_loop
-def scan(values: Any, with_sums: Any, table: Any, strays: Any, copy: Any, window: Any, key_shift: int) -> Any:
-    """The fields of the values' Moments; then the numbers of values read and of stray bins, and the range of places.
+def scan(values: Any, with_sums: Any, table: Any, misses: Any, copy: Any, window: Any, key_shift: int) -> Any:
+    """The fields of the values' Moments; then the numbers of values read and of missed bins, and the range of places.
 
-    If `with_sums` is None, there is only the range. With a `table`, values are counted in it, or among the `strays` if
+    If `with_sums` is None, there is only the range. With a `table`, values are counted in it, or among the `misses` if
     they miss its window; the scan stops early when so many do that another window is called for.
 
     Another process may be writing to `values`. So whatever follows a count in the table reads the `copy` of the block.
     """
-    done = finite = nans = above = below = zeros = stray_bins = 0
+    done = finite = nans = above = below = zeros = missed_bins = 0
     origin = offset = squares = 0.0
     least, greatest, lowest, highest = math.inf, -math.inf, WIDTH, 0
-    while done < len(values) and stray_bins < MOST_STRAYS:
+    while done < len(values) and missed_bins < MOST_MISSES:
         left = len(values) - done
         block = values[done : done + (left if left < LANES else min(left - left % LANES, BLOCK))]
         done += len(block)
@@ -49,7 +63,7 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, copy: Any, window
                 count_one_by_one(block, table, window)
             first, last = place_of(smallest, window), place_of(_magnitude(max(high, -low), block), window)
             if off_grid or max(first, last) == WIDTH or not (math.isfinite(low) and math.isfinite(high)):
-                stray_bins = add_strays(block, window, key_shift, strays, stray_bins)
+                missed_bins = add_misses(block, window, key_shift, misses, missed_bins)
                 first, last = places_in(block, window)
             lowest, highest = min(lowest, first), max(highest, last)
         if not -math.inf < low <= pivot <= high < math.inf:  # The pivot was read apart, and may have changed since.
@@ -70,7 +84,7 @@ def scan(values: Any, with_sums: Any, table: Any, strays: Any, copy: Any, window
     return (
         (finite, origin, offset, spread, least, greatest, nans, above, below, zeros),
         done,
-        stray_bins,
+        missed_bins,
         (lowest, highest),
     )
 
@@ -129,3 +143,102 @@ def count_patterns(patterns: Any, tables: Any) -> None:
         fourth[patterns[4 * group + 3]] += 1
     for index in range(4 * whole, len(patterns)):
         first[patterns[index]] += 1
+
+
+def new_misses() -> NDArray[np.int64]:
+    misses = np.zeros(_USED + _PAIRS + 2 * _BATCH, np.int64)
+    misses[:_USED:2] = _NO_BIN
+    return misses
+
+
+@part_of_a_loop
+def is_ordinary(value: Any) -> Any:
+    """Finite, and not zero."""
+    return (abs(value) > 0) & (abs(value) < np.inf)
+
+
+@part_of_a_loop
+def magnitude_at(values: Any, index: int) -> Any:
+    """A value's own bits, without the sign."""
+    if values.itemsize == 4:
+        return np.int64(np.float32(values[index]).view(np.int32)) & 0x7FFFFFFF
+    return np.float64(values[index]).view(np.int64) & MAGNITUDE_BITS
+
+
+@part_of_a_loop
+def place_of(magnitude: Any, window: Any) -> Any:
+    """WIDTH for a value that misses the window."""
+    shift, start, width, off_grid, _ = window
+    place = (magnitude >> shift) - start
+    return place if (np.uint64(place) < np.uint64(width)) & (magnitude & off_grid == 0) else WIDTH
+
+
+@part_of_a_loop
+def count_one_by_one(block: Any, table: Any, window: Any) -> None:
+    """For a block that is too short for a vector."""
+    for index in range(len(block)):
+        place = place_of(magnitude_at(block, index), window)
+        if place < WIDTH:
+            table[place + (NEGATIVE if block[index] < 0 else 0)] += 1
+
+
+@part_of_a_loop
+def places_in(block: Any, window: Any) -> Any:
+    """The lowest and the highest place among the values that lie in the window."""
+    lowest, highest = np.int32(WIDTH), np.int32(0)
+    for index in range(len(block) if window[2] else 0):
+        place = np.int32(place_of(magnitude_at(block, index), window))
+        lowest, highest = min(lowest, place), max(highest, np.int32(place & (WIDTH - 1)))
+    return np.int64(lowest), np.int64(highest)
+
+
+@part_of_a_loop
+def keeps_bits(values: Any, window: Any, key_shift: int) -> bool:
+    """Where each float32 is a miss and a bin of its own, its bits stand for its key, as they hash faster."""
+    return bool(values.itemsize == 4 and not key_shift and not window[2])
+
+
+@part_of_a_loop
+def add_misses(block: Any, window: Any, key_shift: int, misses: Any, in_use: int) -> int:
+    """Count the finite values, other than zeros, that miss the window. Returns how many pairs are then in use."""
+    totals, used = misses[1:], misses[_USED:]
+    keys, places = used[_PAIRS:], used[_PAIRS + _BATCH :]
+    for start in range(0, len(block), _BATCH):
+        batch = block[start : start + _BATCH]
+        # Hashed first, in a loop that vectorises: a load may have to wait until all earlier stores know their address.
+        found = 0
+        if keeps_bits(block, window, key_shift):
+            for index in range(len(batch)):
+                bits, is_miss = np.float32(batch[index]).view(np.uint32), is_ordinary(batch[index])
+                pair = np.uint32(np.uint32(bits ^ (bits >> 15)) * np.uint32(0x2C1B3C6D)) >> (32 - _PAIR_BITS)
+                keys[index] = np.int64(bits) if is_miss else _NO_BIN
+                places[index] = 2 * (np.int64(pair) if is_miss else _PAIRS + (index & (_IDLE_PAIRS - 1)))
+            found = 1
+        else:
+            for index in range(len(batch)):
+                key = key_of(batch[index]) >> key_shift
+                is_miss = (place_of(magnitude_at(batch, index), window) == WIDTH) & is_ordinary(batch[index])
+                keys[index] = key if is_miss else _NO_BIN
+                pair = hashed(key, _PAIR_BITS)
+                places[index] = 2 * (np.int64(pair) if is_miss else _PAIRS + (index & (_IDLE_PAIRS - 1)))
+                found |= is_miss
+        for index in range(len(batch) if found else 0):
+            key, at = keys[index], np.uint64(places[index])
+            while misses[at] != key:
+                if misses[at] == _NO_BIN:
+                    misses[at], used[in_use], in_use = key, at, in_use + 1
+                else:
+                    at = (at + np.uint64(2)) & np.uint64(2 * _PAIRS - 2)
+            totals[at] += 1
+    return in_use
+
+
+@part_of_a_loop
+def take_misses(misses: Any, bins: Any, counts: Any, are_bits: bool) -> None:
+    """Move the pairs in use, as many as `bins` is long, out of the table."""
+    for index in range(len(bins)):
+        at = misses[_USED + index]
+        bins[index], counts[index] = misses[at], misses[at + 1]
+        if are_bits:
+            bins[index] = key_of(np.uint32(misses[at]).view(np.float32))
+        misses[at], misses[at + 1] = _NO_BIN, 0

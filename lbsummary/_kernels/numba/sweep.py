@@ -75,7 +75,7 @@ class _Lanes:
 
 
 class _Counter:
-    """Emits the code that counts vectors in a window's table."""
+    """An emitter of the code that counts vectors in a window's table."""
 
     def __init__(self, lanes: _Lanes, integer: Any, table: Any, queue: Any, window: list[Any], plain: bool) -> None:
         self._lanes, self._integer, self._table, self._queue, self._plain = lanes, integer, table, queue, plain

@@ -15,8 +15,8 @@ from ..._base.errors import SummaryError
 from ..._stats import Histogram, Measurement, Moments
 from ..._stats.keys import bins_of
 from . import tables
+from .binning import finish, survey
 from .reading import refine, sweep
-from .settling import finish, survey
 
 INTERPRETED = not isinstance(sweep, triton.JITFunction)
 TYPES = {torch.float32, torch.bfloat16, torch.float16} | {
@@ -29,11 +29,11 @@ _COARSE, _FINE = tables.COARSE_SLOTS.value, tables.FINE_SLOTS.value
 
 
 class Geometry(NamedTuple):
-    """How the work is cut up. The results do not depend on it, up to float64 rounding."""
+    """The sizes into which the work is cut. The results do not depend on it, up to float64 rounding."""
 
     tile: int  # The elements that a program reads at a time.
     programs: int  # The most that read one tensor.
-    chunk: int  # The slots that one program settles: at least the widest merge.
+    chunk: int  # The slots that one program bins: at least the widest merge.
 
 
 ON_GPU = Geometry(1024, tables.MOST_PROGRAMS.value, 1024)
@@ -105,12 +105,12 @@ def measurement_of(result: NDArray[Any], dtype: torch.dtype, size: int) -> Measu
     if len(words) == tables.FIELDS.value:
         measured, binned = Measurement(moments), moments.finite
     else:
-        measured = Measurement(moments, _histogram_of(words, coding_of(dtype), moments.zeros))
+        measured = Measurement(moments, _histogram_of(words, dtype, moments.zeros))
         binned = int(measured.histogram.counts.sum())
     if moments.size != size or binned != moments.finite:
         raise SummaryError(
             f"the Triton kernel counted {binned + moments.nonfinite} of a tensor's {size} elements. "
-            "Did another stream write to the tensor meanwhile? If not, set LBSUMMARY_KERNEL=torch"
+            "Set LBSUMMARY_KERNEL=torch"
         )
     return measured
 
@@ -143,10 +143,11 @@ def _as_triton_reads(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor, None
 
 
-def _histogram_of(words: NDArray[np.int64], coding: tables.Coding, zeros: int) -> Histogram:
+def _histogram_of(words: NDArray[np.int64], dtype: torch.dtype, zeros: int) -> Histogram:
+    coding, unused_bits = coding_of(dtype), 0 if dtype == torch.float32 else tables.LOW_BITS.value
     length, span_bits = int(words[tables.BIN_COUNT.value]), int(words[tables.SPAN_BITS.value])
     values, counts = coding.values(words[tables.CODES.value :][:length]), words[tables.COUNTS.value :][:length]
     if zeros:
         values, counts = np.append(values, 0.0), np.append(counts, zeros)
-    shift = coding.dropped_bits + span_bits if span_bits else 0
+    shift = coding.dropped_bits + span_bits if length and span_bits > unused_bits else 0  # Else a bin is one value.
     return Histogram.of_unsorted(bins_of(values, shift), counts, shift)

@@ -91,7 +91,7 @@ def refine(
     LEAST_EXPONENT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A further pass over float32, for level 1 or 2. If the level before has settled the bins, it reads nothing."""
+    """A further pass over float32, for level 1 or 2. If the level before has decided the bins, it reads nothing."""
     slots, column_bits, bits_below = plan_of(state, level)
     if slots > 0:
         table, columns, below = table_of(counts, level), column_bits.to(tl.int32), bits_below.to(tl.int32)

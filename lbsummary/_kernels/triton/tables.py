@@ -28,10 +28,11 @@ MOST_PROGRAMS = tl.constexpr(1024)
 
 # The state: the count of zeros, the bins written so far, and for each level and merge the number of occupied bins.
 ZEROS, WRITTEN, OCCUPIED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-STATE_WORDS = 32
+COUNTED = tl.constexpr(32)  # Then for each level the number of values in its table.
+STATE_WORDS = 40
 
 # A result: the fields of Moments in float64, but with the sum of squared deviations for the spread. Then the number of
-# bins, the code bits that each spans (0 if each is one value), their least codes, and their counts.
+# bins, the code bits that each spans, their least codes, and their counts.
 FIELDS = tl.constexpr(10)
 BIN_COUNT, SPAN_BITS, CODES = tl.constexpr(10), tl.constexpr(11), tl.constexpr(12)
 COUNTS = tl.constexpr(12 + _MOST_BINS)
@@ -39,7 +40,7 @@ RESULT_WORDS = 12 + 2 * _MOST_BINS
 
 
 class Coding(NamedTuple):
-    """How a type's values become codes."""
+    """The way in which a type's values become codes."""
 
     mantissa_bits: int  # Of a code.
     least_exponent: int  # Of the type's least subnormal, as float64 stores it.

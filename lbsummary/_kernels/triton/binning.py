@@ -9,6 +9,7 @@ from .tables import (
     COARSE_SLOTS,
     CODES,
     COPIES,
+    COUNTED,
     COUNTS,
     FIELDS,
     LEVELS,
@@ -43,6 +44,7 @@ def survey(
             for copy in tl.static_range(1, COPIES):
                 count += tl.load(table + copy * COARSE_SLOTS + slot, mask=exists, other=0)
         tl.store(table + slot, tl.cumsum(count, 0), mask=exists)
+        tl.atomic_add(state + COUNTED + level, tl.sum(count), sem="relaxed")
         occupied, totals = (count > 0).to(tl.int32), state + OCCUPIED + level * MERGES
         row = _claim_places(totals, occupied)
         for merge in tl.static_range(1, MERGES):
@@ -95,7 +97,9 @@ def _write_bins(
 ) -> None:
     level = tl.full([], 0, tl.int32)
     for further in tl.static_range(1, LEVELS):
-        level += (tl.load(state + OCCUPIED + further * MERGES) > 0).to(tl.int32)
+        # A further pass finds other values if the tensor has changed meanwhile. The coarser level then stands.
+        counted = tl.load(state + COUNTED + further)
+        level += ((level == further - 1) & (counted > 0) & (counted == tl.load(state + COUNTED))).to(tl.int32)
     slots, column_bits, bits_below = plan_of(state, level)
     totals, room = state + OCCUPIED + level * MERGES, room_for_bins(state)
     merge = tl.full([], 0, tl.int32)
@@ -103,7 +107,7 @@ def _write_bins(
         merge += (tl.load(totals + tried) > room).to(tl.int32)
     if tl.program_id(0) == 0:
         tl.store(result + BIN_COUNT, tl.load(totals + merge))
-        tl.store(result + SPAN_BITS, tl.where(merge > 0, bits_below + merge, 0))
+        tl.store(result + SPAN_BITS, bits_below + merge)
     if tl.program_id(0) * CHUNK < slots:
         within = tl.arange(0, CHUNK) << merge
         slot = tl.program_id(0) * CHUNK + within
