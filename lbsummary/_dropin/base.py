@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
-from .._session import Recorder, arguments
+from .._session import arguments
 from .._summary import Summary
 from . import inputs
 from .handle import Settings, SummaryHandle, When
@@ -19,7 +19,7 @@ _Self = TypeVar("_Self", bound="WriterBase")
 
 
 class WriterBase:
-    """See SummaryWriter."""
+    """The base of SummaryWriter, which documents the arguments."""
 
     _default_step = 0
     _default_time: float | None = None
@@ -116,23 +116,23 @@ class WriterBase:
             walltime = self._default_time
         return step, time.time() if walltime is None else float(walltime)
 
-    def _rank_0(self) -> Recorder | None:
+    def _is_rank_0(self) -> bool:
         recorder = self._handle.recorder()
-        return recorder if recorder is not None and recorder.rank == 0 else None
+        return recorder is not None and recorder.rank == 0
 
     def _add_built(self, build: Callable[[ModuleType], Any], step: Any = None, walltime: Any = None) -> None:
         """On rank 0, `build` is given the module `protos`, and returns a summary or a list of events."""
-        if (recorder := self._rank_0()) is None:
+        if not self._is_rank_0():
             return
         from . import protos
 
         when, built = self._when(step, walltime), build(protos)
         events = built if isinstance(built, list) else [protos.event_of(built)]
-        self._handle.add_events(recorder, events, when)
+        self._handle.add_events(events, when)
 
 
 class FileWriter:
-    """What scripts use of the other writers' `file_writer`. It takes tensorboardX's protos and TensorBoard's."""
+    """The part that scripts use of the other writers' `file_writer`. It takes the protos of both."""
 
     def __init__(self, writer: WriterBase) -> None:
         self._writer = writer

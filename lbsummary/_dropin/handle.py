@@ -1,10 +1,17 @@
-"""The Summary behind a SummaryWriter. Unlike a Summary, a writer may be used after `close()`, and in a forked child."""
+"""A SummaryWriter's hold on its Summary. Unlike a Summary, a writer still writes after `close()`, a fork or a copy."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 import os
+import socket
+import threading
+import weakref
 from typing import Any
 
+from .._base.errors import SummaryError
+from .._base.notices import warn_now
 from .._base.urls import is_url
 from .._kernels import Soon
 from .._records import Key, Record
@@ -17,14 +24,13 @@ from .._summary import DummySummary, Summary, recorder_of
 _FOLDER_SECS = 5.0
 _BUCKET_SECS = 120.0  # Each write is an upload or a new file.
 _LEAST_SECS = 0.1
-_UNAWAITED_BYTES = 2**27
+_UNAWAITED_BYTES = 2**27  # A script that logs faster than it can be written waits after this much.
 _EVENTS = "events"
-
 
 When = tuple[int, float]  # A step and a wall time.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """All that it takes to open the Summary again."""
 
@@ -43,27 +49,31 @@ class Settings:
 
 
 class SummaryHandle:
-    """Opens and reopens the Summary, and gives each record its key."""
+    """The Summary behind a writer, which is opened again when needed. Any thread may use it."""
 
-    def __init__(self, settings: Settings, rank: int = 0, is_single: bool = True) -> None:
+    def __init__(self, settings: Settings, rank: int = 0, is_single: bool = True, at_once: bool = False) -> None:
         self.settings, self.rank = settings, rank
         self.is_single = is_single  # Whether the job is one process, and not only this Summary.
+        self._at_once = at_once  # Nothing may ever close the Summary, so each call writes its own record.
         self._summary: Summary = DummySummary(settings.folder, "self")
-        self._closed = True
-        self._process = os.getpid()
-        self._at_once = False  # Nothing will close this Summary, so each call writes its own record.
+        self._recorder: Recorder | None = None
+        self._is_open = self._has_warned = False
+        self._lock = threading.RLock()  # Never held in a flush or a close, whose warnings a script may log.
         self._serials = itertools.count(1)
         self._latest: dict[Series, Position] = {}
         self._unawaited = 0
+        _handles.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy begins a file of its own when it is first used."""
-        return SummaryHandle, (self.settings, self.rank, self.is_single)
+        return _copy, (self.settings, self.rank, self.is_single, None if self._at_once else _this_process())
 
     def open(self, comm: Any) -> None:
         """Every rank of `comm` calls this."""
-        self._start(comm, at_once=False)
-        self.rank, self.is_single = self._summary.rank, self._summary.world_size == 1
+        self.close()
+        with self._lock:
+            self._start(comm, self.settings.period)
+            self.rank, self.is_single, self._at_once = self._summary.rank, self._summary.world_size == 1, False
 
     def summary(self) -> Summary:
         self.recorder()
@@ -71,62 +81,116 @@ class SummaryHandle:
 
     def recorder(self) -> Recorder | None:
         """None if this process logs nothing."""
-        recorder = recorder_of(self._summary)
-        if recorder is None or recorder.closed:
-            self._reopen(ended=recorder is not None)
-            return recorder_of(self._summary)
-        return recorder
+        recorder = self._recorder
+        if recorder is not None and not recorder.closed:
+            return recorder
+        with self._lock:
+            if not self._is_open or (self._recorder is not None and self._recorder.closed):
+                self._reopen()
+            return self._recorder
 
-    def add(
-        self, recorder: Recorder, call: str, tag: str, step: int, record: Soon[Record], size: int, run: str = ""
-    ) -> None:
-        """A record of about `size` bytes. If ranks log a step several times, their n-th calls are one point."""
-        if recorder.size == 1 or call == _EVENTS:
-            recorder.add(Key(call, tag, step, None, run, 0, 0, next(self._serials)), record)
-            self._unawaited += size
-            if self._unawaited > _UNAWAITED_BYTES or self._at_once:  # A script that outruns the disk must wait for it.
-                self.flush()
+    def add(self, call: str, tag: str, step: int, record: Soon[Record], size: int, run: str = "") -> None:
+        """Add a record of about `size` bytes. If ranks log a step several times, their n-th calls are one point."""
+        with self._lock:
+            if (recorder := self._recorder or self.recorder()) is None:
+                return
+            if recorder.size == 1 or call == _EVENTS:
+                key = Key(call, tag, step, None, run, 0, 0, next(self._serials))
+            else:
+                lap, last, repeat = self._latest.get((call, tag, run), (0, step, -1))
+                key = Key(call, tag, step, None, run, lap + (step < last), repeat + 1 if step == last else 0)
+                self._latest[key.series] = key.position
+            recorder.add(key, record)
+        self._unawaited += size
+        if recorder.size > 1:
+            if self._unawaited > _UNAWAITED_BYTES / 8:  # Two such shares may be pending, and rank 0 gets all ranks'.
+                self._unawaited = 0
+                recorder.keep_pace()
             return
-        lap, last, repeat = self._latest.get((call, tag, run), (0, step, -1))
-        key = Key(call, tag, step, None, run, lap + (step < last), repeat + 1 if step == last else 0)
-        self._latest[key.series] = key.position
-        recorder.add(key, record)
+        if self._at_once or self._unawaited > _UNAWAITED_BYTES:
+            self.flush()
+        if not self.is_single and call != _EVENTS:
+            self._warn_of_one_rank(f"'{tag}' is logged")
 
-    def add_events(self, recorder: Recorder, events: list[Any], when: When, run: str = "") -> None:
-        """Protos that are written as they are."""
+    def add_events(self, events: list[Any], when: When, run: str = "") -> None:
+        """Add protos that are written as they are."""
         for event in events:
             event.step, event.wall_time = when
         record = Events(when[1], tuple(event.SerializeToString() for event in events))
-        self.add(recorder, _EVENTS, "", when[0], record, record.footprint(), run)
+        self.add(_EVENTS, "", when[0], record, record.footprint(), run)
 
     def flush(self) -> None:
-        self._unawaited = 0
-        if (recorder := recorder_of(self._summary)) is not None and not recorder.closed:
-            self._summary.flush()
+        summary = self._summary
+        if (recorder := recorder_of(summary)) is None:
+            return
+        if recorder.size == 1:  # With several ranks, a flush waits for nothing.
+            self._unawaited = 0
+        try:
+            summary.flush()
+        except SummaryError:
+            if not recorder.closed:  # Or else all is written by whoever closes it.
+                raise
 
     def close(self, error: BaseException | None = None) -> None:
-        self._closed = True
-        self._summary.__exit__(None if error is None else type(error), error, None)
+        with self._lock:
+            summary, self._recorder, self._is_open = self._summary, None, False
+        summary.__exit__(None if error is None else type(error), error, None)
 
-    def _start(self, comm: Any, at_once: bool) -> None:
-        self.close()
+    def after_fork(self) -> None:
+        """A pool ends its workers by a signal, and another thread of the parent may have held the lock."""
+        self._lock, self._recorder, self._is_open, self._at_once = threading.RLock(), None, False, True
+
+    def _start(self, comm: Any, flush_secs: float | None) -> None:
         settings = self.settings
         if settings.writes:
+            folder = SuffixedFolder(settings.folder, settings.filename_suffix)
             self._summary = Summary(
-                SuffixedFolder(settings.folder, settings.filename_suffix),
-                comm,
-                resume_step=settings.purge_step,
-                flush_secs=None if at_once else settings.period,
-                append=settings.append,
+                folder, comm, resume_step=settings.purge_step, flush_secs=flush_secs, append=settings.append
             )
-        self._closed, self._at_once, self._process, self._latest = False, at_once, os.getpid(), {}
+        self._recorder, self._is_open, self._latest = recorder_of(self._summary), True, {}
         self.settings = dataclasses.replace(settings, folder=self._summary.logdir or "", purge_step=None)
 
-    def _reopen(self, ended: bool) -> None:
-        """Never with other ranks, which may not come. `ended` says that the Summary is closed."""
-        forked = self._process != os.getpid()
-        if self.rank > 0:
-            self._summary._silence()
-        elif self._closed or ended or forked:
-            # A pool ends its workers by a signal, and the exit handler that has closed a Summary does not run again.
-            self._start("self", at_once=self._at_once or forked or not self._closed)
+    def _reopen(self) -> None:
+        """Never with other ranks, which may not come."""
+        if self.rank == 0:
+            # The exit handler may have run already, and since Python 3.12 no thread can be started for the clock.
+            is_exiting = not threading.main_thread().is_alive()
+            self._at_once |= is_exiting
+            self._start("self", None if is_exiting else self.settings.period)
+            return
+        if self._summary.enabled:
+            self._summary, self._recorder = copy.copy(self._summary), None  # The copy is a dummy.
+        if not self.is_single:
+            self._warn_of_one_rank(f"rank {self.rank} uses its writer")
+
+    def _warn_of_one_rank(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn_now(
+                f"{what} after close(), in a copy or in a child process, where ranks do not meet: from here on, only "
+                "rank 0's values are written"
+            )
+
+
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+def _copy(settings: Settings, rank: int, is_single: bool, origin: tuple[str, int] | None) -> SummaryHandle:
+    return (SummaryHandle if origin == _this_process() else _in_a_worker)(settings, rank, is_single)
+
+
+@functools.lru_cache(8)
+def _in_a_worker(settings: Settings, rank: int, is_single: bool) -> SummaryHandle:
+    """A pool sends a copy with each task. They share a file."""
+    return SummaryHandle(settings, rank, is_single, at_once=True)
+
+
+def _after_fork() -> None:
+    for handle in _handles:
+        handle.after_fork()
+
+
+_handles: weakref.WeakSet[SummaryHandle] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

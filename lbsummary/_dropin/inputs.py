@@ -1,4 +1,4 @@
-"""Takes arguments as leniently as the other writers do."""
+"""The conversions of SummaryWriter's arguments, which are as lenient as those of the other writers."""
 
 import posixpath
 import sys
@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backends import as_array
+from .._backends import as_array, local_shard
+from .._records import pixels
 
+_BLOCK = 2**18
 _NUMBERS = (int, np.floating, np.integer, str)  # torch's writer takes a number that is spelled out.
 
 
@@ -54,32 +56,41 @@ def array_of(value: Any) -> NDArray[Any]:
 
 
 def levels_of(value: Any) -> NDArray[np.uint8]:
-    """uint8 stays, and any other type goes from 0 for black to 1 for white. NaN is black, and nothing wraps around."""
-    array = array_of(value)
-    if array.dtype == np.uint8:
-        return array
-    with np.errstate(over="ignore"):
-        levels: NDArray[np.uint8] = np.fmin(np.fmax(array * 255.0, 0), 255).astype(np.uint8)
-    return levels
+    """uint8 stays, and other types go from 0 for black to 1 for white, clipped. NaN and masked values are black."""
+    array = as_array(value)
+    if array.type_name == "uint8" and array.mask is None:
+        return array.data
+    scale = 1.0 if array.type_name == "uint8" else 255.0
+    levels, start = np.empty(array.data.size, np.uint8), 0
+    for block in array.in_order(_BLOCK):
+        with np.errstate(over="ignore"):
+            levels[start : start + len(block)] = np.fmin(np.fmax(block * scale, 0), 255)
+        start += len(block)
+    return levels.reshape(array.shape) if array.mask is None else levels.reshape(array.shape) * ~array.mask
 
 
-def stacked(images: Any, dataformats: str) -> tuple[Any, str]:
-    """A list of images is a batch."""
-    if not isinstance(images, list) or "N" in dataformats.upper():
-        return images, dataformats
-    return np.stack([array_of(image) for image in images]), "N" + dataformats
+def check_size(images: Any, axes: str) -> None:
+    """Refuse too many pixels before any is converted, which might not fit the memory. Only N, H and W count."""
+    shape = shape_of(images)
+    if len(shape) == len(axes):
+        pixels.check_size(shape, "".join(axis if axis in "NHW" else "C" for axis in axes.upper()))
+
+
+def shape_of(images: Any) -> tuple[int, ...]:
+    """A list is not stacked for this."""
+    if isinstance(images, list | tuple) and images:
+        return len(images), *shape_of(images[0])
+    return local_shard(images).shape
 
 
 def batch_of(images: Any, dataformats: str) -> NDArray[np.uint8]:
     """In the layout NHWC."""
-    levels, axes = levels_of(images), dataformats.upper()
-    if len(axes) != levels.ndim or "".join(sorted(axes)) not in ("HW", "CHW", "HNW", "CHNW"):
-        raise ValueError(f"shape {levels.shape} does not fit dataformats={dataformats!r}")
-    missing = [axis for axis in "NC" if axis not in axes]
-    axes += "".join(missing)
-    batch: NDArray[np.uint8] = levels.reshape(levels.shape + (1,) * len(missing)).transpose(
-        [axes.index(axis) for axis in "NHWC"]
-    )
-    if batch.shape[3] not in (1, 3, 4):
-        raise ValueError(f"shape {levels.shape} with dataformats={dataformats!r} does not have 1, 3 or 4 channels")
-    return batch
+    shape, axes = shape_of(images), dataformats.upper()
+    if len(axes) != len(shape) or "".join(sorted(axes)) not in ("HW", "CHW", "HNW", "CHNW"):
+        raise ValueError(f"shape {shape} does not fit dataformats={dataformats!r}")
+    if dict(zip(axes, shape, strict=True)).get("C", 1) not in (1, 3, 4):
+        raise ValueError(f"shape {shape} with dataformats={dataformats!r} does not have 1, 3 or 4 channels")
+    pixels.check_size(shape, axes)
+    levels = np.stack([*map(levels_of, images)]) if isinstance(images, list) else levels_of(images)
+    missing = "".join(axis for axis in "NC" if axis not in axes)
+    return levels.reshape(shape + (1,) * len(missing)).transpose([(axes + missing).index(axis) for axis in "NHWC"])

@@ -1,4 +1,4 @@
-"""Has tensorboardX build the protos of all calls that we do not measure. Only rank 0 imports this."""
+"""The protos of all calls that we do not measure, which tensorboardX builds. Only rank 0 imports this."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,8 @@ from tensorboardX.proto.event_pb2 import Event, TaggedRunMetadata
 from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.utils import figure_to_image
 
-from .inputs import array_of, batch_of, levels_of, tag_of
+from .._records import pixels
+from .inputs import array_of, batch_of, check_size, levels_of, tag_of
 
 _EXPERIMENT = 0  # The place of the experiment among the three summaries of hyperparameters.
 
@@ -45,6 +46,8 @@ def image(tag: str, images: Any, dataformats: str) -> Any:
 
 
 def figure(tag: str, figures: Any, close: bool) -> Any:
+    sizes = [one.get_size_inches() * one.dpi for one in (figures if isinstance(figures, list) else [figures])]
+    pixels.check_size((len(sizes), *map(int, np.max(sizes, 0)[::-1])), "NHW")
     return image(tag, figure_to_image(figures, close), "NCHW" if isinstance(figures, list) else "CHW")
 
 
@@ -53,10 +56,13 @@ def image_with_boxes(
 ) -> Any:
     boxes, labels = array_of(boxes), [labels] if isinstance(labels, str) else labels
     labels = labels if labels is not None and len(labels) == len(boxes) else None
-    return build.image_boxes(tag, batch_of(picture, dataformats), boxes, rescale, "NHWC", labels)
+    batch = batch_of(picture, dataformats)
+    pixels.check_size((len(batch), int(batch.shape[1] * rescale), int(batch.shape[2] * rescale)), "NHW")
+    return build.image_boxes(tag, batch, boxes, rescale, "NHWC", labels)
 
 
 def video(tag: str, frames: Any, fps: float, dataformats: str) -> Any:
+    check_size(frames, dataformats)  # The limit is for each frame.
     return _tagged(tag, build.video(tag, levels_of(frames), fps, dataformats))
 
 

@@ -121,7 +121,9 @@ class SummaryWriter(WriterBase):
         self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str = "NCHW"
     ) -> None:
         """A batch, or a list of images with the `dataformats` of one, in a grid."""
-        self._add_picture(tag, *inputs.stacked(img_tensor, dataformats), global_step, walltime)
+        if isinstance(img_tensor, list) and "N" not in dataformats.upper():
+            dataformats = "N" + dataformats
+        self._add_picture(tag, img_tensor, dataformats, global_step, walltime)
 
     def add_image_with_boxes(
         self,
@@ -262,7 +264,7 @@ class SummaryWriter(WriterBase):
         metadata_header: Any = None,
     ) -> None:
         """Points for the projector. Its files are written before this returns."""
-        if self._rank_0() is not None:
+        if self._is_rank_0():
             from . import embeddings
 
             step, _ = self._when(global_step, None)
@@ -294,7 +296,7 @@ class SummaryWriter(WriterBase):
                 name = os.fspath(given)
             elif given is not None:
                 global_step = given
-        if (recorder := self._rank_0()) is None:
+        if not self._is_rank_0():
             return
         from . import protos
 
@@ -302,7 +304,7 @@ class SummaryWriter(WriterBase):
         summaries += [protos.scalar(tag, value) for tag, value in metric_dict.items()]
         run = inputs.named_run(name or run_name or time.time(), self._handle.settings.folder)
         events = [protos.event_of(summary) for summary in summaries]
-        self._handle.add_events(recorder, events, self._when(global_step, None), run)
+        self._handle.add_events(events, self._when(global_step, None), run)
 
     def _add_picture(self, tag: str, images: Any, dataformats: str, step: Any, walltime: Any) -> None:
         if (recorder := self._handle.recorder()) is not None and recorder.size > 1:

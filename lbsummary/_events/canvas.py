@@ -1,9 +1,12 @@
 """The canvas on which one record at a time becomes a TensorBoard event."""
 
 import contextlib
+import io
 import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
+from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT, DT_STRING
 
@@ -12,13 +15,16 @@ from .._base.notices import NONFINITE, Notices
 from .._kernels import join_each
 from .._records import Key, Pixels, Record
 from .._records.base import ScalarForm
+from .._records.pixels import MOST_PIXELS
 from .._records.tensors import measurements_in
 from .._stats import Histogram, Measurement, Moments
 from .._stats.buckets import Buckets
-from . import pictures, protobuf
+from . import protobuf
 
 _FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
 _FLOAT32_ZERO = 2.0**-150  # The greatest that rounds to 0.
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_GAP = 2  # Between tiles, in pixels.
 
 
 class EventCanvas:
@@ -36,6 +42,8 @@ class EventCanvas:
         self._joined: dict[Histogram, Buckets] = {}
         self._tags: dict[tuple[str, str, str], str] = {}  # The tag in the file for each call, tag and suffix.
         self._owners: dict[str, str] = {}  # The call that has each tag in the file.
+        self._one_number = Event()  # For a lone number, filling one proto again and again is the quickest way.
+        self._number = self._one_number.summary.value.add()
 
     def watch_for(self, tags: Collection[str]) -> dict[str, float]:
         """A dict that from now on gets the last value drawn under each of these tags, before it is cut to float32."""
@@ -71,8 +79,10 @@ class EventCanvas:
         shown = value if fits else self._beyond_float32(value)
         self.values[tag] = protobuf.scalar(tag, shown) if form is None else _in_form(tag, value, shown, form)
 
-    def number(self, value: float) -> None:
-        self.values[self._key.tag] = protobuf.scalar(self._key.tag, value)
+    def number(self, wall_time: float, value: float) -> None:
+        event, key = self._one_number, self._key
+        event.wall_time, event.step, self._number.tag, self._number.simple_value = wall_time, key.step, key.tag, value
+        self._events.append(event.SerializeToString())
 
     def events(self, serialised: Sequence[bytes]) -> None:
         self._events += serialised
@@ -90,7 +100,7 @@ class EventCanvas:
         tag = self._tag(suffix)
         if not tiles:
             return
-        picture, count = pictures.tile(tiles)
+        picture, count = _tiled(tiles)
         if count < len(tiles):
             self.warn(
                 "pixels", f"'{tag}' shows {count} of its {len(tiles)} images: more would pass the limit of 64 Mi pixels"
@@ -98,7 +108,7 @@ class EventCanvas:
         value = Summary.Value(tag=tag)
         image = value.image
         image.width, image.height, image.colorspace = *picture.size, len(picture.getbands())
-        image.encoded_image_string = pictures.encode(picture, encoding)
+        image.encoded_image_string = _encoded(picture, encoding)
         self.values[tag] = protobuf.value(value.SerializeToString())
 
     def text(self, suffix: str, markdown: bytes) -> None:
@@ -151,3 +161,32 @@ def _in_form(tag: str, exact: float, shown: float, form: ScalarForm) -> bytes:
         value.tensor.dtype = DT_DOUBLE if bits == 64 else DT_FLOAT
         (value.tensor.double_val if bits == 64 else value.tensor.float_val).append(exact)
     return protobuf.value(value.SerializeToString())
+
+
+def _tiled(images: Sequence[Pixels]) -> tuple[Image.Image, int]:
+    """A grid of equal cells, row by row, and how many of the images fit the limit. A lone image stays as it is."""
+    for count in range(len(images), 1, -1):
+        heights, widths, depths, _ = zip(*images[:count], strict=True)
+        height, width, channels = max(heights), max(widths), max(depths)
+        columns = math.ceil(math.sqrt(count))
+        size = (columns * (width + _GAP) - _GAP, math.ceil(count / columns) * (height + _GAP) - _GAP)
+        if size[0] * size[1] <= MOST_PIXELS:
+            sheet = Image.new(_MODES[channels], size)
+            for index, image in enumerate(images[:count]):
+                row, column = divmod(index, columns)
+                sheet.paste(_picture(image).convert(sheet.mode), (column * (width + _GAP), row * (height + _GAP)))
+            return sheet, count
+    return _picture(images[0]), 1
+
+
+def _encoded(picture: Image.Image, encoding: str) -> bytes:
+    if encoding == "JPEG" and picture.mode == "RGBA":
+        picture = picture.convert("RGB")
+    buffer = io.BytesIO()
+    picture.save(buffer, encoding, **({"quality": 95} if encoding == "JPEG" else {"compress_level": 3}))
+    return buffer.getvalue()
+
+
+def _picture(pixels: Pixels) -> Image.Image:
+    height, width, channels, data = pixels
+    return Image.frombytes(_MODES[channels], (width, height), data)

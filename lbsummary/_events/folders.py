@@ -14,7 +14,7 @@ _PREFIX = "events.out.tfevents."
 
 
 class LocalFolder:
-    """Created if it is missing, also in the middle of a run."""
+    """A folder on a disk. It is created if it is missing, also in the middle of a run."""
 
     def __init__(self, path: str, file_suffix: str = "") -> None:
         self.file_suffix = file_suffix

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from tensorboardX.proto.event_pb2 import Event
 
+from .._base.display import printable
 from .._base.errors import SummaryError
 from .._base.notices import Notices
 from .folders import Folder, LocalFolder, RemoteFolder, new_names
@@ -70,7 +71,7 @@ class EventFile:
         if dropped:
             raise SummaryError(
                 f"the limit of 1 GiB of held events is reached, and {dropped:,} more were dropped: "
-                f"cannot write {self._sink.path} ({self._failure})"
+                f"cannot write {printable(self._sink.path)} ({self._failure})"
             )
 
     def close(self) -> None:
@@ -80,7 +81,7 @@ class EventFile:
             self._close_sink()
 
     def _close_sink(self) -> None:
-        path = self._sink.path
+        path = printable(self._sink.path)
         try:
             lost = self._sink.close(self._held)
         except OSError as error:  # A network file system may report a failed write only now.

@@ -8,16 +8,18 @@ from .messages import Blame, Message, Reply
 
 
 class Send(NamedTuple):
+    """A message to send to each of these ranks."""
+
     ranks: Sequence[int]
     message: Message
 
 
 class Collect(NamedTuple):
-    """With automatic flushing: hand in what is pending, with `Machine.flush`."""
+    """The clock's request to hand in what is pending, with `Machine.flush`."""
 
 
 class Write(NamedTuple):
-    """On rank 0: write these merged flushes in order, and then call `Root.written`."""
+    """Merged flushes for rank 0 to write in order. The driver then calls `Root.written`."""
 
     batches: list[Batch]
     complete: bool  # Every rank that is still in the job was heard.
@@ -27,7 +29,7 @@ class Write(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """A round is over, and with it this rank's oldest `flushes`."""
+    """The end of a round, and with it of this rank's oldest `flushes`."""
 
     flushes: int
     blame: Blame
@@ -35,11 +37,13 @@ class Settled(NamedTuple):
 
 
 class Warn(NamedTuple):
+    """A warning for the user."""
+
     message: str
 
 
 class Ended(NamedTuple):
-    """This rank takes part in no more rounds."""
+    """The end of this rank's part in the job."""
 
     blame: Blame
     tidy: bool  # No other rank will send here again.

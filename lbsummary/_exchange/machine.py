@@ -1,4 +1,39 @@
-"""The states of one rank, and what rank 0 and the other ranks do alike."""
+"""The state machine of one rank, and what rank 0 (`Root`) and the other ranks (`Member`) do alike.
+
+Theory of operation
+-------------------
+A collective would do the job if no rank ever failed. But it cannot be cancelled, and it cannot say who is missing. So
+the ranks exchange plain messages, and every wait has a deadline. The machine has no I/O and no clock: its driver tells
+it of flushes, messages and the time, and carries out the effects that `advance` returns. The tests run it on a
+simulated network in just that way. The network need only keep the order of each pair's messages.
+
+The ranks work in numbered rounds, and a message of an earlier round is ignored. In a good round:
+
+    Member:  IDLE -> [FETCHING] -> GATHERING -> AWAITING -> IDLE
+    Root:    IDLE -> [FETCHING] -> GATHERING -> WRITING  -> IDLE
+
+A flush begins it, or with a period the clock, through a Summons that goes down the tree. A rank is FETCHING while its
+own records are on a device, and GATHERING until its children have sent their Reports. It merges those with its own
+flushes, sends one Report up, and is AWAITING. Rank 0 writes, and only then sends the Verdict down, since a rank that
+has its verdict may end the job. The first two rounds open the log.
+
+Three rules make each record count once:
+
+1. A member keeps each flush until a Verdict says that it is written, so it can always send it again.
+2. Rank 0 hears each rank once in a round. It drops a Report that covers a rank which it has heard (see `Tally`).
+3. Flushes are numbered, so rank 0 can tell which of those that a leaving rank hands in are written (see `Ledger`).
+
+The tree is only the quick way. Once a round is overdue, or a rank leaves out of turn, rank 0 sends a RollCall to those
+that it lacks, and each reports its own records directly. So nothing is stuck behind a dead inner node, and whoever is
+silent at the timeout is exactly who is to blame. The Verdict then goes to each rank directly, and names those that have
+left, from which all build the next tree. A member that has waited long sends a Nudge, and rank 0's Status says whether
+it waits for others, for its device or for its disk. A member's deadline is later than rank 0's, which knows more.
+
+A member leaves in one of two ways. If it closes while a round comes about, its Report says so, and its Verdict is
+final. If none comes within seconds, or if it has failed, it sends a Farewell with all that it holds, and is LEAVING
+until that is through. A failed rank's exit may end the job, so rank 0 then writes within `limits.HURRY`, without any
+late ranks; it writes their points again when their parts come. Rank 0 itself goes on until it is alone, or fails.
+"""
 
 import abc
 import enum
@@ -20,6 +55,8 @@ DISK_STALL = "has waited for its disk"
 
 
 class State(enum.Enum):
+    """What a rank is doing."""
+
     JOINING = "waits for the link to the other ranks"
     IDLE = "has nothing to flush"
     FETCHING = "waits for its own records"
@@ -43,7 +80,7 @@ TRANSITIONS = {
 
 
 class Link(NamedTuple):
-    """How the transport is doing."""
+    """The state of the transport."""
 
     connected: bool = True
     sending: bool = False  # A message to rank 0 still needs this process in order to get through.

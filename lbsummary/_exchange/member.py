@@ -30,7 +30,7 @@ class _Mail:
 
 
 class Member(Machine):
-    """Keeps each of its flushes until a verdict says that it is written."""
+    """The machine of any rank but 0. It keeps each of its flushes until a verdict says that it is written."""
 
     def __init__(self, rank: int, size: int, timeout: float, period: float | None) -> None:
         super().__init__(rank, size, timeout, period)

@@ -28,7 +28,7 @@ class Farewell(NamedTuple):
 
 
 class Nudge(NamedTuple):
-    """Asks rank 0 what it is doing. With automatic flushing, it also asks for the round to begin."""
+    """A question to rank 0 of what it is doing. With automatic flushing, it also asks for the round to begin."""
 
     round: int
 
@@ -42,19 +42,19 @@ class Status(NamedTuple):
 
 
 class Summons(NamedTuple):
-    """With automatic flushing: the round has begun. It is passed down the tree."""
+    """The news that an automatic round has begun. It is passed down the tree."""
 
     round: int
 
 
 class RollCall(NamedTuple):
-    """Rank 0 lacks the receiver's records."""
+    """Rank 0's request for the receiver's own records, which it lacks."""
 
     round: int
 
 
 class Verdict(NamedTuple):
-    """The round is over, and what arrived is written."""
+    """Rank 0's word that the round is over, and that what arrived is written."""
 
     round: int
     flushes: int  # How many the round took.

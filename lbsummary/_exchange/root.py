@@ -1,4 +1,4 @@
-"""Rank 0's side: collect, write, answer."""
+"""Rank 0's side of the protocol: it collects, writes and answers."""
 
 import math
 
@@ -13,7 +13,7 @@ _STALLS = {State.FETCHING: DEVICE_STALL, State.GATHERING: "", State.WRITING: DIS
 
 
 class Root(Machine):
-    """Only rank 0 writes, so after its own close it goes on for as long as any other rank does."""
+    """Rank 0's machine. Only it writes, so after its own close it goes on for as long as any other rank does."""
 
     def __init__(self, rank: int, size: int, timeout: float, period: float | None) -> None:
         super().__init__(rank, size, timeout, period)

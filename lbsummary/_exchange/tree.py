@@ -7,6 +7,8 @@ FAN_IN = 8
 
 
 class Place(NamedTuple):
+    """One rank's neighbours in the tree."""
+
     parent: int | None
     children: dict[int, Sequence[int]]  # Each child, and the ranks of its subtree.
 

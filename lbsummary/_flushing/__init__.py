@@ -1,4 +1,4 @@
-"""Moves pending records through the exchange and into the file, on threads that no signal handler can interrupt."""
+"""The way of pending records through the exchange and into the file, on threads that no signal handler interrupts."""
 
 from .drivers import start_driver
 from .engine import Engine

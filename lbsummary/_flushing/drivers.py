@@ -25,6 +25,8 @@ _SIGNALS = [int(number) for number in signal.Signals]
 
 
 class Driver(Protocol):
+    """A way to run an engine."""
+
     no_background: str  # Why nothing happens between the user's calls, if that is so.
 
     def make_room(self) -> None:
@@ -45,7 +47,7 @@ def start_driver(engine: Engine, notices: Notices) -> Driver:
 
 
 class BackgroundDriver:
-    """Turns the engine on a daemon thread, which sleeps while there is nothing to flush."""
+    """The driver that turns the engine on a daemon thread, which sleeps while there is nothing to flush."""
 
     no_background = ""
 
@@ -75,7 +77,7 @@ class BackgroundDriver:
 
 
 class BlockingDriver:
-    """Turns the engine only while a thread of the user's waits. Signal handlers run between the turns."""
+    """The driver that turns the engine only while a thread of the user's waits. Signal handlers run between turns."""
 
     def __init__(self, engine: Engine, notices: Notices, no_background: str) -> None:
         self._engine, self._notices, self.no_background = engine, notices, no_background

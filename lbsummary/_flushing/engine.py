@@ -1,4 +1,4 @@
-"""Feeds the state machine and carries out its effects. It has no thread of its own: a driver calls `turn`."""
+"""The engine, which feeds the state machine and carries out its effects. It has no thread: a driver calls `turn`."""
 
 import math
 import time
@@ -12,9 +12,8 @@ from .._exchange import Link, Machine, Member, Root, State, effects, messages
 from .._exchange.messages import Blame, Reply
 from .._records.bookkeeping import PROGRESS
 from .._transport import Transport
-from .collector import Bundle, Collector
 from .held_points import HeldPoints, ProgressKeeper
-from .pending import Action, Pending, Request
+from .pending import Action, Bundle, Collector, Pending, Request
 from .plugins import Plugins
 from .publisher import Publisher
 
@@ -37,7 +36,7 @@ class Engine:
         self.active_at = time.monotonic()  # When something last happened.
         wakeup = Wakeup()
         self.wake, self.sleep = wakeup.set, wakeup.wait
-        self._collector, self._progress = Collector(self.pending, notices, self.wake), ProgressKeeper()
+        self._collector, self._progress = Collector(self.pending, self.wake), ProgressKeeper()
         self._writing = Worker("writer", self.wake)
         self._written: deque[dict[int, Reply]] = deque()
         self._unread: deque[tuple[int, bytes]] = deque()
@@ -47,7 +46,6 @@ class Engine:
         self._fetch_deadline = math.inf
         self._blame: deque[Blame] = deque()
         self._blamed: set[int] = set()
-        self._errors = self.publisher.errors
         self._connected = False
         transport.start(self.wake)
 
@@ -66,7 +64,7 @@ class Engine:
         blame: Blame = {}
         for more in drained(self._blame):
             blame |= more
-        errors = [*([_rank_error(blame)] if blame else []), *drained(self._errors)]
+        errors = [*([_rank_error(blame)] if blame else []), *drained(self.publisher.errors)]
         for other in errors[1:]:
             self._notices.warn(str(other))
         return errors[0] if errors else None
@@ -91,7 +89,7 @@ class Engine:
         except Exception as error:  # Whatever it is, nobody may be left waiting for this engine.
             self.last_error = SummaryError(f"logging has failed on rank {self.machine.rank}: {error!r}")
             self.last_error.__cause__ = error
-            self._errors.append(self.last_error)
+            self.publisher.errors.append(self.last_error)
             self._finish_all()
 
     def _turn(self) -> None:
@@ -138,8 +136,10 @@ class Engine:
                 return
             if bundle.unfetched:
                 self._notices.warn_once("fetch", "the log is incomplete: records were stuck on a stalled device")
-            sealed.popleft()
+            for key, error in bundle.failures[:]:
+                self._notices.failed("fetch", f"'{key.tag}' could not be fetched, and is left out", error)
             self._submit(request, bundle)
+            sealed.popleft()  # Only now, so that it is finished if this turn fails.
             self.active_at = now
 
     def _submit(self, request: Request, bundle: Bundle) -> None:
@@ -195,7 +195,10 @@ class Engine:
     def _settle(self, settled: effects.Settled) -> None:
         self._note(settled.blame)
         for reply in settled.replies.values():
-            self.plugins.learn(reply)
+            try:
+                self.plugins.learn(reply)
+            except Exception as error:
+                self._notices.failed("news", "a plug-in has missed news from rank 0", error)
         for place in range(settled.flushes):
             request, size = self._unsettled.popleft()
             self.pending.released += size

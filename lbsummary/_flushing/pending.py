@@ -1,4 +1,4 @@
-"""The one place where the user's threads hand over records and requests.
+"""Pending records: the queue in which the user's threads hand them over, and their merge into a batch for each flush.
 
 Each hand-over is a single append to a deque. It has either happened or not, at whatever moment a signal handler raises
 or calls back in, so there is no lock to hold and no half-done state to repair.
@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from .._base.errors import SummaryError
 from .._base.notices import Notices
-from .._base.threads import Wakeup
+from .._base.threads import Wakeup, Worker
 from .._exchange.messages import Blame, Reply
 from .._kernels import Later
-from .._records import Batch, Key, Record
+from .._records import Batch, Key, Record, merge_gathered, merge_records
 
 MOST_BYTES = 2**30
 _UNMERGED_BYTES = 2**23  # Past this much, the entries are merged without waiting for a flush.
@@ -25,6 +25,8 @@ _UNFLUSHED_SECONDS = 300.0
 
 
 class Action(enum.Enum):
+    """What a Request asks for."""
+
     FLUSH = enum.auto()
     TICK = enum.auto()  # A flush that the clock has asked for.
     CLOSE = enum.auto()
@@ -35,7 +37,7 @@ class Action(enum.Enum):
 
 @dataclass(eq=False)
 class Request:
-    """Applies to the records that were added before it."""
+    """A flush, a close or the like. It applies to the records that were added before it."""
 
     action: Action
     extra: Batch = field(default_factory=dict)  # Bookkeeping that goes with the flush.
@@ -72,12 +74,13 @@ class Pending:
         self.entries: deque[Entry | Request] = deque()
         self.closed = False
         self.discarding = False  # This rank is out of the job, and nothing would ever take the records.
+        self.added = 0  # In bytes, since the start.
         self.released = 0  # The bytes that are merged away or written. Only the engine changes this.
         self.make_room: Callable[[], None] = lambda: None
         self.remind = False  # Whether to warn if records pile up for minutes and nobody flushes.
         self._notices = notices
         self._first_at: float | None = None
-        self._added, self._next_merge = 0, _UNMERGED_BYTES
+        self._next_merge = _UNMERGED_BYTES
 
     def add(self, key: Key, record: Coming, draft: bool = False) -> None:
         """A `draft` replaces the earlier draft of its key, and the clock does not flush it until it is committed."""
@@ -86,15 +89,15 @@ class Pending:
         if record is None or self.discarding:
             return
         size = record.size if isinstance(record, Later) else record.footprint()
-        if self._added + size - self.released > MOST_BYTES:
+        if self.added + size - self.released > MOST_BYTES:
             raise SummaryError(
                 "this record would exceed the limit of 1 GiB pending: flush more often, and wait for a flush if "
                 "earlier ones are still unfinished"
             )
-        self._added += size
+        self.added += size
         self.entries.append((key, record, draft, size))
-        if self._added > self._next_merge:
-            self._next_merge = self._added + _UNMERGED_BYTES
+        if self.added > self._next_merge:
+            self._next_merge = self.added + _UNMERGED_BYTES
             self.make_room()
         if self.remind:
             self._remind_of_flushing()
@@ -114,3 +117,96 @@ class Pending:
                     "this Summary has recorded for five minutes and written nothing. Call flush() on every rank, or "
                     "pass flush_secs= to have it done for you"
                 )
+
+
+@dataclass
+class Bundle:
+    """The records between two flushes."""
+
+    batch: Batch = field(default_factory=dict)
+    unfetched: deque[tuple[Key, Later[Record | Rekeyed | None]]] = field(default_factory=deque)
+    fetched: list[tuple[Key, Record]] = field(default_factory=list)
+    failures: list[tuple[Key, Exception]] = field(default_factory=list)
+    size: int = 0
+
+    def merged(self) -> Batch:
+        """Without what is still unfetched."""
+        for key, record in self.fetched[:]:
+            self.batch[key] = merge_records([self.batch[key], record]) if key in self.batch else record
+        return self.batch
+
+
+class Collector:
+    """The merger of pending entries, which also fetches what is still on a device. One thread at a time may use it."""
+
+    def __init__(self, pending: Pending, wake: Callable[[], None]) -> None:
+        self.sealed: deque[tuple[Request, Bundle]] = deque()
+        self.hurried = False
+        self._pending = pending
+        self._open = Bundle()
+        self._drafts: dict[Key, tuple[Coming, int]] = {}
+        self._fetcher = Worker("fetcher", wake)
+
+    @property
+    def unsealed_bytes(self) -> int:
+        return self._open.size
+
+    def collect(self) -> None:
+        """Take the entries that are there now. Later ones must wait, or a busy recorder could keep it here."""
+        entries, repeats = self._pending.entries, dict[Key, list[Record]]()
+        for _ in range(len(entries)):
+            entry = entries.popleft()
+            if isinstance(entry, Request):
+                self._take_request(entry, repeats)
+            elif entry[2]:
+                self._pending.released += self._drafts.get(entry[0], (None, 0))[1]
+                self._drafts[entry[0]] = entry[1], entry[3]
+            else:
+                self._put(entry[0], entry[1], entry[3], repeats)
+        self._merge(repeats)
+
+    def stop(self) -> None:
+        self._open, self._drafts = Bundle(), {}
+        self._fetcher.stop()
+
+    def _take_request(self, request: Request, repeats: dict[Key, list[Record]]) -> None:
+        if request.action is Action.HURRY:
+            self.hurried = True
+            return
+        if request.action is not Action.TICK:
+            for key in request.keys if request.action is Action.COMMIT else list(self._drafts):
+                self._put(key, *self._drafts.pop(key, (None, 0)), repeats)
+        if request.action is not Action.COMMIT:
+            self._merge(repeats)
+            bundle, self._open = self._open, Bundle()
+            self.sealed.append((request, bundle))
+            if bundle.unfetched:
+                self._fetcher.run(lambda: self._fetch(bundle))
+
+    def _put(self, key: Key, record: Coming, size: int, repeats: dict[Key, list[Record]]) -> None:
+        bundle = self._open
+        bundle.size += size
+        if isinstance(record, Later):
+            bundle.unfetched.append((key, record))
+        elif record is not None and key in bundle.batch:
+            repeats.setdefault(key, [bundle.batch[key]]).append(record)
+        elif record is not None:
+            bundle.batch[key] = record
+
+    def _merge(self, repeats: dict[Key, list[Record]]) -> None:
+        for key, merged in (merge_gathered(repeats) if repeats else {}).items():
+            self._open.batch[key] = merged
+            saved = sum(part.footprint() for part in repeats.pop(key)) - merged.footprint()
+            self._open.size -= saved
+            self._pending.released += saved
+
+    @staticmethod
+    def _fetch(bundle: Bundle) -> None:
+        while bundle.unfetched:
+            key, later = bundle.unfetched[0]
+            try:
+                if (record := later.fetch()) is not None:
+                    bundle.fetched.append(record if isinstance(record, Rekeyed) else (key, record))
+            except Exception as error:  # A failed device must not cost the other records, or strand the other ranks.
+                bundle.failures.append((key, error))
+            bundle.unfetched.popleft()

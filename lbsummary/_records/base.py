@@ -44,8 +44,8 @@ class Canvas(Protocol):
 
     def scalar(self, suffix: str, value: float | None, form: ScalarForm | None = None) -> None: ...
 
-    def number(self, value: float) -> None:
-        """A scalar that is known to fit float32, under exactly the record's tag."""
+    def number(self, wall_time: float, value: float) -> None:
+        """A whole event of one scalar that is known to fit float32, under exactly the record's tag."""
 
     def events(self, serialised: Sequence[bytes]) -> None:
         """Whole events, which are written as they are."""

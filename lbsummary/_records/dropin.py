@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,10 @@ class Mean(Plain):
     moments: tuple[Any, ...]  # The fields of Moments.
     nonfinite_ranks: tuple[int, ...]
     form: ScalarForm | None
+
+    @classmethod
+    def of_number(cls, wall_time: float, rank: int, form: ScalarForm | None, number: float) -> Mean:
+        return cls(wall_time, tuple(Moments.of_number(float(number))), () if math.isfinite(number) else (rank,), form)
 
     @classmethod
     def merge(cls, parts: Sequence[Mean]) -> Mean:
@@ -54,7 +59,7 @@ class Number(_Whole):
     value: float
 
     def render(self, _key: Key, canvas: Canvas) -> None:
-        canvas.number(self.value)
+        canvas.number(self.wall_time, self.value)
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Looks after open sessions when the process exits, finalises MPI or forks."""
+"""The handlers that look after open sessions when the process exits, finalises MPI or forks."""
 
 import atexit
 import functools
@@ -7,10 +7,11 @@ import sys
 import weakref
 from collections.abc import Callable
 
+from .._base.display import printable
 from .session import NullSession, Session
 
-# In the order of opening, which all ranks share. Each has a function that silences its Summary.
-_open: dict[Session, Callable[[], None]] = {}
+# In the order of opening, which all ranks share. Each has the method that silences its Summary.
+_open: dict[Session, weakref.WeakMethod[Callable[[], None]]] = {}
 
 
 def watch_over(session: Session, silence: Callable[[], None]) -> None:
@@ -18,7 +19,10 @@ def watch_over(session: Session, silence: Callable[[], None]) -> None:
     _install_process_handler(os.getpid())
     if session.uses_mpi:
         _install_mpi_handler()
-    _open[session] = silence
+    _open[session] = weakref.WeakMethod(silence)
+    for other, summary in _open.copy().items():
+        if other.ended and summary() is None:  # It was dropped, and may have an error to report.
+            _close(other, None)
 
 
 def release(session: Session | NullSession) -> None:
@@ -51,20 +55,25 @@ def _install_mpi_handler() -> None:
 
 def _close_all(only_mpi: bool = False) -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    sessions = [session for session in _open if session.uses_mpi or not only_mpi]
+    sessions = [session for session in _open.copy() if session.uses_mpi or not only_mpi]
     for session in sessions:  # Rank 0 stays in each until the others leave it, and they may be flushing the next.
         session.begin_exit(uncaught)
     for session in sessions:
-        del _open[session]
-        try:
-            if uncaught is None:
-                session.close(at_exit=True)
-            else:
-                session.abandon(uncaught)
-        except Exception as error:  # Nobody is left to catch it.
-            print(f"lbsummary: {type(error).__name__} while closing the log at exit: {error}", file=sys.stderr)
+        _close(session, uncaught)
+
+
+def _close(session: Session, uncaught: BaseException | None) -> None:
+    _open.pop(session, None)
+    try:
+        if uncaught is None:
+            session.close(at_exit=True)
+        else:
+            session.abandon(uncaught)
+    except Exception as error:  # Nobody is left to catch it.
+        print(printable(f"lbsummary: {type(error).__name__} while closing the log at exit: {error}"), file=sys.stderr)
 
 
 def _silence_all() -> None:
     while _open:
-        _open.popitem()[1]()
+        if silence := _open.popitem()[1]():
+            silence()

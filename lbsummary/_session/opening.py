@@ -1,8 +1,9 @@
-"""Rank 0 opens the log, or finds out why it cannot. The other ranks get its verdict."""
+"""The opening of the log on rank 0, whose outcome the other ranks are told."""
 
 import re
 from typing import TYPE_CHECKING, Any
 
+from .._base.display import printable
 from .._base.notices import Notices
 from .._flushing import Publisher
 from .arguments import SuffixedFolder, folder_of
@@ -40,7 +41,10 @@ def open_log(
     try:
         folder = folder_of(logdir)
         if _URL_IN_A_PATH.match(folder):
-            return FAILED, f"logdir '{folder}' is a URL that has lost a slash: pass it as a string, not a Path"
+            return (
+                FAILED,
+                f"logdir '{printable(folder)}' is a URL that has lost a slash: pass it as a string, not a Path",
+            )
         writer_type = import_writer()
         if isinstance(writer_type, str):
             notices.warn(f"nothing is logged: {writer_type}")
@@ -48,5 +52,5 @@ def open_log(
         suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
         publisher.writer = writer_type(folder, resume_step, notices, BY_CLOCK in modes, append, suffix)
     except (OSError, TypeError, ValueError) as error:
-        return FAILED, f"rank 0 cannot create a log in '{logdir}': {error}"
+        return FAILED, f"rank 0 cannot create a log in '{printable(str(logdir))}': {error}"
     return WRITING, folder

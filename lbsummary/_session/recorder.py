@@ -1,4 +1,4 @@
-"""The internal recording interface. Nothing here communicates or waits for a device."""
+"""The internal recording interface. No recording call communicates or waits for a device."""
 
 import itertools
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import dynamo, subnormals
+from .._base.display import printable
 from .._flushing import Action, Request
 from .._kernels import Soon, note_histogram, then
 from .._records import Key, Record
@@ -18,16 +19,17 @@ _MOST_CHECKED_TAGS = 2**16
 
 
 class Recorder:
-    """What the public calls, `watch` and other clients record through."""
+    """The interface through which the public calls, `watch` and other clients record."""
 
     def __init__(self, session: Session, rank: int, size: int, prefix: str) -> None:
         self.rank, self.size, self.prefix = rank, size, prefix
         self.notices = session.notices
         self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
         self.plugins, self.await_news, self.raise_alarms = session.plugins, session.await_news, session.raise_alarms
-        self._session = session
+        self.keep_pace, self._session = session.keep_pace, session
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
+        session.close_when_dropped(self)
 
     @property
     def closed(self) -> bool:
@@ -39,8 +41,8 @@ class Recorder:
         try:
             (subnormals.keeping(function) if subnormals.are_flushed() else function)(self, tag, *others)
         except (TypeError, ValueError) as error:
-            name = tag.encode(errors="backslashreplace").decode() if isinstance(tag, str) else repr(tag)
-            shown = name if len(name) <= 200 else name[:200] + "..."
+            name = tag if isinstance(tag, str) else repr(tag)
+            shown = printable(name[:200]) + "..." * (len(name) > 200)
             raise arguments.renamed(error, f"tag '{shown}': {error}") from None
 
     def key(self, call: str, tag: Any, step: Any, piece: str | None = None) -> Key:
@@ -90,5 +92,5 @@ class Recorder:
 class NullRecorder:
     """The dummy's recorder. It takes every recording call, and does not look at its arguments."""
 
-    def call(self, _a: Any, _b: Any, _c: Any, _d: Any, _e: Any = 0, _f: Any = 0, _g: Any = 0, _h: Any = 0, /) -> None:
-        """As many parameters as the longest call has. Gathering them with a star would take a fifth longer."""
+    def call(self, *_: Any) -> None:
+        pass

@@ -2,10 +2,12 @@
 
 import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import dynamo
+from .._base.display import printable
 from .._base.errors import NonFiniteError, RankError, SummaryError
 from .._base.notices import Notices
 from .._exchange import State, limits
@@ -28,6 +30,7 @@ class Session:
         self.uses_mpi = transport.uses_mpi
         self._transport, self._automatic, self._timeout = transport, flush_secs is not None, timeout
         self._unawaited: Request | None = None  # The latest flush that nobody waited for.
+        self._paced_bytes = 0
         self._engine = Engine(transport, timeout, flush_secs, self.notices)
         self._driver = start_driver(self._engine, self.notices)
         self.pending, self.plugins = self._engine.pending, self._engine.plugins
@@ -94,6 +97,12 @@ class Session:
         if (request := Request(Action.FLUSH) if self._automatic else self._unawaited) is not None:
             self._driver.wait_for(request, lambda: has_come() or time.monotonic() > deadline)
 
+    def keep_pace(self) -> None:
+        """With automatic flushing, wait until what was pending at the previous call of this has reached rank 0."""
+        earlier, self._paced_bytes = self._paced_bytes, self.pending.added
+        self.hurry()
+        self.await_news(lambda: self.pending.released >= earlier)
+
     def raise_alarms(self, in_step: bool = False) -> None:
         for plugin in self.plugins:
             if (alarm := plugin.alarm(in_step)) is not None:
@@ -136,6 +145,18 @@ class Session:
     def begin_exit(self, error: BaseException | None) -> None:
         """Begin what `close` at exit or `abandon` will wait for."""
         self._leave(self._closing(at_exit=True) if error is None else self._abandoning(error), give_up=lambda: True)
+
+    def close_when_dropped(self, recorder: object) -> None:
+        """A single process's clock stops once nothing can record. Ranks must leave in their program's order."""
+        if self._automatic and self._transport.size == 1:
+            weakref.finalize(recorder, self._close_in_background).atexit = False
+
+    def _close_in_background(self) -> None:
+        """The garbage collector may run this on any thread, also on ours, so it must not wait."""
+        if not self.pending.closed:
+            self.pending.closed = True
+            self.pending.request(Request(Action.CLOSE))
+            self._engine.wake()
 
     def _closing(self, at_exit: bool) -> Request:
         if not at_exit:
@@ -201,6 +222,6 @@ def is_orderly(error: BaseException) -> bool:
 
 def _describe(error: BaseException) -> str:
     try:
-        return f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
+        return f"{type(error).__name__}: {printable(str(error)[:200])}".removesuffix(": ")
     except Exception:
         return type(error).__name__

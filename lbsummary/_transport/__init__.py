@@ -1,4 +1,4 @@
-"""Moves bytes between ranks: over MPI, over torch.distributed, or nowhere."""
+"""The transports, which move bytes between ranks: over MPI, over torch.distributed, or nowhere."""
 
 from .base import Transport
 from .choice import open_transport, place_in

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class Transport:
-    """Carries bytes between ranks, in order for each pair of them. As it stands, it is that of a single process."""
+    """A carrier of bytes between ranks, in order for each pair of them. This base class is a single process's."""
 
     rank = 0
     size = 1

@@ -1,4 +1,4 @@
-"""Finds out which processes make up the job."""
+"""The choice of a transport, from which processes make up the job."""
 
 import os
 import sys

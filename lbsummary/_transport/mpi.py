@@ -19,7 +19,7 @@ _retired: list["MpiTransport"] = []
 
 
 class MpiTransport(Transport):
-    """Collectives cannot be cancelled and blocking calls spin, so this only posts, probes and tests."""
+    """The transport over MPI. It only posts, probes and tests: collectives cannot be cancelled, and waits spin."""
 
     uses_mpi = True
     wakes = False

@@ -1,4 +1,4 @@
-"""Loads and starts MPI. A failure in MPI_Init ends the process with no exception, so known causes are tested first."""
+"""The start of MPI. A failure in MPI_Init ends the process with no exception, so known causes are tested first."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ from .._base.errors import SummaryError
 
 
 class NoLibraryError(SummaryError):
-    """mpi4py cannot be loaded. The message is the cause."""
+    """The error that mpi4py cannot be loaded. The message is the cause."""
 
 
 def load() -> Any:

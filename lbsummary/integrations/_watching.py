@@ -2,12 +2,11 @@
 
 import contextlib
 import inspect
-import warnings
 from typing import Any
 
 from torch import nn
 
-from .._base.errors import SummaryWarning
+from .._base.notices import warn_now
 from .._summary import Summary
 from ..torch import Watcher, watch
 
@@ -36,7 +35,7 @@ class Watching:
         if scaled and options.get("gradients", True):
             options["gradients"] = False
             if summary.rank == 0:
-                warnings.warn(_STILL_SCALED, SummaryWarning, stacklevel=2)
+                warn_now(_STILL_SCALED)
         self._watcher = watch(model, summary, **options)
 
     def take_gradients(self, are_ready: bool) -> None:

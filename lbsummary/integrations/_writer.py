@@ -1,16 +1,16 @@
 """A SummaryWriter whose ranks meet only for the stages of a trainer."""
 
 import dataclasses
-import warnings
 from typing import Any
 
-from .._base.errors import NonFiniteError, SummaryError, SummaryWarning
+from .._base.errors import NonFiniteError, SummaryError
+from .._base.notices import warn_now
 from .._dropin import SummaryWriter
 from .._summary import recorder_of
 
 
 class StageWriter(SummaryWriter):
-    """Between stages any rank may call it alone, so it is then rank 0's, and does nothing on the others."""
+    """A writer of all ranks during a stage. Between stages any rank may call it alone, so only rank 0's writes."""
 
     _joined = False
 
@@ -42,6 +42,6 @@ class StageWriter(SummaryWriter):
         except NonFiniteError:
             raise
         except SummaryError as failure:  # The script may not have saved its model yet.
-            warnings.warn(f"the log may be incomplete: {failure}", SummaryWarning, stacklevel=2)
+            warn_now(f"the log may be incomplete: {failure}")
         finally:
             self._joined, self._handle.is_single = False, True

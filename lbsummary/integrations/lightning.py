@@ -2,29 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from .._base.notices import warn_now
 from .._dropin import SummaryWriter
+from .._dropin.handle import When
+from . import _compat
 from ._watching import Watching
 from ._writer import StageWriter
 
 __all__ = ["SummaryLogger", "WatchCallback"]
 
+_OWN_STEPS = "own_steps.txt"
+_OWN_STEPS_TEXT = b"Some tags of this run count other steps than the trainer's, so resuming it hides no points.\n"
+
+
+class _LoggerWriter(StageWriter):
+    """A writer that leaves a note in its folder if a point lies beyond the trainer's step, as one by samples does.
+
+    TensorBoard can forget only all tags from one step on, which on resuming would hide that tag's earlier curve.
+    """
+
+    _trainer_step = math.inf  # That of the batch under way, or of the last one. It is infinite outside training.
+    _has_own_steps = False
+
+    def _when(self, step: Any, walltime: Any) -> When:
+        when = super()._when(step, walltime)
+        if when[0] > self._trainer_step and not self._has_own_steps and self._is_rank_0():
+            self._has_own_steps = True
+            try:
+                system, folder = url_to_fs(self._handle.settings.folder)
+                system.pipe_file(f"{folder}/{_OWN_STEPS}", _OWN_STEPS_TEXT)
+            except Exception as error:  # Each storage driver has errors of its own.
+                warn_now(f"cannot write {_OWN_STEPS} ({error!r}), so resuming this run may hide some of its points")
+        return when
+
 
 class SummaryLogger(TensorBoardLogger):
-    """In place of TensorBoardLogger, with its arguments and folders. A metric is the mean over the ranks that log it.
+    """A TensorBoardLogger, with the same arguments and folders, whose metrics are the mean over the ranks.
 
     Other keywords, such as `flush_secs` and `append`, go to the SummaryWriter.
     """
 
-    _writer: StageWriter | None = None
+    _writer: _LoggerWriter | None = None
     _has_saved = False
     _hides_placeholder = False
 
@@ -35,9 +65,9 @@ class SummaryLogger(TensorBoardLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Never waits for another rank or for the disk."""
-        writer = self.experiment
+        writer, prefix = self.experiment, _compat.TAG_PREFIX.of(self, "")
         for name, value in metrics.items():
-            tag = f"{self._prefix}{self.LOGGER_JOIN_CHAR}{name}" if self._prefix else name
+            tag = f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name
             if isinstance(value, Mapping):
                 writer.add_scalars(tag, value, step)
             elif not self._hides_placeholder:
@@ -46,7 +76,7 @@ class SummaryLogger(TensorBoardLogger):
     def log_hyperparams(self, params: Any, metrics: dict[str, Any] | None = None, step: int | None = None) -> None:
         """Rank 0's, for the HParams tab and `hparams.yaml`."""
         # Each stage logs a placeholder for hp_metric at step 0, at which TensorBoard would forget its real points.
-        self._hides_placeholder = metrics is None and self._fs.isfile(self._hparams_file())
+        self._hides_placeholder = metrics is None and self._has_file(self.NAME_HPARAMS_FILE)
         try:
             super().log_hyperparams(params, metrics, step)
         finally:
@@ -54,8 +84,8 @@ class SummaryLogger(TensorBoardLogger):
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Also the one call from which a logger can learn its Trainer."""
-        if (trainer := getattr(model, "_trainer", None)) is not None:
-            self._follow(trainer)
+        with contextlib.suppress(AttributeError, RuntimeError):  # The model has no Trainer.
+            self._follow(model.trainer)
         super().log_graph(model, input_array)
 
     def save(self) -> None:
@@ -67,6 +97,8 @@ class SummaryLogger(TensorBoardLogger):
     def finalize(self, status: str) -> None:
         """On rank 0, all is written when this returns. After a failure it waits only for seconds."""
         self._has_saved = False
+        if self._writer is not None:
+            self._writer._trainer_step = math.inf
         if status == "success":
             self.save()
             self._stage_writer()._leave()
@@ -76,14 +108,15 @@ class SummaryLogger(TensorBoardLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_writer": None}
 
-    def _stage_writer(self) -> StageWriter:
+    def _stage_writer(self) -> _LoggerWriter:
         if self._writer is None:
-            self._writer = StageWriter(self.log_dir, **self._kwargs)
+            self._writer = _LoggerWriter(self.log_dir, **_compat.WRITER_OPTIONS.of(self, {}))
         self._writer._place(rank_zero_only.rank)  # type: ignore[attr-defined]
         return self._writer
 
-    def _hparams_file(self) -> str:
-        return os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
+    def _has_file(self, name: str) -> bool:
+        system, path = url_to_fs(os.path.join(self.log_dir, name))
+        return bool(system.isfile(path))
 
     def _follow(self, trainer: Any) -> None:
         if not any(isinstance(known, _Stages) and known.logger is self for known in trainer.callbacks):
@@ -91,14 +124,24 @@ class SummaryLogger(TensorBoardLogger):
 
 
 class _Stages(Callback):
-    """Tells the logger when all ranks begin a stage, which is the only time at which they can open the log together."""
+    """The logger's own callback. Only when all ranks begin a stage can they open the log together."""
 
     def __init__(self, logger: SummaryLogger) -> None:
         self.logger = logger
 
     def on_train_start(self, trainer: Trainer, _module: LightningModule) -> None:
         # A finder's own checkpoint is at step 0, where TensorBoard would also forget the hyperparameters.
-        self._join(trainer, None if trainer.ckpt_path is None else _first_step(trainer) or None)
+        first_step = None if trainer.ckpt_path is None else _first_step(trainer) or None
+        may_hide = first_step and trainer.is_global_zero and not self.logger._has_file(_OWN_STEPS)
+        self._join(trainer, first_step if may_hide else None)
+        self.logger._stage_writer()._trainer_step = first_step or _logger_step(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, _module: LightningModule) -> None:
+        writer = self.logger._stage_writer()
+        writer._trainer_step = max(writer._trainer_step, _logger_step(trainer))
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self.on_train_epoch_start(trainer, module)
 
     def on_validation_start(self, trainer: Trainer, _module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -120,7 +163,7 @@ class _Stages(Callback):
 
 
 class WatchCallback(Callback):
-    """Watches the module into the Trainer's SummaryLogger, at the logger's steps. Gradients are those before clipping.
+    """A callback that watches the module into the Trainer's SummaryLogger, at its steps and before clipping.
 
     Args:
         watch_options: Those of `lbsummary.torch.watch`.
@@ -141,7 +184,7 @@ class WatchCallback(Callback):
         """Begins to watch."""
         if (logger := _logger_of(trainer)) is not None:
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            fused = any(getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in trainer.optimizers)
+            fused = any(map(_compat.unscales_by_itself, trainer.optimizers))
             self._watching.start(pl_module, logger.experiment.summary, scaler, fused and scaler is not None)
             self._is_scaled = scaler is not None and scaler.is_enabled()
 
@@ -186,11 +229,11 @@ def _logger_of(trainer: Trainer) -> SummaryLogger | None:
 
 def _logger_step(trainer: Trainer) -> int:
     """Not `global_step`, which counts the steps of each of several optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+    return int(_compat.LOGGER_STEP.of(trainer, trainer.global_step))
 
 
-def _first_step(trainer: Trainer) -> int:
-    """The first that a resumed run logs. A checkpoint may be saved before the logger's count has gone on."""
-    if trainer.lightning_module.automatic_optimization:
-        return max(_logger_step(trainer), trainer.global_step)
-    return max(_logger_step(trainer), trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+def _first_step(trainer: Trainer) -> int | None:
+    """The first that a resumed run logs, if known. A checkpoint may be saved before the logger's count has gone on."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    counts = _compat.LOGGER_STEP.of(trainer), trainer.global_step if is_automatic else _compat.BATCHES_BEGUN.of(trainer)
+    return None if None in counts else max(counts)

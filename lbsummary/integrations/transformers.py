@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import rewrite_logs
 
 from .._base.errors import SummaryError
+from . import _compat
 from ._watching import Watching
 from ._writer import StageWriter
 
@@ -26,7 +27,7 @@ _COUNTS = ("train/epoch", "train/num_input_tokens_seen")  # The Trainer adds the
 
 
 class SummaryCallback(TrainerCallback):
-    """Writes the Trainer's logs under their usual tags, and watches its model. Gradients are those before clipping.
+    """A callback that writes the Trainer's logs under their usual tags, and watches its model before clipping.
 
     Args:
         logdir: A folder or an fsspec URL. The default is a new folder in `<output_dir>/runs`, and for a run that
@@ -48,12 +49,13 @@ class SummaryCallback(TrainerCallback):
         trainer, resumed = _calling_trainer(), state.global_step > 0
         retried, self._will_retry = self._will_retry, False
         self._stop()
-        if resumed and _STATE_KEY in state.stateful_callbacks:
-            self._name = state.stateful_callbacks[_STATE_KEY]["args"]["name"]
+        saved = _compat.CALLBACK_STATES.of(state, {})
+        if resumed and _STATE_KEY in saved:
+            self._name = saved[_STATE_KEY]["args"]["name"]
         elif (self._has_run or state.is_hyper_param_search) and not retried:  # Each trial may have a copy of us.
             self._name = f"{_new_name()}-{uuid.uuid4().hex[:6]}"
         self._has_run = True
-        state.stateful_callbacks[_STATE_KEY] = {"args": {"name": self._name}, "attributes": {}}
+        saved[_STATE_KEY] = {"args": {"name": self._name}, "attributes": {}}
         writer = self._writer = self._new_writer(args, state)
         writer._join(args.world_size, state.global_step + 1 if resumed or retried else None)
         if not resumed:
@@ -62,8 +64,8 @@ class SummaryCallback(TrainerCallback):
                 writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
         self._watching.start(trainer.model, writer.summary, trainer.accelerator.scaler)
         self._patch(trainer, "training_step", self._guarded(args, self._watched(trainer, trainer.training_step)))
-        if hasattr(trainer, "_run_epoch"):  # Private, but it also covers the data, the optimizer and the evaluations.
-            self._patch(trainer, "_run_epoch", self._guarded(args, trainer._run_epoch))
+        if run_epoch := _compat.RUN_EPOCH.of(trainer):  # It also covers the data, the optimizer and the evaluations.
+            self._patch(trainer, _compat.RUN_EPOCH.path, self._guarded(args, run_epoch))
         self._patch(trainer.accelerator, "unscale_gradients", self._ending(trainer.accelerator.unscale_gradients))
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

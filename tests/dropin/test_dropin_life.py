@@ -1,12 +1,15 @@
 """SummaryWriter in one process: folders, flushing, closing, exit, fork, and bad input."""
 
 import copy
+import gc
 import os
 import pickle
 import re
 import socket
+import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
@@ -18,6 +21,7 @@ from launching import run
 from lbsummary import DummySummary, SummaryWarning, SummaryWriter
 from lbsummary._dropin import handle
 from reading import Log, assert_histogram, read_runs, tensorboard
+from waiting import until
 
 
 def test_flush_writes_everything_and_the_clock_does_too(tmp_path):
@@ -212,3 +216,147 @@ def test_nothing_is_lost_without_close(tmp_path, ending):
     log = Log(tmp_path / "log")
     assert [len(log.series(tag)) for tag in ("before", "child", "at_exit")] == [1, 2, 1]
     assert Log(tmp_path / "log/after/line").scalar("after") == 1
+
+
+def threads_end(before):
+    gc.collect()
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.parametrize("closes", [0, 5], ids=["after close", "while another closes"])
+def test_threads_lose_nothing_and_leave_no_thread(tmp_path, closes):
+    before, writer, start = set(threading.enumerate()), SummaryWriter(tmp_path), threading.Barrier(5, timeout=30)
+    writer.close()
+
+    def work(number):
+        start.wait()
+        for step in range(100 if number else closes):
+            if number:
+                writer.add_scalar(f"thread{number}", step, step)
+            else:
+                writer.close()
+            if step % 25 == 0:
+                writer.flush()
+
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(work, range(5)))
+    writer.close()
+    log = Log(tmp_path)
+    assert [log.series(f"thread{number}") for number in range(1, 5)] == [[(step, step) for step in range(100)]] * 4
+    assert closes or len(list(tmp_path.iterdir())) == 2
+    threads_end(before)
+
+
+def test_a_dropped_writer_writes_its_points_and_stops_unless_its_summary_is_kept(tmp_path):
+    before = set(threading.enumerate())
+    for number in range(20):
+        SummaryWriter(tmp_path / str(number), flush_secs=1000).add_scalar("a", number)
+    threads_end(before)
+    assert [Log(tmp_path / str(number)).scalar("a") for number in range(20)] == list(range(20))
+    with SummaryWriter(tmp_path / "kept").summary as summary:
+        gc.collect()
+        summary.reduce_scalar("a", 1, 0)
+    assert Log(tmp_path / "kept").scalar("a") == 1
+
+
+WORKERS = """
+import multiprocessing, os, sys
+sys.modules["torch"] = None
+from lbsummary import SummaryWriter
+def work(writer, tag, step):
+    writer.add_scalar(tag, 1, step)
+if __name__ == "__main__":
+    writer = SummaryWriter("log", flush_secs=1000)
+    for method in ("spawn", "fork"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            pool.starmap(work, [(writer, method, step) for step in range(6)], chunksize=1)
+    writer.close()
+    if os.fork() == 0:
+        work(writer, "closed", 0)
+        os._exit(0)
+    os.wait()
+    import atexit
+    atexit.register(work, writer, "at_exit", 0)
+"""
+
+
+def test_a_worker_that_is_killed_without_closing_has_written_its_points_to_one_file(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    run(tmp_path, "workers.py")
+    log = Log(tmp_path / "log")
+    assert [len(log.series(tag)) for tag in ("spawn", "fork", "closed", "at_exit")] == [6, 6, 1, 1]
+    assert len(list((tmp_path / "log").iterdir())) == 5
+
+
+LIMITS = """
+import resource, sys
+sys.modules["torch"] = None
+import numpy as np
+from matplotlib.figure import Figure
+from lbsummary import SummaryWriter
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with SummaryWriter("log") as writer:
+    for step in range(2):
+        writer.add_scalars("lines", {str(key): key + step for key in range(100)}, step)
+        writer.flush()
+        files = [open("mine", "w") for _ in range(20)]
+        del files
+    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+    huge, small = np.broadcast_to(np.float32(0), (3, 20_000, 20_000)), np.zeros((3, 8, 8))
+    for call in [
+        lambda: writer.add_image("a", huge),
+        lambda: writer.add_images("a", huge[None]),
+        lambda: writer.add_images("a", [huge[:, :5000, :5000]] * 40, dataformats="CHW"),
+        lambda: writer.add_image_with_boxes("a", huge, np.zeros((1, 4))),
+        lambda: writer.add_image_with_boxes("a", small, np.zeros((1, 4)), rescale=5000),
+        lambda: writer.add_video("a", huge[None, None]),
+        lambda: writer.add_figure("a", Figure((400, 400), 100)),
+        lambda: writer.add_embedding(np.eye(1), label_img=huge[None]),
+    ]:
+        try:
+            call()
+        except ValueError as error:
+            print(error)
+"""
+
+
+def test_limits_on_descriptors_and_memory(tmp_path):
+    finished = run(tmp_path, "-W", "error::UserWarning", "-c", LIMITS)
+    assert ["(64 Mi)" in line for line in finished.out.splitlines()] == [True] * 8
+    for key in range(100):
+        assert Log(tmp_path / f"log/lines/{key}").series("lines") == [(0, key), (1, key + 1)]
+    assert len(list(tmp_path.rglob("*tfevents*"))) == 101
+
+
+def test_a_run_without_a_descriptor_notices_that_its_file_is_gone(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalars("lines", dict.fromkeys("abcdefghijkl", 0), 0)
+        writer.flush()
+        next((tmp_path / "lines/l").iterdir()).unlink()
+        with pytest.warns(SummaryWarning, match="was deleted"):
+            writer.add_scalars("lines", {"l": 1}, 1)
+            writer.flush()
+    assert Log(tmp_path / "lines/l").series("lines") == [(1, 1)]
+
+
+def test_each_label_of_an_embedding_stays_on_its_own_line_and_threads_lose_no_embedding(tmp_path):
+    with SummaryWriter(tmp_path) as writer, ThreadPoolExecutor(4) as pool:
+        writer.add_embedding(np.eye(4), ["a\nb", "\t", " ", "c"], tag="plain")
+        writer.add_embedding(np.eye(1), [("a\tb", 1)], tag="table", metadata_header=["x\n", "y"])
+        list(pool.map(lambda step: writer.add_embedding(np.eye(2), global_step=step), range(20)))
+    assert (tmp_path / "00000/plain/metadata.tsv").read_text().split("\n") == [r"a\nb", r"\t", "' '", "c", ""]
+    assert (tmp_path / "00000/table/metadata.tsv").read_text() == "x\\n\ty\na\\tb\t1\n"
+    assert (tmp_path / "projector_config.pbtxt").read_text().count("tensor_path") == 22
+
+
+def test_masked_pixels_are_black(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for tag, white in [("float", 1.0), ("uint8", np.uint8(255))]:
+            writer.add_image(tag, np.ma.array([[white, white]], mask=[[0, 1]]), dataformats="HW")
+    assert [Log(tmp_path).pixels(tag)[0, :, 0].tolist() for tag in ("float", "uint8")] == [[255, 0]] * 2
+
+
+def test_an_earlier_file_that_cannot_be_read_draws_a_warning(tmp_path):
+    (tmp_path / "events.out.tfevents.1").symlink_to("missing")
+    with pytest.warns(SummaryWarning, match=r"cannot read .*tfevents\.1 .* from step 3 on"):
+        SummaryWriter(tmp_path, purge_step=3).close()

@@ -55,7 +55,20 @@ def test_other_calls_are_those_of_rank_0(job):
 
 def test_after_close_rank_0_goes_on_alone_and_says_so(job):
     assert Log(job.folder / "bins").scalar("late") == 1
-    assert ["only rank 0's" in warning for warning in job.result("after_close", 0)["warnings"]] == [True]
+    for rank in range(3):
+        assert ["only rank 0's" in warning for warning in job.result("after_close", rank)["warnings"]] == [True]
+
+
+def test_a_new_tag_waits_for_a_slow_rank(job):
+    assert job.result("first_point", 0)["warnings"] == []
+    assert Log(job.folder / "first_point").series("eval") == [(step, 10) for step in range(3)]
+
+
+def test_a_tight_loop_is_slowed_down_and_loses_nothing(job):
+    assert [(job.result("tight", rank)["error"], job.result("tight", rank)["warnings"]) for rank in range(3)] == [
+        (None, [])
+    ] * 3
+    assert Log(job.folder / "tight").series("loss") == [(step, 1) for step in range(1500)]
 
 
 def test_a_writer_of_one_rank_a_failure_and_no_close(job):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from pytest import approx
 
-from launching import JOBS, LAUNCHERS, MPI, run
+from launching import JOBS, LAUNCHERS, MPI, ROOT, run
 from lbsummary import DummySummary, Summary, SummaryWarning
 from lbsummary.torch import watch
 from reading import Log, assert_stats
@@ -236,3 +236,10 @@ def test_a_forked_data_loader_beside_background_flushing(tmp_path):
             for item in loader:
                 summary.reduce_scalar("s", item, 8 * epoch + int(item))
     assert Log(tmp_path).series("s") == [(step, step % 8) for step in range(24)]
+
+
+@pytest.mark.mpi
+def test_the_manuals_recipe_for_sigterm_works_when_a_rank_has_finished(tmp_path):
+    (recipe,) = [code for code in (ROOT / "docs/clusters.md").read_text().split("```") if "signal.signal(" in code]
+    run(tmp_path, JOBS / "terminated.py", recipe.removeprefix("python"), launcher="mpirun", ranks=2)
+    assert Log(tmp_path / "log").scalar("pending") == 1

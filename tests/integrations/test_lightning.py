@@ -69,6 +69,13 @@ def test_a_resumed_run_has_each_point_once(job):
     assert log.series("hp_metric") == [(0, -1)]
 
 
+@pytest.mark.parametrize(("name", "tag"), [("samples", "own"), ("by_hand", "by_hand")])
+def test_a_resumed_run_keeps_a_curve_that_counts_other_steps(job, name, tag):
+    assert (job.result(name, 0)["error"], job.result(name, 0)["warnings"]) == (None, [])
+    assert [step for step, _ in log_of(job, name).series(tag)] == [8, 16, 24, 32]
+    assert {path.parts[-3] for path in job.folder.glob("*/log/own_steps.txt")} == {"samples", "by_hand"}
+
+
 def test_a_finder_is_no_resume(job):
     assert job.result("finder", 0)["error"] is None and log_of(job, "finder").series("hp_metric") == [(0, -1)]
 

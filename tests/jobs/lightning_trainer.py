@@ -1,6 +1,7 @@
 """SummaryLogger and WatchCallback on two ranks. The last scenario ends the job with an exception on rank 1."""
 
 import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -87,6 +88,16 @@ class EveryOther(TwoOptimizers):
             self.zero_grad()
 
 
+class BySamples(Module):
+    def training_step(self, batch, index):
+        samples = 8 * (self.global_step + 1)
+        if self.hparams.name == "samples":
+            self.log("step", float(samples))
+        elif index % 2:
+            self.logger.experiment.add_scalar("by_hand", 1, samples)
+        return super().training_step(batch, index)
+
+
 def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -133,6 +144,12 @@ with scenario("resumed") as facts:
     fit("resumed", facts, trainer_of("resumed", checkpoints("resumed")))
     barrier()
     fit("resumed", {}, trainer_of("resumed", max_steps=5), ckpt_path="resumed/step=2.ckpt")
+
+for name in ("samples", "by_hand"):
+    with scenario(name):
+        fit(name, {}, trainer_of(name, checkpoints(name), max_steps=2), BySamples(name=name))
+        barrier()
+        fit(name, {}, trainer_of(name, max_steps=4), BySamples(name=name), ckpt_path=next(Path(name).glob("*.ckpt")))
 
 with scenario("manual") as facts:
     options = {"accumulate_grad_batches": 1, "max_steps": 10}

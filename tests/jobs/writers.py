@@ -1,6 +1,7 @@
 """SummaryWriter on several ranks."""
 
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -37,6 +38,21 @@ with scenario("bins"), SummaryWriter("bins", comm="world") as writer:
 with scenario("after_close"):
     writer.add_scalar("late", rank + 1, 1)
     writer.close()
+
+with scenario("first_point"), SummaryWriter("first_point", flush_secs=0.1, comm="world") as writer:
+    time.sleep(1.5 * (rank == 1))
+    for step in range(3):
+        writer.add_scalar("eval", 10 * rank, step)
+    barrier()
+
+with (
+    scenario("tight"),
+    mock.patch("lbsummary._dropin.handle._UNAWAITED_BYTES", 2**21),
+    mock.patch("lbsummary._flushing.pending.MOST_BYTES", 2**20),  # 1,300 calls
+    SummaryWriter("tight", flush_secs=1000, comm="world") as writer,
+):
+    for step in range(1500):
+        writer.add_scalar("loss", rank, step)
 
 with scenario("own"):
     if rank == 1:

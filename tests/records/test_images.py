@@ -9,7 +9,7 @@ from PIL import Image
 
 from lbsummary import SummaryWarning
 from lbsummary._backends import as_array
-from lbsummary._events import pictures
+from lbsummary._events import canvas
 from lbsummary._records import Key, pixels, wire
 from lbsummary._records.images import Gallery
 
@@ -66,7 +66,7 @@ def test_batches_tile_up_to_max_images(summary, written):
 
 
 def test_tiles_past_the_limit_are_left_out(summary, written, monkeypatch):
-    monkeypatch.setattr(pictures, "MOST_PIXELS", 50)
+    monkeypatch.setattr(canvas, "MOST_PIXELS", 50)
     summary.reduce_image("i", np.ones((4, 4, 4)), 0, layout="NHW")
     with pytest.warns(SummaryWarning, match="shows 2 of its 4 images"):
         assert written().pixels("i").shape == (4, 10)
