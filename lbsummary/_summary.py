@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from ._base import dynamo
 from ._kernels import forced_kernel
@@ -137,7 +137,10 @@ class Summary:
     def reduce_tree(
         self, tag: str, tree: Any, step: Any, *, replicated: bool = False, stats: Iterable[str] | None = None
     ) -> None:
-        """`reduce_stats` of each leaf of nested dicts, lists and tuples, under `tag/path/to/leaf`. None is skipped."""
+        """`reduce_stats` of each leaf of nested dicts, lists, tuples, dataclasses and JAX pytrees, as `tag/its/path`.
+
+        None and random keys are skipped, and so is whatever else is no number within a dataclass or a pytree's class.
+        """
         self._recorder.call(calls.tree, tag, tree, step, replicated, stats)
 
     def reduce_scalar(self, tag: str, value: Any, step: Any) -> None:
@@ -165,13 +168,15 @@ class Summary:
         offset: Sequence[int],
         shape: Sequence[int],
         value_range: tuple[float, float] | None = None,
+        combine: Literal["mean", "extreme"] = "mean",
     ) -> None:
         """One picture of a 2-D field of `shape`, of which this rank holds `block` at `offset` (row, column).
 
-        The colour scale spans `value_range`, or else all ranks' finite elements. NaN and Inf are magenta, and missing
-        parts grey. A field of over 1,024 elements a side is averaged down before it travels.
+        A field of over 1,024 elements a side is shrunk before it travels: each cell shows the mean of its elements, or
+        with `combine="extreme"` the one of the greatest magnitude. The colour scale spans `value_range`, or else what
+        is drawn. NaN and Inf are magenta, and missing parts grey.
         """
-        self._recorder.call(calls.field, tag, block, step, offset, shape, value_range)
+        self._recorder.call(calls.field, tag, block, step, offset, shape, value_range, combine)
 
     def report_image(self, tag: str, img_format: str, image: Any, dims: Sequence[int], step: Any) -> None:
         """The lowest rank's image, flat or shaped as `dims` (channels, height, width), stretched to 0..255.

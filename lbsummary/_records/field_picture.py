@@ -14,63 +14,83 @@ _ANCHORS = np.frombuffer(bytes.fromhex("440154 472d7b 3b528b 2c728e 21918c 28ae8
 SCALE = np.stack([np.interp(np.linspace(0, 8, 256), range(9), band) for band in _ANCHORS.reshape(9, 3).T], 1).round()
 _PALETTE = np.array([*SCALE, NOT_FINITE, MISSING], np.uint8)
 _LEAST_WIDTH, _LEAST_SIDE = 512, 64
+_CARD_WIDTH, _CARD_HEIGHT = 352, 215  # The room for a picture in one of TensorBoard's cards.
+_EM, _LEGEND_HEIGHT = 14, 46  # In the card's pixels.
 # Moves the borders between colours off round numbers, where the order of a cell's sum would decide the colour.
 _NUDGE = 1.2345e-4
 
 
-def draw_field(means: NDArray[np.float64], missing: NDArray[np.bool_], ends: tuple[float, float] | None) -> Pixels:
-    """The field is at the top, and each cell is a whole number of pixels. `ends` is None if no value is finite."""
-    colours = _levels(means, ends)
+def draw_field(values: NDArray[np.float64], missing: NDArray[np.bool_], ends: tuple[float, float] | None) -> Pixels:
+    """The field, with a whole number of pixels for each cell, above its legend. Without `ends` there is no bar."""
+    colours = _levels(values, ends)
     colours[missing] = 257
-    colours[~np.isfinite(means)] = 256
-    zoom = -(-_LEAST_WIDTH // max(means.shape))
-    height, width = (cells * max(zoom, -(-_LEAST_SIDE // cells)) for cells in means.shape)
+    colours[~np.isfinite(values)] = 256
+    zoom = -(-_LEAST_WIDTH // max(values.shape))
+    height, width = (cells * max(zoom, -(-_LEAST_SIDE // cells)) for cells in values.shape)
     field = Image.fromarray(_PALETTE[colours]).resize((width, height), Image.Resampling.NEAREST)
     marks = [(name, code) for name, code in (("NaN or Inf", 256), ("missing", 257)) if (colours == code).any()]
-    legend = _legend(max(width, height * 3 // 4, _LEAST_WIDTH), ends, marks)
+    sheet_width = max(width, height, _LEAST_WIDTH)
+    legend = _legend(sheet_width, max(sheet_width / _CARD_WIDTH, height / (_CARD_HEIGHT - _LEGEND_HEIGHT)), ends, marks)
     sheet = Image.new("RGB", (legend.width, height + legend.height), "white")
     sheet.paste(field, ((legend.width - width) // 2, 0))
     sheet.paste(legend, (0, height))
     return sheet.height, sheet.width, 3, sheet.tobytes()
 
 
-def _levels(means: NDArray[np.float64], ends: tuple[float, float] | None) -> NDArray[Any]:
+def _levels(values: NDArray[np.float64], ends: tuple[float, float] | None) -> NDArray[Any]:
     if ends is None or ends[0] == ends[1]:
-        return np.full(means.shape, 128, np.uint16)
+        return np.full(values.shape, 128, np.uint16)
     scale = 0.5 if max(map(abs, ends)) > 1 else 1.0  # The ends may lie further apart than float64 reaches.
     low, high = ends[0] * scale, ends[1] * scale
     with np.errstate(all="ignore"):
-        shares = np.nan_to_num((means * scale - low) / (high - low)).clip(0, 1)
+        shares = np.nan_to_num((values * scale - low) / (high - low)).clip(0, 1)
     levels: NDArray[Any] = (shares * 256 + _NUDGE).clip(0, 255).astype(np.uint16)
     return levels
 
 
-def _legend(width: int, ends: tuple[float, float] | None, marks: list[tuple[str, int]]) -> Image.Image:
-    """Its size does not depend on what it says, so the field stays in place from step to step."""
-    em = width // 24  # Still legible in one of TensorBoard's small cards.
-    legend, font = Image.new("RGB", (width, 9 * em // 2), "white"), ImageFont.load_default(em)
-    pen, left, right = ImageDraw.Draw(legend), em // 2, width - em // 2
+def _legend(width: int, pixel: float, ends: tuple[float, float] | None, marks: list[tuple[str, int]]) -> Image.Image:
+    """The bar and the key to the marks. `pixel` is how many of the picture's pixels become one in a card.
+
+    Its size does not depend on what it says, so the field stays in place from step to step.
+    """
+    legend = Image.new("RGB", (width, round(_LEGEND_HEIGHT * pixel)), "white")
+    pen, left, right = ImageDraw.Draw(legend), round(2 * pixel), width - round(2 * pixel)
+
+    def write(x: float, y: float, text: str, font: Any) -> None:
+        # A card drops pixels, and with them any line that is thinner than its own pixel, such as a minus sign.
+        pen.text((x, y * pixel), text, "black", font, stroke_width=max(1, round(pixel / 4)))
+
     if ends is not None:
-        bar = _PALETTE[None, :256] if ends[0] < ends[1] else _PALETTE[None, 128:129]
-        legend.paste(Image.fromarray(bar).resize((right - left, em), Image.Resampling.NEAREST), (left, em // 2))
-        for share, text in _labels(*ends).items():
-            x = left + share * (right - 1 - left)
-            pen.line([(x, 1.5 * em), (x, 1.75 * em)], "black", max(1, em // 12))
-            pen.text((x - share * pen.textlength(text, font), 1.75 * em), text, "black", font)
+        bar = Image.fromarray(_PALETTE[None, :256] if ends[0] < ends[1] else _PALETTE[None, 128:129])
+        legend.paste(bar.resize((right - left, round(9 * pixel)), Image.Resampling.NEAREST), (left, round(3 * pixel)))
+        labels, font = _fitted(_labels(*ends), _EM * pixel, right - left)
+        for share, text in labels.items():
+            x = left + share * (right - left - 1.5 * pixel)
+            pen.rectangle([(x, 12 * pixel), (x + 1.5 * pixel, 15 * pixel)], "black")
+            write(left + share * (right - left - font.getlength(text)), 14, text, font)
     for place, (name, code) in enumerate(marks):
-        x = left + place * 8 * em
-        pen.rectangle([(x, 3.25 * em), (x + em, 4.25 * em)], tuple(_PALETTE[code].tolist()))
-        pen.text((x + 1.4 * em, 3.15 * em), name, "black", font)
+        x = left + place * 88 * pixel
+        pen.rectangle([(x, 34 * pixel), (x + 9 * pixel, 43 * pixel)], tuple(_PALETTE[code].tolist()))
+        write(x + 13 * pixel, 30, name, ImageFont.load_default(13 * pixel))
     return legend
 
 
+def _fitted(labels: dict[float, str], em: float, room: int) -> tuple[dict[float, str], Any]:
+    """The labels that have room, and their font. The middle one goes first, and only then does the font shrink."""
+    font = ImageFont.load_default(em)
+    lengths = {share: font.getlength(text) + em / 2 for share, text in labels.items()}
+    if len(labels) == 3 and lengths[0.5] + 2 * max(lengths[0], lengths[1]) > room:
+        labels = {share: text for share, text in labels.items() if share != 0.5}
+    return labels, ImageFont.load_default(em * min(1, room / sum(lengths[share] for share in labels)))
+
+
 def _labels(low: float, high: float) -> dict[float, str]:
-    """By their place along the bar, with enough digits to be right within a hundredth of it."""
+    """The bar's numbers by their place along it, with enough digits to be right within a hundredth of it."""
     if low == high:
         return {0.5: f"{low:.6g}"}
     half = high / 2 - low / 2
     values = {0.0: low, 0.5: low + half if abs(low + half) > half / 1000 else 0.0, 1.0: high}
-    for digits in range(4, 18):
+    for digits in range(4 if 999 < max(-low, high) < 10_000 else 3, 18):
         labels = {share: f"{value + 0.0:.{digits}g}" for share, value in values.items()}
         if all(abs(float(labels[share]) - value) <= half / 50 for share, value in values.items()):
             break

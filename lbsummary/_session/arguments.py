@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._backends import as_number
+from .._records.fields import EXTREME, MEAN
 from .._records.text import fenced
 
 _LONGEST_TAG = 1024
@@ -106,6 +107,12 @@ def place_of(block: tuple[int, ...], offset: Any, shape: Any) -> tuple[tuple[int
     if 0 not in block and (top + block[0] > rows or left + block[1] > columns):
         raise ValueError(f"a block of shape {block} at {(top, left)} reaches past a field of shape {(rows, columns)}")
     return (top, left), (rows, columns)
+
+
+def combine_of(combine: object) -> str:
+    if not isinstance(combine, str) or combine not in (MEAN, EXTREME):
+        raise ValueError(f"combine must be {MEAN!r} or {EXTREME!r}, not {combine!r}")
+    return MEAN if combine == MEAN else EXTREME  # A subclass of str cannot travel.
 
 
 def image_format_of(name: object, shape: tuple[int, ...]) -> str:

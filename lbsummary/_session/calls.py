@@ -125,13 +125,15 @@ def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, va
     recorder.add(key, then(shard.on_host(), to_record))
 
 
-def field(recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shape: Any, value_range: Any) -> None:
+def field(
+    recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shape: Any, value_range: Any, combine: Any
+) -> None:
     key, now, ends = recorder.key("field", tag, step), time.time(), arguments.value_range_of(value_range)
-    shard = local_shard(block)
+    shard, combine = local_shard(block), arguments.combine_of(combine)
     place = arguments.place_of((0, 0) if 0 in shard.shape else shard.shape, offset, shape)
     if 0 in shard.shape or not counts_here(recorder, shard):
         shard = local_shard(np.empty((0, 0)))
-    recorder.add(key, then(shard.on_host(), lambda array: Field.of_block(now, array, *place, ends)))
+    recorder.add(key, then(shard.on_host(), lambda array: Field.of_block(now, array, *place, ends, combine)))
 
 
 def counts_here(recorder: Recorder, shard: Shard) -> bool:

@@ -1,6 +1,7 @@
 """Sums, trees, numbers of ranks and fields, in one process. test_ranks.py has them on real ranks."""
 
 import collections
+import dataclasses
 import enum
 import itertools
 import math
@@ -9,6 +10,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from lbsummary import SummaryWarning
 from lbsummary._backends import as_array, measure
@@ -68,6 +70,79 @@ def test_a_bad_tree_names_its_leaf_and_records_nothing(summary, written):
     assert not written().tags
 
 
+def maxima(log):
+    return {tag.removesuffix("/max"): log.scalar(tag) for tag in log.events.Tags()["scalars"]}
+
+
+def test_a_dataclass_gives_its_numbers(summary, written):
+    @dataclasses.dataclass(slots=True)
+    class State:
+        values: object
+        name: str = "run"
+        unset: int = dataclasses.field(init=False)
+
+    class Image:
+        __array__ = staticmethod(lambda *_, **__: np.array([5]))
+
+    others = [len, State, torch.nn.ReLU(), np.array(["a"]), b"x"]
+    summary.reduce_tree("t", {"a": State({"b": State(torch.ones(2)), "c": [*others, 3]})}, 0, stats="max")
+    summary.reduce_tree("array", dataclasses.make_dataclass("Both", ["x"], bases=(Image,))(1), 0, stats="max")
+    with pytest.raises(TypeError, match=r"leaf 'bad/values'.*complex"):
+        summary.reduce_tree("bad", State(np.array([1j])), 0)
+    assert maxima(written()) == {"t/a/values/b/values": 1, "t/a/values/c/5": 3, "array": 5}
+
+
+def test_sorted_names_go_by_their_numbers_and_others_keep_their_order(summary, written):
+    summary.reduce_tree("sorted", dict.fromkeys(["Dense_1", "Dense_10", "Dense_7", "head"], 1), 0, stats="max")
+    summary.reduce_tree("own", dict.fromkeys(["up_10", "up_7", "down"], 1), 0, stats="max")
+    names = [tag.partition("/")[2] for tag in maxima(written())]
+    assert names == ["Dense_1", "Dense_7", "Dense_10", "head", "up_10", "up_7", "down"]
+
+
+def test_the_states_of_flax_and_optax(summary, written):
+    import jax
+    import optax
+    from flax import linen, nnx
+    from flax.training.train_state import TrainState
+
+    @dataclasses.dataclass
+    class Registered:
+        data: object
+        width: int
+
+    class Nameless:
+        pass
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.fc = nnx.Linear(2, 2, kernel_init=linen.initializers.ones, use_bias=False, rngs=rngs)
+            self.drop, self.extra = nnx.Dropout(0.1, rngs=rngs), nnx.Variable({"a": np.array(4), "b": "text"})
+
+    jax.tree_util.register_dataclass(Registered, ["data"], ["width"])
+    jax.tree_util.register_pytree_node(Nameless, lambda _: ((6, "text"), None), lambda *_: Nameless())
+    layer = linen.Dense(2, False, kernel_init=linen.with_partitioning(linen.initializers.ones, ("model", None)))
+    params, net = layer.init(jax.random.key(0), np.ones(2))["params"], Net(nnx.Rngs(0))
+    state = TrainState.create(apply_fn=layer.apply, params=params, tx=optax.adam(0.5, b1=0.5, b2=0.75))
+    gradient = jax.grad(lambda n: 1.0, allow_int=True)(1)
+    trees = {"train": state.apply_gradients(grads=params), "net": net, "state": nnx.state(net)}
+    trees["own"] = [Registered(jax.numpy.array([5]), 9), Nameless(), jax.random.key(0), gradient]
+    for tag, tree in trees.items():
+        summary.reduce_tree(tag, tree, 0, stats="max")
+    with pytest.raises(TypeError, match="tracer"):
+        jax.jit(lambda traced: summary.reduce_tree("traced", traced, 0))(state)
+    in_net = {"fc/kernel": 1, "drop/rngs/count": 0, "extra/a": 4}
+    assert maxima(written()) == {
+        "train/step": 1,
+        "train/params/kernel": pytest.approx(0.5),
+        "train/opt_state/0/count": 1,
+        "train/opt_state/0/mu/kernel": 0.5,
+        "train/opt_state/0/nu/kernel": 0.25,
+        **{f"{tag}/{path}": value for tag in ("net", "state") for path, value in in_net.items()},
+        "own/0/data": 5,
+        "own/1/0": 6,
+    }
+
+
 def merged_in_any_order(records, seed):
     """Each partial merge crosses the wire."""
     chance, key = random.Random(seed), Key("call", "tag", 0)
@@ -101,7 +176,7 @@ def test_each_cell_has_the_colour_of_its_mean(summary, written, anywhere):
     summary.reduce_field("given", block, 0, offset=(0, 0), shape=block.shape, value_range=(-5, 10))
     block.zero_()
     log, means = written(), values.reshape(100, 3, 700, 3).mean((1, 3), dtype=np.float64)
-    for tag, (low, high) in {"own": (values.min(), values.max()), "given": (-5, 10)}.items():
+    for tag, (low, high) in {"own": (means.min(), means.max()), "given": (-5, 10)}.items():
         levels = ((means - low) / (high - low) * 256).clip(0, 255).astype(int)
         errors = np.abs(cells_of(log.pixels(tag), 100, 700) - SCALE[levels])
         assert errors.max() <= 4 and (errors > 0).mean() < 0.001
@@ -121,15 +196,18 @@ class Drawn:
         lambda y, x: np.where(x > y, 1.7e308, -1.7e308),
         lambda y, x: np.ma.array(x * 1.0, mask=(x * y % 7 == 0) | (x < 50)),
         lambda y, x: (x + y).astype(np.uint8),
+        lambda y, x: (-1.0) ** (x + y) * 1e6 * (y < 999) + np.sin(x / 9),  # Most of each sum cancels.
+        lambda y, x: (-1.0) ** (x // 2) * 0.1 * (1 + y % 3),  # All of it does, and the extremes tie.
     ],
 )
 @pytest.mark.parametrize("shape", [(7, 5), (2, 70_001), (3079, 259)])
-def test_the_picture_does_not_depend_on_the_decomposition(make, shape):
+@pytest.mark.parametrize("combine", ["mean", "extreme"])
+def test_the_picture_does_not_depend_on_the_decomposition(make, shape, combine):
     values, chance, pictures = make(*np.mgrid[: shape[0], : shape[1]]), random.Random(0), []
     for cuts in (0, 5):
         spans = [itertools.pairwise([0, *sorted(chance.choices(range(n), k=cuts)), n]) for n in shape]
         parts = [
-            Field.of_block(0.0, as_array(values[top:bottom, left:right]), (top, left), shape, None)
+            Field.of_block(0.0, as_array(values[top:bottom, left:right]), (top, left), shape, None, combine)
             for (top, bottom), (left, right) in itertools.product(*spans)
         ]
         whole = merged_in_any_order(parts, cuts)
@@ -152,6 +230,39 @@ def test_one_bad_or_missing_element_shows_in_its_cell(summary, written):
     expected[10, 20] = expected[:, 500] = MISSING
     assert np.array_equal(cells_of(log.pixels("f"), 64, 1024), expected)
     assert (cells_of(log.pixels("none"), 64, 1024) == MISSING).all()
+
+
+def test_extremes_show_a_checkerboard_that_means_cancel(summary, written, anywhere):
+    y, x = np.mgrid[:128, :2048]
+    values = np.ma.array(np.sin(x / 100) + (-1.0) ** (x + y) * 1e6 * (x < 500))
+    values[0, 1000], values[2, 1000], values[4, 1000], values[4, 1000] = -2e6, np.nan, 9e9, np.ma.masked
+    for combine in ("mean", "extreme"):
+        summary.reduce_field(combine, values, 0, offset=(0, 0), shape=values.shape, combine=combine)
+        summary.reduce_field("both", [[1]], 0, offset=(0, 0), shape=(1, 1), combine=combine)
+    summary.reduce_field("waves", values[6:], 0, offset=(0, 0), shape=values[6:].shape)
+    with pytest.warns(SummaryWarning, match="'both' at step 0 is left out: it is given both values of combine="):
+        log = written()
+    cells = values.filled(0).reshape(64, 2, 1024, 2).transpose(0, 2, 1, 3).reshape(64, 1024, 4)
+    extremes = np.take_along_axis(cells, np.abs(cells).argmax(2)[..., None], 2)[..., 0]
+    shares = np.nan_to_num((extremes + 2e6) / (np.nanmax(extremes) + 2e6))
+    expected = SCALE[(shares * 256).clip(0, 255).astype(int)]
+    expected[1, 500] = NOT_FINITE
+    assert np.abs(cells_of(log.pixels("extreme"), 64, 1024) - expected).max() <= 4
+    assert len(np.unique(log.pixels("waves")[0], axis=0)) > 200  # The bar spans the means, not the elements.
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024), (600, 600), (1000, 300), (100, 1000), (8, 8)])
+def test_the_bars_numbers_keep_their_minus_signs_in_a_card(shape):
+    pixels = field_picture.draw_field(np.zeros(shape), np.zeros(shape, bool), (-7.0, -1.0))
+    picture = Image.frombytes("RGB", pixels[1::-1], pixels[3])
+    shrink = max(picture.width / 352, picture.height / 215)
+    size = round(picture.width / shrink), round(picture.height / shrink)
+    for shift in np.linspace(0, shrink, 5):  # Whichever pixels are dropped.
+        card = picture.transform(size, Image.AFFINE, (shrink, 0, 0, 0, shrink, -shift), fillcolor="white")
+        ink = np.asarray(card)[-29:-14, :20].max(2) < 128  # The first label.
+        columns = np.flatnonzero(ink.any(0))
+        sign = ink[:, columns[0] : columns[0] + 3]
+        assert ink.any(1).sum() >= 9 and sign.all(1).any() and sign.any(1).sum() <= 2
 
 
 def test_blocks_that_disagree(summary, written):
@@ -190,6 +301,7 @@ def test_the_bars_labels_tell_its_ends_apart(ends, labels):
         ([[1]], {"shape": (2**62, 4)}, "limited to"),
         ([[1]], {"value_range": (1, 1)}, "lo < hi"),
         ([[1j]], {}, "complex"),
+        ([[1]], {"combine": "max"}, "combine must be 'mean' or 'extreme', not 'max'"),
     ],
 )
 def test_a_bad_block_is_refused(summary, block, options, message):
