@@ -1,4 +1,4 @@
-"""How long `lbsummary show` takes over a large log, and its memory. Needs 1 GB in the temporary folder."""
+"""How long `lbsummary show` and `diff` take over a large log, and their memory. Needs 1 GB of temporary files."""
 
 import subprocess
 import sys
@@ -21,7 +21,7 @@ VALUES = np.random.default_rng(0).normal(size=100_000)
 SHOW = """
 import re, sys, time
 from lbsummary._cli import main
-assert main(["show", sys.argv[1]]) == 0
+assert main(sys.argv[1:]) == 0
 print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -49,10 +49,16 @@ def write(folder: str, one_step: Callable[[Summary], object], size: float) -> Pa
     return path
 
 
-def row(name: str, one_step: Callable[[Summary], object], size: float) -> list[str]:
+def row(
+    name: str, one_step: Callable[[Summary], object], size: float, command: str = "show", unordered: bool = False
+) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        path, start = write(folder, one_step, size), time.perf_counter()
-        output = subprocess.check_output([sys.executable, "-c", SHOW, folder], text=True, timeout=600)
+        path = write(folder, one_step, size)
+        if unordered:
+            with Summary(folder) as summary:
+                summary.reduce_scalar("epoch", 0, 0)  # A step that lies far back.
+        arguments, start = [command, *[folder] * (2 if command == "diff" else 1)], time.perf_counter()
+        output = subprocess.check_output([sys.executable, "-c", SHOW, *arguments], text=True, timeout=600)
         elapsed, (cpu, kibibytes) = time.perf_counter() - start, map(float, output.split()[-2:])
         size_text = f"{path.stat().st_size / 1e6:,.0f} MB"
         return [name, size_text, duration(elapsed), duration(cpu), f"{kibibytes / 1024:.0f} MiB"]
@@ -64,5 +70,7 @@ if __name__ == "__main__":
         row("The same", statistics(None), 1e9),
         row("Only `rms` and `absmax`", statistics(["rms", "absmax"]), 1e8),
         row("20 scalars", scalars, 1e8),
+        row("All statistics, with steps out of order", statistics(None), 1e8, unordered=True),
+        row("`diff` of two equal logs of all statistics", statistics(None), 1e8, "diff"),
     ]
     print_table(f"`lbsummary show`, with its start. {machine()}.", ["Log", "Size", "Time", "CPU time", "Memory"], rows)

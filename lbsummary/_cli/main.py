@@ -14,7 +14,11 @@ from .._session.opening import import_writer
 from .diff import diff
 from .doctor import doctor
 from .inspect import inspect
+from .logs.places import is_log
+from .sources import holds_tensors
 from .terminal import COULD_NOT_RUN, InputError, cause_of, complain, discard
+
+_RTOL_OF_LOGS = 1e-5
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,11 +66,21 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "inspect":
         return inspect(options.files)
     if options.command == "diff":
-        return diff(options.a, options.b, options.rtol, options.atol)
+        return _diff(options.a, options.b, options.tags, options.rtol, options.atol)
     _import_protos()
     from .logs.show import show
 
     return show(options.runs, options.tags, options.follow)
+
+
+def _diff(a: str, b: str, globs: Sequence[str], rtol: float | None, atol: float) -> int:
+    # Two folders of dumps may have logs beside them.
+    if not globs and (not (is_log(a) or is_log(b)) or (holds_tensors(a) and holds_tensors(b))):
+        return diff(a, b, rtol or 0.0, atol)
+    _import_protos()
+    from .logs.diff import diff as diff_logs
+
+    return diff_logs((a, b), globs, _RTOL_OF_LOGS if rtol is None else rtol, atol)
 
 
 def _import_protos() -> None:
@@ -98,13 +112,23 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--follow", action="store_true", help="go on reading as the runs grow, until Ctrl-C")
     command = commands.add_parser("inspect", help="show the statistics of saved tensors, and the first NaN or Inf")
     command.add_argument("files", nargs="+", metavar="FILE", help="a .npy, .npz or trace file, or a folder of dumps")
-    command = commands.add_parser("diff", help="find the first layer at which two runs part")
-    command.add_argument("a", metavar="A", help="a trace, a folder of dumps, or a .npy or .npz file")
+    command = commands.add_parser("diff", help="find the first step and layer at which two runs part")
+    command.add_argument("a", metavar="A", help="a log by path or URL, a trace, a folder of dumps, or a .npy or .npz")
     command.add_argument("b", metavar="B", help="the same from the other run")
     command.add_argument(
-        "--rtol", type=tolerance, default=0.0, metavar="R", help="allowed error, relative to B's value"
+        "--rtol",
+        type=tolerance,
+        metavar="R",
+        help="allowed error, relative to B's value (default: 1e-5 for logs, or 0)",
     )
     command.add_argument("--atol", type=tolerance, default=0.0, metavar="A", help="allowed absolute error")
+    command.add_argument(
+        "--tags",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="compare only these tags of logs; may be given again",
+    )
     commands.add_parser("doctor", help="check the ranks, MPI library, writer and kernel, alone or under a launcher")
     return parser
 

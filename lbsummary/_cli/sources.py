@@ -8,7 +8,6 @@ import json
 import math
 import operator
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 
 from .._backends import as_array
 from .._kernels import Array
+from .._session.trees import by_number
 from ..debug._traces import TraceError, records_in
 from .terminal import InputError, cause_of, complain
 
@@ -145,6 +145,14 @@ class Source:
             self.failures.append(f"{subject}: {_cause(error)}")
 
 
+def holds_tensors(path: str) -> bool:
+    """Whether it is a folder with dumps or traces directly in it."""
+    try:
+        return not all(map(_reason_to_pass_over, Path(path).iterdir()))
+    except OSError:
+        return False
+
+
 def name_unread(sources: Sequence[Source]) -> None:
     """Name what was not read on standard error, below the results."""
     sys.stdout.flush()
@@ -188,7 +196,7 @@ def _reopened(path: str, load: Callable[[], NDArray[Any]]) -> Array:
 
 
 def _execution_order(path: Path) -> tuple[int, list[Any]]:
-    return path.stat().st_mtime_ns, [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", path.name))]
+    return path.stat().st_mtime_ns, by_number(path.name)
 
 
 def _reason_to_pass_over(path: Path) -> str:

@@ -239,7 +239,8 @@ def test_a_full_disk_is_status_2(cli, monkeypatch, buffering):
     np.save("a.npy", [1])
     with Summary("run") as summary:
         summary.reduce_scalar("loss", 1, 0)
-    for command in ("show run", "show run --follow", "inspect a.npy", "diff a.npy a.npy", "doctor", "--help"):
+    on_logs = ("show run", "show run --follow", "diff run run")
+    for command in (*on_logs, "inspect a.npy", "diff a.npy a.npy", "doctor", "--help"):
         with open("/dev/full", "w", buffering) as full, monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", full)
             status, _, err = cli(*command.split())

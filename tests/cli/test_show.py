@@ -397,3 +397,26 @@ def test_following_a_run_ends_on_the_page_of_a_fresh_reading(tmp_path, monkeypat
                 followed.read()
         fresh.read()
         assert followed.page() == fresh.page(), seed
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("growth", [10, 1e10])
+def test_an_outline_shows_the_onset_of_growth_over_many_decades(show, sign, growth):
+    values = [sign * (1 + 0.1 * (step % 2)) * growth ** max(step - 9, 0) for step in range(24)]
+    scalars = {"plugin_data": {"plugin_name": "scalars"}}
+    tensors = [TensorProto(dtype="DT_DOUBLE", double_val=[value]) for value in values]
+    write_events(
+        "run/events.out.tfevents.1", [point(n, "u", tensor=t, metadata=scalars) for n, t in enumerate(tensors)]
+    )
+    outline = show("run")[1].split()[-1]
+    calm, far = "▁█"[::sign]
+    assert outline[:10] == calm * 10 and calm not in outline[10:] and outline[-1] == far and len(set(outline)) == 8
+
+
+def test_only_a_wide_span_is_drawn_by_its_logarithm(show):
+    log("run", function=lambda step: 10.0**-step, tag="residual")
+    log("run", function=lambda step: step or 1e-30, tag="ramp")
+    log("run", function=lambda step: step - 3 or 1e-30, tag="crossing")
+    log("run", function=lambda step: (-100.0) ** max(step - 3, 0), tag="swinging")
+    outlines = {line.split()[0]: line.split()[-1] for line in show("run")[1].splitlines()[3:]}
+    assert outlines == {"residual": "█▇▆▅▃▂▁▁", "ramp": "▁▂▃▄▅▆▇█", "crossing": "▁▂▃▄▅▆▇█", "swinging": "▄▄▄▄▃▆▁█"}

@@ -13,6 +13,7 @@ from .points import Kind
 
 _MOST_ROWS = 60  # With more, the layers' statistics are counted, not listed.
 _MOST_ANOMALIES = 20
+_WIDE_SPAN = 1000
 _GAP = "  "
 _LEAST_LABEL, _LEAST_CELLS, _MOST_CELLS = 20, 8, 24
 
@@ -121,10 +122,29 @@ def _row(label: str, label_width: int, columns: Sequence[str], width: int) -> It
 
 def _sparkline(means: Sequence[float]) -> str:
     bars = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-:=+*#"
-    finite = [mean / 2 for mean in means if math.isfinite(mean)]  # Halved, so that their span cannot overflow.
-    least, greatest = min(finite, default=0.0), max(finite, default=0.0)
-    span = greatest - least if greatest - least > 1e-12 * abs(greatest) else math.inf
-    return "".join(bars[round((mean / 2 - least) / span * 7)] if math.isfinite(mean) else "!" for mean in means)
+    heights = iter(_heights([mean for mean in means if math.isfinite(mean)]))
+    return "".join(bars[next(heights)] if math.isfinite(mean) else "!" for mean in means)
+
+
+def _heights(values: Sequence[float]) -> list[int]:
+    """From 0 to 7. Values that span many decades go by their logarithm, or only the greatest would show."""
+    sizes = sorted(abs(value) for value in values if value)
+    if not sizes:
+        return [0] * len(values)
+    # One value near zero does not make a wide span, least of all in a series that changes its sign.
+    small = sizes[len(sizes) // 4] if min(values) < 0 < max(values) else sizes[min(1, len(sizes) // 3)]
+    if sizes[-1] <= _WIDE_SPAN * small:
+        halves = [value / 2 for value in values]  # So that their span cannot overflow.
+        least, greatest = min(halves), max(halves)
+        span = greatest - least if greatest - least > 1e-12 * abs(greatest) else math.inf
+        return [round((half - least) / span * 7) for half in halves]
+    decades = [math.copysign(math.log10(max(abs(value), small)) - math.log10(small), value) for value in values]
+    least, greatest = min(decades), max(decades)
+    heights = [round((decade - least) / (greatest - least) * 7) for decade in decades]
+    # Over a hundred decades, the first ten would round to nothing. So what has left the calm end is off that end's bar.
+    if abs(least) <= abs(greatest):
+        return [max(height, decade - least > 0.5) for height, decade in zip(heights, decades, strict=True)]
+    return [min(height, 7 - (greatest - decade > 0.5)) for height, decade in zip(heights, decades, strict=True)]
 
 
 def _shown(text: str) -> str:

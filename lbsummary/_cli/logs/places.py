@@ -17,27 +17,27 @@ class Place:
     """An event file, or a folder. As in TensorBoard, each folder within it that holds event files is a run."""
 
     def __init__(self, location: str) -> None:
-        self._name = _PASSWORD.sub("", location).rstrip("/") or location
+        self.name = _PASSWORD.sub("", location).rstrip("/") or location
         self._system: Any = None
         self._path = location
         if is_url(location):
             try:
                 self._system, self._path = open_url(location)
             except Exception as error:
-                raise InputError(f"{self._name}: {cause_of(error)}") from None
+                raise InputError(f"{self.name}: {cause_of(error)}") from None
 
     def runs(self) -> dict[str, Sizes]:
         root = self._path.rstrip("/")
         try:
             files = sorted(self._local_files() if self._system is None else self._remote_files())
         except Exception as error:  # Each driver has errors of its own.
-            raise InputError(f"{self._name}: {cause_of(error)}") from None
+            raise InputError(f"{self.name}: {cause_of(error)}") from None
         runs: dict[str, Sizes] = {}
         for path, size in files:
             inside = posixpath.dirname(path[len(root) :]).strip("/")
-            runs.setdefault(posixpath.join(self._name, inside) if inside else self._name, {})[path] = size
+            runs.setdefault(posixpath.join(self.name, inside) if inside else self.name, {})[path] = size
         if not runs:
-            raise InputError(f"{self._name}: holds no event files")
+            raise InputError(f"{self.name}: holds no event files")
         return dict(sorted(runs.items()))
 
     def open(self, path: str) -> BinaryIO:
@@ -63,6 +63,16 @@ class Place:
         for path, details in self._system.find(self._path, detail=True).items():
             if path == self._path or _is_event_file(posixpath.basename(path)):
                 yield path, details["size"] if "size" in details else self._system.size(path)
+
+
+def is_log(location: str) -> bool:
+    """Whether it is a URL, an event file, or a folder with event files somewhere within it."""
+    if is_url(location) or not os.path.isdir(location):
+        return is_url(location) or _is_event_file(os.path.basename(location))
+    try:
+        return bool(Place(location).runs())
+    except InputError:
+        return False
 
 
 def _is_event_file(name: str) -> bool:

@@ -27,7 +27,7 @@ Step = tuple[int, dict[str, Value]]  # A step and its points by tag, in the orde
 _Point = tuple[int, str | None, Value]  # A step, a tag and a value. A restart marker has no tag.
 
 _TRIES = 3  # A growing object in a bucket is replaced whole, which breaks off a read of it.
-_BETWEEN_REPORTS = 2**20  # In bytes.
+_BETWEEN_REPORTS = _LOOK_AHEAD = 2**20  # In bytes.
 _WINDOW_POINTS, _LEAST_WINDOW_STEPS = 2**12, 4
 
 
@@ -66,8 +66,8 @@ class Run:
             self._start_over(must_sort=False)
             raise OutOfOrder
         points, pending, last_steps = self._points(files, progress), self._pending, self._last_steps
-        if self._must_sort:
-            points, self._must_sort = _sorted(points), False
+        if self._must_sort and not self._offsets:
+            points = _sorted(points)
         for step, tag, value in points:
             if step <= self._given_out:
                 self._start_over(must_sort=True)
@@ -89,6 +89,27 @@ class Run:
     def window(self) -> list[Step]:
         """The latest steps, as they stand."""
         return [(step, self._pending[step]) for step in sorted(self._pending) if self._pending[step]]
+
+    def rewind(self) -> None:
+        """Go back to the start. A run that was found to be out of order is still known to be."""
+        self._start_over(self._must_sort)
+
+    def confirm(self, files: Sizes, step: int) -> None:
+        """For a reader that stops after `step`: raises OutOfOrder if the log is seen to come back to it.
+
+        Only the next part of each file is looked at. That is where a restart shows, as it begins a new file.
+        """
+        for path in () if self._must_sort else files.keys() - self._sizes.keys():
+            start = self._offsets.get(path, 0)
+            try:
+                with self.place.open(path) as file:
+                    ahead = _events_from(file, start, start + _LOOK_AHEAD)
+                    comes_back = any(e.step <= step and (e.summary.value or _is_marker(e)) for e, _ in ahead)
+            except Exception:  # The full reading will name it.
+                comes_back = True
+            if comes_back:
+                self._start_over(must_sort=True)
+                raise OutOfOrder
 
     def _has_changed_behind(self, files: Sizes) -> bool:
         """Whether a file has shrunk or gone, or has grown though a later one was read, whose points must win."""
@@ -121,7 +142,7 @@ class Run:
                         yield step, tag, value_of(value, self.kinds[tag])
                 elif event.file_version:
                     self._heeds_markers = event.file_version != "brain.Event:1"
-                elif event.session_log.status == SessionLog.START and self._heeds_markers:
+                elif _is_marker(event) and self._heeds_markers:
                     if self._has_started:
                         yield event.step, None, None
                     self._has_started = True
@@ -152,18 +173,27 @@ class Run:
         self._sizes[path] = size
 
 
-def _events_from(file: BinaryIO, offset: int) -> Iterator[tuple[Any, int]]:
-    """Each event with the offset of its end, up to the first damaged one."""
+def _is_marker(event: Any) -> bool:
+    return bool(event.session_log.status == SessionLog.START)
+
+
+def _events_from(file: BinaryIO, offset: int, limit: float = math.inf) -> Iterator[tuple[Any, int]]:
+    """Each event with the offset of its end, up to the first damaged one, or the one that passes `limit`."""
     file.seek(offset)
     with contextlib.suppress(DecodeError):
         for data in read_events(file):
             offset += len(data) + FRAME
             yield Event.FromString(data), offset
+            if offset > limit:
+                return
 
 
 def _sorted(points: Iterable[_Point]) -> Iterator[_Point]:
     """The points that are not forgotten, by step."""
-    import sqlite3  # A Python that was built from source may lack it, and few logs need it.
+    try:
+        import sqlite3  # A Python that was built from source may lack it, and few logs need it.
+    except ImportError as error:
+        raise InputError(f"a log's steps are out of order, and sorting them needs sqlite3 ({error})") from None
 
     numbers: dict[str, int] = {}
     last_steps: dict[str, int] = {}

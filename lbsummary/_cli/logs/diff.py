@@ -1,0 +1,228 @@
+"""`lbsummary diff` of event logs: the first step and tensor at which two runs part, and how the difference grows."""
+
+import heapq
+import itertools
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..._base.display import printable, table
+from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
+from .comparison import Comparison, Points, Result
+from .order import role_of
+from .places import Place
+from .points import source_of
+from .run import OutOfOrder, Run, Step
+
+_STEPS_AFTER, _RECORDS_AFTER = 16, 4  # How far the runs are followed once they have parted: steps, and those of layers.
+_JUMP = 3  # A difference jumps if it is so many times the greatest before it.
+_ROUNDING = 1e-7  # That of the float32 in which logs hold their scalars.
+_MOST_JUMPS, _MOST_NAMES = 5, 3
+
+
+def diff(locations: Sequence[str], globs: Sequence[str], rtol: float, atol: float) -> int:
+    sides = [_Side(location) for location in locations]
+    with Progress() as progress:
+        while True:
+            try:
+                walk = _Walk(sides, globs, rtol, atol)
+                walk.run(progress)
+                break
+            except OutOfOrder:  # That run will sort its steps this time.
+                for side in sides:
+                    side.run.rewind()
+    problems = [problem for side in sides for problem in (*side.run.damage.values(), *side.run.failures)]
+    if walk.steps:
+        print("\n\n".join(_report(walk, f"rtol {rtol:g}, atol {atol:g}", is_whole=not problems)))
+    else:
+        problems.insert(0, f"{sides[0].name} and {sides[1].name} have no {'chosen ' * bool(globs)}number in common")
+    if omissions := list(_omissions(walk)):
+        print("\n" * bool(walk.steps) + "Not compared:", *(printable(f"  {line}") for line in omissions), sep="\n")
+    sys.stdout.flush()
+    for problem in problems:
+        complain(problem)
+    return COULD_NOT_RUN if problems else FOUND if walk.growth else FINE
+
+
+class _Side:
+    """The run at a location: the folder's own, or else the only one within it."""
+
+    def __init__(self, location: str) -> None:
+        place = Place(location)
+        (self.name, self.files), *others = place.runs().items()
+        self.other_runs = [name for name, _ in others]
+        if others and self.name != place.name:
+            raise InputError(f"{place.name} holds several runs, so name one: {_some([self.name, *self.other_runs])}")
+        self.run = Run(self.name, place)
+        self.last_step = math.inf  # Until the end is reached.
+
+    def steps(self, progress: Progress) -> Iterator[Step]:
+        self.last_step = math.inf
+        yield from self.run.read(self.files, progress)
+        window = self.run.window()
+        self.last_step = window[-1][0] if window else -math.inf
+        yield from window
+
+
+class _Unmatched:
+    """What one run has and the other lacks."""
+
+    def __init__(self) -> None:
+        self.steps, self.first_step, self.last_step = 0, 0, 0
+        self.tags: dict[str, None] = {}  # Those that the other run lacks at a step that both have.
+
+
+class _Growth(NamedTuple):
+    """A row of the table along the steps."""
+
+    step: int
+    differing: str
+    worst: Result | None
+    jump: str
+
+
+class _Walk:
+    """One pass over both runs, step by step, which ends soon after they have parted."""
+
+    def __init__(self, sides: Sequence[_Side], globs: Sequence[str], rtol: float, atol: float) -> None:
+        self.sides, self.unmatched = sides, (_Unmatched(), _Unmatched())
+        self.comparison = Comparison([side.run.kinds for side in sides], globs, rtol, atol)
+        self.steps, self.tags = 0, set[str]()  # Those that were compared.
+        self.first: Result | None = None
+        self.layers: tuple[int, list[Result]] | None = None  # The step for the table along the layers.
+        self.growth: list[_Growth] = []
+        self.stopped_at: int | None = None
+        self._steps_after = self._records_after = 0
+        self._greatest = 0.0
+
+    def run(self, progress: Progress) -> None:
+        streams = [zip(side.steps(progress), itertools.repeat(index)) for index, side in enumerate(self.sides)]
+        merged = heapq.merge(*streams, key=lambda item: item[0][0])
+        has_layers = False
+        for step, group in itertools.groupby(merged, lambda item: item[0][0]):
+            points: list[Points] = [{}, {}]
+            for (_, found), index in group:
+                points[index] = found
+            if tags := self._match(step, points):
+                has_layers |= (is_record := _has_layers(tags))
+                self.steps += 1
+                self.tags.update(tags)
+                if (results := self.comparison.results(points[0], points[1], tags)) or self.growth:
+                    self._note(step, results, is_record)
+            has_enough = self._steps_after >= _STEPS_AFTER and (self._records_after >= _RECORDS_AFTER or not has_layers)
+            earlier_end, later_end = sorted(side.last_step for side in self.sides)
+            is_alone = step > earlier_end and later_end == math.inf  # One run is over, and the other goes on for long.
+            if self.growth and (has_enough or is_alone) and step < later_end:
+                for side in self.sides:
+                    side.run.confirm(side.files, step)
+                self.stopped_at = step
+                return
+
+    def _match(self, step: int, points: Sequence[Points]) -> list[str]:
+        """The tags that both runs have at a step. The rest is noted."""
+        takes = self.comparison.takes
+        taken = [
+            {tag: None for tag in one if takes(tag, side) and one[tag] is not None} for side, one in enumerate(points)
+        ]
+        for own, other, unmatched in zip(taken, taken[::-1], self.unmatched, strict=True):
+            if own and not other:
+                unmatched.first_step = unmatched.first_step if unmatched.steps else step
+                unmatched.steps, unmatched.last_step = unmatched.steps + 1, step
+            elif own.keys() != other.keys():
+                unmatched.tags.update((tag, None) for tag in own if tag not in other)
+        return [tag for tag in taken[0] if tag in taken[1] and type(points[0][tag]) is type(points[1][tag])]
+
+    def _note(self, step: int, results: list[Result], is_record: bool) -> None:
+        differing = [result for result in results if result.differs]
+        self.first = self.first or differing[0]
+        if differing and (self.layers is None or (is_record and not _has_layers(r.source for r in self.layers[1]))):
+            self.layers = step, results
+        worst = max(differing, key=lambda result: result.error, default=None)
+        jump = _jump(worst.error, self._greatest) if worst and self.growth else ""
+        self._greatest = max(self._greatest, worst.error if worst else 0)
+        self._steps_after += 1
+        self._records_after += is_record
+        is_due = self._steps_after.bit_count() == 1 or (is_record and self._records_after <= _RECORDS_AFTER)
+        if is_due or (jump and len(self.growth) < _STEPS_AFTER):
+            self.growth.append(_Growth(step, f"{len(differing):,} of {len(results):,}" if worst else "0", worst, jump))
+
+
+def _has_layers(tags: Iterable[str]) -> bool:
+    return any(role_of(tag).is_layer for tag in tags)
+
+
+def _jump(error: float, greatest_before: float) -> str:
+    factor = error / max(greatest_before, _ROUNDING)
+    return "" if not factor > _JUMP else f"x{factor:,.0f}" if factor < 1e7 else f"x{factor:.0e}"
+
+
+def _report(walk: _Walk, tolerances: str, is_whole: bool) -> Iterator[str]:
+    if walk.first is None or walk.layers is None:
+        extent = f"{_count(len(walk.tags), 'tag')} at {_count(walk.steps, 'step')}"
+        yield f"No difference in {extent} that {'both runs have' if is_whole else 'could be read'} ({tolerances})."
+        return
+    first, (step, results) = walk.first, walk.layers
+    values = " ".join(filter(None, (first.statistic, " against ".join(_values(first)))))
+    yield printable(f"First difference: step {walk.growth[0].step}, {first.source}: {values} ({tolerances})")
+    if len(results) > 1:
+        header = (f"step {step}, in the order of computing", "statistic", "A", "B", "difference", "jump")
+        yield table(header, list(_along_the_layers(results)), "<<>>>>")
+    if len(walk.growth) > 1:
+        rows = [
+            (str(step), differing, *((f"{worst.error:.1e}", jump, worst.source) if worst else ("", "", "")))
+            for step, differing, worst, jump in walk.growth
+        ]
+        yield table(("step", "differ", "greatest", "jump", "in"), rows, ">>>><")
+
+
+def _along_the_layers(results: Sequence[Result]) -> Iterator[tuple[str, ...]]:
+    """A few rows: the first difference, the greatest jumps, the row before each, and the last of each family."""
+    before = list(itertools.accumulate((result.error for result in results), max, initial=_ROUNDING))
+    first = next(index for index, result in enumerate(results) if result.differs)
+    jumps = [index for index in range(first + 1, len(results)) if _jump(results[index].error, before[index])]
+    jumps = heapq.nlargest(_MOST_JUMPS, jumps, key=lambda index: results[index].error / before[index])
+    ends = {role_of(result.source).family: index for index, result in enumerate(results) if index >= first}
+    for index in sorted({max(first - 1, 0), first, *jumps, *(index - 1 for index in jumps), *ends.values()}):
+        result = results[index]
+        error = f"{result.error:.1e}" if result.error else "0"
+        jump = _jump(result.error, before[index]) if result.differs and index else ""
+        yield result.source, result.statistic, *_values(result), error, jump
+
+
+def _values(result: Result) -> tuple[str, str]:
+    """Both values, with enough digits to tell them apart if they differ."""
+    texts = ((f"{result.a:.{digits}g}", f"{result.b:.{digits}g}") for digits in range(6, 18 * result.differs))
+    return next((pair for pair in texts if pair[0] != pair[1]), (f"{result.a:.6g}", f"{result.b:.6g}"))
+
+
+def _omissions(walk: _Walk) -> Iterator[str]:
+    if walk.stopped_at is not None:
+        yield f"anything after step {walk.stopped_at}, as the runs have parted"
+    for index, (side, other, unmatched) in enumerate(zip(walk.sides, walk.sides[::-1], walk.unmatched, strict=True)):
+        only = f"only in {side.name}"
+        if unmatched.steps:
+            span = f"{unmatched.first_step}" + f" to {unmatched.last_step}" * (unmatched.steps > 1)
+            yield f"{_count(unmatched.steps, 'step')} {only}: {span}"
+        their_sources = {source_of(*item)[0] for item in other.run.kinds.items()}
+        lone = [item for item in side.run.kinds.items() if item[0] not in other.run.kinds]
+        parts = [source_of(tag, kind) for tag, kind in lone if walk.comparison.takes(tag, index)]
+        if sources := dict.fromkeys(source for source, _ in parts if source not in their_sources):
+            yield f"{_count(len(sources), 'tag')} {only}: {_some(sources)}"
+        if names := dict.fromkeys(name or source for source, name in parts if source in their_sources):
+            yield f"statistics {only}: {', '.join(names)}"
+        if gaps := [tag for tag in unmatched.tags if tag in other.run.kinds]:
+            yield f"{_count(len(gaps), 'tag')} at steps where {other.name} lacks them: {_some(gaps)}"
+        if side.other_runs:
+            yield f"runs within {side.name}: {_some(side.other_runs)}"
+    for reason, tags in walk.comparison.left_out.items():
+        yield f"{reason}: {_some(tags)}"
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:_MOST_NAMES]) + f" and {len(listed) - _MOST_NAMES:,} more" * (len(listed) > _MOST_NAMES)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
