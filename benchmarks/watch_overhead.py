@@ -17,8 +17,8 @@ from torch.utils.tensorboard import SummaryWriter
 from lbsummary import Summary
 from lbsummary._backends.torch import TensorShard
 from lbsummary.torch import watch
-from lbsummary.torch._recording import Recording
-from lbsummary.torch._tracer import Tracer
+from lbsummary.torch._nan.tracer import Tracer
+from lbsummary.torch._steps import StepRunner
 from timing import duration, print_table, seconds
 
 WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 50
@@ -95,10 +95,10 @@ def share_in_hooks(timed: Callable[..., float]) -> float:
         total = timed(inside.clear)
         return sum(inside) / (total - sum(inside))
 
-    names = ("move_to", "begin", "_enter", "_leave", "finish", "_before_optimizer", "_after_optimizer", "end")
+    names = ("move_to", "begin", "_enter", "_leave", "_before_optimizer", "_after_optimizer", "end")
     others = [(Tracer, "_check_gradients"), (TensorShard, "measure"), (Summary, "flush")]
     with contextlib.ExitStack() as patches:
-        for owner, name in [*((Recording, name) for name in names), *others]:
+        for owner, name in [*((StepRunner, name) for name in names), *others]:
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         return statistics.median(share() for _ in range(9))
 

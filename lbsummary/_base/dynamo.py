@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .notices import Notices
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _unannounced: list[Callable[..., Any]] = []
 
@@ -23,6 +25,13 @@ def never_compile(*functions: Callable[..., Any]) -> None:
 def announce() -> None:
     """Tell torch, if it is loaded. Unlike a wrapper from torch.compiler.disable, that costs a call nothing."""
     frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
-    while _unannounced and hasattr(frames, "set_code_exec_strategy"):
+    if not (_unannounced and hasattr(frames, "set_code_exec_strategy")):  # Torch has it from 2.7 on.
+        return
+    try:
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(_unannounced.pop().__code__, frames._FrameExecStrategy(skip, skip))
+        while _unannounced:
+            frames.set_code_exec_strategy(_unannounced.pop().__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError) as error:  # All of this is private.
+        _unannounced.clear()
+        with (notices := Notices()).delivered(may_raise=False):
+            notices.warn(f"torch lacks what lbsummary uses ({error}), so a call in compiled code may cost more graphs")

@@ -11,7 +11,7 @@ from .tags import ACTIVATIONS, FAMILIES, GRADIENTS, Tensor
 _SUDDEN_SPREAD, _SLOW_SPREAD = 3, 100  # Records within which a finding is put down to an earlier one of its kind.
 _MOST_CAUSES = 3  # Of one kind at one time.
 _NEARBY = 3  # Activations.
-_MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
+MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
 _MOST_REMEMBERED = 1000
 
 
@@ -56,7 +56,7 @@ class Analysis:
 
     def _is_harmful(self, finding: Finding) -> bool:
         tensor = finding.tensor
-        return tensor is None or tensor.family != GRADIENTS or self._family(tensor).bad_records >= _MOST_SKIPPED
+        return tensor is None or tensor.family != GRADIENTS or self._family(tensor).bad_records >= MOST_SKIPPED
 
     def _family(self, tensor: Tensor) -> Family:
         return self.families[tensor.prefix][tensor.family]

@@ -8,8 +8,11 @@ from .._stats.selection import is_offered
 
 WEIGHTS, ACTIVATIONS, GRADIENTS = FAMILIES = ("weights", "activations", "gradients")  # In the order of a step.
 
-# The first of these words decides, as a parameter may itself be called `weights`.
-_PER_LAYER = re.compile(r"(.*?)(weights|activations|gradients|updates|optimizer)/(?!total_2norm$)(.+)", re.DOTALL)
+# The first of these words decides, as a parameter may itself be called `weights`. It must be a word of its own, as
+# `loss_weights/aux` is no layer's.
+_PER_LAYER = re.compile(
+    r"(.*?)(?<!\w)(weights|activations|gradients|updates|optimizer)/(?!total_2norm$)(.+)", re.DOTALL
+)
 _BLOCK = re.compile(r".*?\b\d+\.")
 
 
@@ -30,10 +33,13 @@ class Tensor(NamedTuple):
         return self.name if self.family == ACTIVATIONS else self.name[: max(*map(self.name.rfind, "./"), 0)]
 
 
-def tensor_of(tag: str) -> Tensor | None:
-    """For a tag without its statistic. None unless it is a layer's weight, activation or gradient."""
-    match = _PER_LAYER.fullmatch(tag)
-    return Tensor(*match.groups()) if match and match[2] in FAMILIES else None
+def tensor_of(tag: str, known_prefix: str = "") -> Tensor | None:
+    """For a tag without its statistic. None unless it is a layer's weight, activation or gradient.
+
+    `known_prefix` is that of the watcher that wrote the tag, which may end in the middle of a word.
+    """
+    match = _PER_LAYER.fullmatch(tag[len(known_prefix) :])
+    return Tensor(known_prefix + match[1], match[2], match[3]) if match and match[2] in FAMILIES else None
 
 
 def group_of(tag: str) -> str | None:

@@ -14,12 +14,12 @@ class Findings(Plain):
     """For each topic, the finding that sorts first. Rank 0's plug-in for the call takes this record."""
 
     wall_time: float
-    first: dict[int, tuple[Any, ...]]
+    first: dict[Any, tuple[Any, ...]]
     if_unheard: str  # The warning for a job in which rank 0 has no such plug-in.
 
     @classmethod
     def merge(cls, parts: Sequence[Findings]) -> Findings:
-        first: dict[int, tuple[Any, ...]] = {}
+        first: dict[Any, tuple[Any, ...]] = {}
         for part in parts:
             for topic, finding in part.first.items():
                 first[topic] = min(first.get(topic, finding), finding)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .base import OVERHEAD, Canvas, Key, Plain
+from .._stats import Moments
+from .base import OVERHEAD, Canvas, Key, Plain, first_ranks
 
 _Norms = tuple[float, float]
 
@@ -19,6 +20,7 @@ class Ratio(Plain):
     norms: dict[str | None, _Norms]
     tolerance: float
     disagree: bool = False
+    nonfinite_ranks: tuple[int, ...] = ()
 
     @classmethod
     def merge(cls, parts: Sequence[Ratio]) -> Ratio:
@@ -30,7 +32,9 @@ class Ratio(Plain):
             else:
                 mine = norms.setdefault(piece, theirs)
                 disagree |= not all(_agree(*pair, tolerance) for pair in zip(mine, theirs, strict=True))
-        return cls(parts[0].wall_time, norms, tolerance, disagree)
+        return cls(
+            parts[0].wall_time, norms, tolerance, disagree, first_ranks([part.nonfinite_ranks for part in parts])
+        )
 
     def footprint(self) -> int:
         return OVERHEAD * (1 + len(self.norms))
@@ -40,6 +44,8 @@ class Ratio(Plain):
         if self.disagree:
             canvas.remark("copies", f"'{key.tag}' is left out at step {key.step}: the ranks' copies differ")
         elif below:
+            if self.nonfinite_ranks:
+                canvas.nonfinite(Moments.of_number(above / below), self.nonfinite_ranks)
             canvas.scalar("", above / below)
 
 

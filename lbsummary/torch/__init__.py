@@ -2,8 +2,8 @@
 
 from .._base.errors import NonFiniteError
 from .._overview import Anomaly
-from . import _version  # noqa: F401  First, as an old torch would fail obscurely in the other imports.
-from ._judge import NonFinite
+from . import _compat  # noqa: F401  First, as an old torch would fail obscurely in the other imports.
+from ._nan import NonFinite
 from ._watcher import Watcher, watch
 
 __all__ = ["Anomaly", "NonFinite", "NonFiniteError", "Watcher", "watch"]

@@ -1,20 +1,29 @@
-"""Module hooks that torch.compile and copies of the model do not notice."""
+"""Hooks on modules, optimizers and gradient scalers, which torch.compile and copies of the model do not notice."""
 
 import contextlib
+import functools
+import sys
+import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from ._model import Layer
+from . import _compat
+from ._model import Layer, subclasses_of
 
 Call = Callable[[Any, Any], None]
+_OptimizerHook = Callable[[torch.optim.Optimizer, Any, Any], Any]
+_RELAYS = ("accelerate.", "lightning", "pytorch_lightning.")  # Their optimizers only hand the call on.
 
 
 class _Hook:
-    """Between blocks it holds nothing of the model."""
+    """A module's hook, which can be given another call. Between blocks it holds nothing of the model."""
 
     def __init__(self) -> None:
         self.aim()
@@ -24,7 +33,7 @@ class _Hook:
 
     def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
         # Traced into a compiled graph, it does nothing: it must not break the graph and so change the results.
-        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
             self._call(first, second)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> Any:
@@ -36,8 +45,8 @@ class _Hook:
         return getattr, ((), "__init__")
 
 
-class Hooks(contextlib.ExitStack):
-    """Hooks come and go under one key. With torch's own, which is new each time, each step would be compiled anew."""
+class ModuleHooks(contextlib.ExitStack):
+    """The hooks of one block. They come and go under one key, or else each step would be compiled anew."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,26 +60,27 @@ class Hooks(contextlib.ExitStack):
         `after` gets the arguments and the output, which is None after an exception.
         """
         module = layer.module
-        if layer.is_compiled and vars(module).get("_compiled_call_impl") is not None:
+        if layer.is_compiled and _compat.compiled_call(module) is not None:
             self._surround(module, before, after)
             return
         first, last = self._kept.get(module) or self._kept.setdefault(module, (_Hook(), _Hook()))
+        hooks_before, with_keywords, hooks_after, always_called = _compat.hook_tables(module)
         if before is not None:
-            self._put_hook(module._forward_pre_hooks, first, before)
-            self._put(module._forward_pre_hooks_with_kwargs, True)
+            self._put_hook(hooks_before, first, before)
+            self._put(with_keywords, True)
         if after is not None:
-            self._put_hook(module._forward_hooks, last, after)
-            self._put(module._forward_hooks_always_called, True)
+            self._put_hook(hooks_after, last, after)
+            self._put(always_called, True)
 
     def take_off(self, root: nn.Module) -> None:
         """For the rest of the step. From a hook before `root`, this takes effect for the call under way."""
         for module in root.modules():
-            module._forward_pre_hooks.pop(self._key, None)
-            module._forward_hooks.pop(self._key, None)
+            for table in _compat.hook_tables(module)[::2]:
+                table.pop(self._key, None)
 
     def _surround(self, module: Any, before: Call | None, after: Call | None) -> None:
         """After `module.compile()`, the module's own hooks run inside the compiled code."""
-        compiled = module._compiled_call_impl
+        compiled = _compat.compiled_call(module)
 
         def call(*arguments: Any, **options: Any) -> Any:
             if torch.compiler.is_compiling():
@@ -85,10 +95,10 @@ class Hooks(contextlib.ExitStack):
                     after(arguments, output)
 
         def restore() -> None:
-            if module._compiled_call_impl is call:
-                module._compiled_call_impl = compiled
+            if _compat.compiled_call(module) is call:
+                _compat.set_compiled_call(module, compiled)
 
-        module._compiled_call_impl = call
+        _compat.set_compiled_call(module, call)
         self.callback(restore)
 
     def _put_hook(self, table: dict[int, Any], hook: _Hook, call: Call) -> None:
@@ -103,3 +113,132 @@ class Hooks(contextlib.ExitStack):
     def _put(self, table: dict[int, Any], value: Any) -> None:
         table[self._key] = value
         self.callback(table.pop, self._key, None)
+
+
+class OptimizerHooks:
+    """Hooks on the steps of all optimizers.
+
+    They stay on: an optimizer may step outside the block, and a compiled one must not see them come and go. Torch holds
+    the methods weakly, so that a watcher that is dropped without `remove()` does not keep its model alive.
+    """
+
+    _registered: ClassVar[list["OptimizerHooks"]] = []
+
+    def __init__(self, before: _OptimizerHook, after: _OptimizerHook) -> None:
+        self._method = weakref.WeakMethod(before)
+        self._handles = [
+            register_optimizer_step_pre_hook(_weakly(before)),
+            register_optimizer_step_post_hook(_weakly(after)),
+        ]
+        for hooks in [hooks for hooks in self._registered if hooks._method() is None]:
+            hooks.remove()  # Not in a finaliser, which could run while torch goes through its hooks.
+        self._registered.append(self)
+
+    def remove(self) -> None:
+        self._registered.remove(self)
+        for handle in self._handles:
+            handle.remove()
+
+
+def _weakly(method: _OptimizerHook) -> _OptimizerHook:
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: torch.optim.Optimizer, arguments: Any, options: Any) -> Any:
+        if torch.compiler.is_compiling() or (alive := reference()) is None:
+            return None
+        return alive(optimizer, arguments, options)
+
+    return hook
+
+
+def is_inside_another_optimizer(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step was called by that of a wrapper such as Lookahead, which may have no hooks of its own."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        outer = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if outer is not optimizer and hasattr(outer, "param_groups") and not type(outer).__module__.startswith(_RELAYS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _Followed:
+    """An optimizer's closure, with a call after it. Some optimizers give it arguments, or read its attributes."""
+
+    def __init__(self, closure: Callable[..., Any], follow: Callable[[], None]) -> None:
+        self.__wrapped__, self._follow = closure, follow
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        loss = self.__wrapped__(*arguments, **options)
+        self._follow()
+        return loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def with_closure_followed(arguments: Any, options: Any, follow: Callable[[], None]) -> tuple[Any, Any] | None:
+    """The arguments of an optimizer's step(), of which the first is the optimizer; None if they hold no closure."""
+    closure = options.get("closure", next(iter(arguments[1:]), None))
+    if not callable(closure) or isinstance(closure, nn.Module):
+        return None
+    if "closure" in options:
+        return arguments, options | {"closure": _Followed(closure, follow)}
+    return (arguments[0], _Followed(closure, follow), *arguments[2:]), options
+
+
+_scaler_listeners: list[Callable[[Any], None]] = []
+_scaler_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def scalers_reported(listener: Callable[[Any], None]) -> Iterator[None]:
+    """In this block, `listener` is told of each GradScaler that scales a loss.
+
+    A scaler has no hooks, and leaves no trace in the model or the graph. So its public method is wrapped meanwhile.
+    """
+    with _scaler_lock:
+        if not _scaler_listeners:
+            for cls in [cls for cls in subclasses_of(torch.amp.GradScaler) if "scale" in vars(cls)]:
+                cls.scale = _reporting(vars(cls)["scale"])  # type: ignore[attr-defined]
+        _scaler_listeners.append(listener)
+    try:
+        yield
+    finally:
+        with _scaler_lock:
+            _scaler_listeners.remove(listener)
+            for cls in () if _scaler_listeners else subclasses_of(torch.amp.GradScaler):
+                if (scale := getattr(vars(cls).get("scale"), "unreported", None)) is not None:
+                    cls.scale = scale  # type: ignore[attr-defined]
+
+
+@functools.cache  # torch.compile knows a function by its identity.
+def _reporting(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(scale)
+    def reporting(scaler: Any, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and scaler.is_enabled():
+            for listener in _scaler_listeners[:]:
+                listener(scaler)
+        return scale(scaler, *arguments, **options)
+
+    reporting.unreported = scale  # type: ignore[attr-defined]
+    return reporting
+
+
+def on_gradient_of(tensor: Tensor, call: Callable[[Tensor], None]) -> list[RemovableHandle]:
+    """Have `call` get the gradient of a layer's output, if it will have one.
+
+    A hook on the tensor would miss it if the tensor is a view that is then changed in place. That drops out of the
+    graph, but its base stays.
+    """
+    base = _compat.base_of(tensor)
+    source = base if base is not None and base.grad_fn is not None and base.numel() == tensor.numel() else tensor
+    if source.grad_fn is None:
+        return []
+    index = source.output_nr
+
+    def hook(gradients: tuple[Tensor | None, ...]) -> None:
+        if (gradient := gradients[index]) is not None and not _compat.is_transformed(gradient):
+            call(gradient)
+
+    return [source.grad_fn.register_prehook(hook)]

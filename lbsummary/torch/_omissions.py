@@ -2,10 +2,11 @@
 
 import time
 import zlib
-from collections.abc import Callable
 from types import TracebackType
+from typing import NamedTuple
 
 from .._base.display import printable
+from .._base.errors import SummaryError
 from .._base.notices import Notices
 from .._flushing import Answer, Plugin
 from .._records import Batch, Key
@@ -18,62 +19,69 @@ _MOST_CAUSES = 32
 _MOST_NAMED = 3
 
 
+class LeftOutError(ValueError):
+    """A tensor cannot be recorded rightly, for the cause in the message. Any other failure is unforeseen."""
+
+
 class Omissions(Plugin[Findings]):
-    """Rank 0 warns at once. The other ranks tell it, in case it has not met the same cause."""
+    """The warnings of what a watcher leaves out. Rank 0 warns at once, and the other ranks tell it their causes."""
 
     name = "list of omissions"
 
     def __init__(self, recorder: Recorder, notices: Notices) -> None:
         self._recorder, self._notices = recorder, notices
-        recorder.plugins.add(self)
-        self._unsaid: dict[str, dict[str, None]] = {}
+        self._unsaid: dict[str, tuple[BaseException, dict[str, None]]] = {}  # By cause: an error, and its subjects.
         self._said: set[str] = set()
+        recorder.plugins.add(self)
 
     def add(self, subject: str, error: BaseException) -> None:
-        cause = str(error).strip().partition("\n")[0][:300]
-        cause = cause if isinstance(error, TypeError | ValueError) else f"{type(error).__name__}: {cause}"
+        cause = printable(str(error).strip().partition("\n")[0][:300])
         if cause not in self._said and len(self._said) < _MOST_CAUSES:
-            self._unsaid.setdefault(cause, {})[subject] = None
+            self._unsaid.setdefault(cause, (error, {}))[1][subject] = None
 
     def guard(self, subject: str) -> "Guard":
-        """A failure in the block costs only its subject, and never reaches the training."""
-        return Guard(self.add, subject)
+        return Guard(self, subject)
 
     def say(self, step: int) -> None:
-        unsaid, self._unsaid = self._unsaid, {}
-        for cause, subjects in unsaid.items():
+        """Warn of the causes that were added since the last call."""
+        unsaid, self._unsaid, recorder = self._unsaid, {}, self._recorder
+        for cause, (error, subjects) in unsaid.items():
             self._said.add(cause)
             named = ", ".join(map(printable, list(subjects)[:_MOST_NAMED]))
             more = f" and {len(subjects) - _MOST_NAMED:,} more" if len(subjects) > _MOST_NAMED else ""
-            message = f"{named}{more} {'is' if len(subjects) == 1 else 'are'} left out: {cause}"
-            topic = zlib.crc32(cause.encode(errors="replace"))
-            if self._recorder.rank == 0 or self._recorder.closed:
-                self._notices.warn_once(topic, message)
-                continue
-            message = f"on rank {self._recorder.rank}, {message}"
-            with self.guard("a warning"):
-                self._recorder.add(
-                    Key(self.call, "omissions", step), Findings(time.time(), {topic: (message,)}, message)
-                )
+            lead = f"{named}{more} {'is' if len(subjects) == 1 else 'are'} left out"
+            topic, is_foreseen = zlib.crc32(cause.encode()), isinstance(error, LeftOutError | SummaryError)
+            if recorder.rank > 0 and not recorder.closed:
+                finding = f"on rank {recorder.rank}, {lead}", cause if is_foreseen else repr(error)[:300], is_foreseen
+                record = Findings(time.time(), {topic: finding}, "{}: {}".format(*finding))
+                with self.guard("a warning"):
+                    recorder.add(Key(self.call, "omissions", step), record)
+            elif is_foreseen:
+                self._notices.warn_once(topic, f"{lead}: {cause}")
+            else:
+                self._notices.failed(topic, lead, error)
 
-    def process(self, records: dict[Key, Findings], points: Batch, last: bool) -> Answer:
-        for record in records.values():
-            for topic, (message,) in record.first.items():
-                if self._notices.is_new(topic):
-                    self._recorder.notices.warn(message)
+    def process(self, own: dict[Key, Findings], points: Batch, last: bool) -> Answer:
+        for topic, (lead, cause, is_foreseen) in (item for record in own.values() for item in record.first.items()):
+            if not self._notices.is_new(topic):
+                continue
+            if is_foreseen:
+                self._recorder.notices.warn(f"{lead}: {cause}")
+            else:
+                self._recorder.notices.failed(topic, lead, SummaryError(cause))
         return Answer({})
 
 
-class Guard:
-    __slots__ = ("_add", "_subject")
+class Guard(NamedTuple):
+    """A block in which a failure costs only its subject, and never reaches the training."""
 
-    def __init__(self, add: Callable[[str, BaseException], None], subject: str) -> None:
-        self._add, self._subject = add, subject
+    omissions: Omissions
+    subject: str
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
         if isinstance(error, FAILURES):
-            self._add(self._subject, error)
+            self.omissions.add(self.subject, error)
         return isinstance(error, FAILURES)

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from .._session.arguments import tag_of
-from .._stats import Selection
+from .._session.arguments import tag_of, whole_number
+from .._stats import Selection, selection_of
 
 
 @dataclass
 class Options:
+    """The arguments of `watch`, which describes them."""
+
     every: int
     weights: bool
     gradients: bool
@@ -21,49 +23,43 @@ class Options:
     find_nan: bool
     replicated: bool | None
     prefix: str
-    stats: Selection
+    stats: Any
     histogram_every: int | None
     updates: bool
     optimizer_state: bool
     overview: bool
     stop_on_nan: bool
     scaler: Any
-    eager: bool
-    gradients_are_ready: bool = True  # A trainer's callback clears this while they are partial or scaled.
+    compiled: str
+    gradients_are_ready: bool | None = None  # A trainer's callback says whether they are whole and unscaled.
 
-    @property
-    def takes_gradients(self) -> bool:
-        return self.gradients and self.gradients_are_ready
+    def __post_init__(self) -> None:
+        self.every = whole_number(self.every, "every", 1)
+        if self.histogram_every is not None:
+            self.histogram_every = whole_number(self.histogram_every, "histogram_every", 1)
+        if self.include is not None:
+            self.include = [self.include] if isinstance(self.include, str) else list(self.include)
+            if not all(isinstance(glob, str) for glob in self.include):
+                raise TypeError(f"include must be a list of globs, not {self.include!r}")
+        self.find_nan = self.find_nan or self.stop_on_nan
+        self.replicated = None if self.replicated is None else bool(self.replicated)
+        self.prefix, self.stats = prefix_of(self.prefix), selection_of(self.stats)
+        if self.scaler is not None and not callable(getattr(self.scaler, "is_enabled", None)):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(self.scaler).__name__}")
+        if self.compiled not in ("skip", "eager"):
+            raise ValueError(f'compiled must be "skip" or "eager", not {self.compiled!r}')
+        if self.compiled == "eager" and not hasattr(torch.compiler, "set_stance"):
+            raise ValueError(f'compiled="eager" needs torch 2.6 or later, and this is {torch.__version__}')
 
     def includes(self, *names: str) -> bool:
         return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)
 
     def stats_at(self, step: int) -> Selection:
-        return self.stats.without_histogram() if step % (self.histogram_every or 1) else self.stats
-
-
-def globs_of(include: Any) -> list[str] | None:
-    globs = [include] if isinstance(include, str) else None if include is None else list(include)
-    if not all(isinstance(glob, str) for glob in globs or ()):
-        raise TypeError(f"include must be a list of globs, not {include!r}")
-    return globs
+        stats: Selection = self.stats
+        return stats.without_histogram() if step % (self.histogram_every or 1) else stats
 
 
 def prefix_of(prefix: object) -> str:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
     return prefix and tag_of(prefix)
-
-
-def scaler_of(scaler: Any) -> Any:
-    if scaler is not None and not callable(getattr(scaler, "is_enabled", None)):
-        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
-    return scaler
-
-
-def is_eager(compiled: object) -> bool:
-    if compiled not in ("skip", "eager"):
-        raise ValueError(f'compiled must be "skip" or "eager", not {compiled!r}')
-    if compiled == "eager" and not hasattr(torch.compiler, "set_stance"):
-        raise ValueError(f'compiled="eager" needs torch 2.6 or later, and this is {torch.__version__}')
-    return compiled == "eager"

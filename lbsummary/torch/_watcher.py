@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from torch import nn
 
 from .._base import dynamo
 from .._base.notices import Notices
-from .._overview import Anomaly
+from .._overview import Anomaly, Overview
 from .._session.arguments import whole_number
-from .._stats import selection_of
 from .._summary import Summary, recorder_of
 from ..debug import DebugInformation
-from ._judge import NonFinite
-from ._options import Options, globs_of, is_eager, prefix_of, scaler_of
-from ._overview import overview_of
+from ._nan import NonFinite, Search
+from ._options import Options, prefix_of
 from ._recording import Recording
+from ._steps import StepRunner
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
@@ -64,7 +63,7 @@ def watch(
         optimizer_state: Record statistics under `optimizer/<parameter>/<state>`.
         overview: Put heat maps by layer and step, and a list of anomalies, at the top of TensorBoard.
         stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or `step()` raises NonFiniteError.
-        scaler: The GradScaler, whose skipped steps are no finding. By default it is searched for.
+        scaler: The GradScaler, whose skipped steps are no finding. By default, the one that is used in a block.
         compiled: "eager" runs the recorded steps without torch.compile, so that they have activations. Their rounding
             may then differ.
     """
@@ -72,29 +71,12 @@ def watch(
         raise TypeError(
             f"expected a torch.nn.Module and a Summary, got {type(model).__name__} and {type(summary).__name__}"
         )
-    options = Options(
-        every=whole_number(every, "every", 1),
-        weights=weights,
-        gradients=gradients,
-        activations=activations,
-        include=globs_of(include),
-        find_nan=find_nan or stop_on_nan,
-        replicated=None if replicated is None else bool(replicated),
-        prefix=prefix_of(prefix),
-        stats=selection_of(stats),
-        histogram_every=None if histogram_every is None else whole_number(histogram_every, "histogram_every", 1),
-        updates=updates,
-        optimizer_state=optimizer_state,
-        overview=overview,
-        stop_on_nan=stop_on_nan,
-        scaler=scaler_of(scaler),
-        eager=is_eager(compiled),
-    )
+    options = Options(**{name: value for name, value in locals().items() if name not in ("model", "summary")})
     return Watcher(model, summary, options)
 
 
 class Watcher:
-    """Made by `watch` only. Leaving its `with` block, or `remove()`, leaves no hook behind."""
+    """Watches one model. Only `watch` makes one. Leaving its `with` block, or `remove()`, leaves no hook behind."""
 
     def __init__(self, model: nn.Module, summary: Summary, options: Options) -> None:
         self._root, self._summary, self._options = model, summary, options
@@ -108,11 +90,20 @@ class Watcher:
                     "another model is watched on this Summary, and their tags will collide: "
                     "give each a prefix=, or put both in one nn.ModuleDict and watch that"
                 )
-        recorder = recorder_of(summary)
-        self._recording = None if recorder is None else Recording(model, recorder, options, self._notices)
-        self._anomalies: Callable[[], list[Anomaly]] = list
-        if recorder is not None and recorder.rank == 0:
-            self._anomalies = overview_of(recorder, options)
+        self._runner: StepRunner | None = None
+        self._recording: Recording | None = None
+        self._search: Search | None = None
+        self._overview: Overview | None = None
+        if (recorder := recorder_of(summary)) is not None:
+            self._prefix = recorder.prefix + options.prefix
+            if recorder.rank == 0:
+                self._overview = Overview.of(recorder.plugins, recorder.notices)
+                self._overview.claim(self._prefix, options.overview)
+            runner = self._runner = StepRunner(model, recorder, options, self._notices)
+            self._search = Search(recorder, options, runner.omissions) if options.find_nan else None
+            self._recording = Recording(recorder, options, runner.omissions, self._notices)
+            self._recording.overview = self._overview
+            runner.probes = [probe for probe in (self._search, self._recording) if probe is not None]
         _watchers.add(self)
         dynamo.announce()
 
@@ -123,13 +114,12 @@ class Watcher:
         A mask's -inf does not count, nor does an input's NaN that the model masks out, nor do gradients that overflow
         in a step that a gradient scaler skips.
         """
-        search = self._recording and self._recording.search
-        return search.verdicts.first if search else None
+        return None if self._search is None else self._search.verdicts.first
 
     @property
     def anomalies(self) -> list[Anomaly]:
         """On rank 0, what the overview has found in the points written so far, the earliest first. Else empty."""
-        return self._anomalies()
+        return [] if self._overview is None else self._overview.anomalies(self._prefix)
 
     @contextlib.contextmanager
     def step(self, step: Any, *, prefix: str = "") -> Iterator[None]:
@@ -140,27 +130,26 @@ class Watcher:
         number, prefix = whole_number(step, "step"), prefix_of(prefix)
         if self._in_step:
             raise RuntimeError("watcher.step() blocks cannot be nested")
-        recording = self._recording
-        if recording is None or not (self._active and self._summary.enabled):
+        runner = self._runner
+        if runner is None or not (self._active and self._summary.enabled):
             yield
             return
         with self._notices.delivered():
-            if not recording.move_to(number):
-                yield
-                return
+            runner.move_to(number)
+            if self._search is not None:
+                self._search.verdicts.begin_block(number, prefix)
             self._in_step = failed = True
             try:
-                recording.begin(number, prefix)
+                runner.begin(number, prefix)
                 yield
                 failed = False
-                recording.finish()
             finally:
                 self._in_step = False
-                recording.end(failed)
+                runner.end(failed)
 
     def debug_information(self) -> DebugInformation:
         """This rank's outputs and parameters, with their gradients, at the last recorded step; empty before one."""
-        return DebugInformation() if self._recording is None else self._recording.report.debug_information()
+        return DebugInformation() if self._recording is None else self._recording.debug_information()
 
     def remove(self) -> None:
         """Take all hooks off. What was recorded is still written at the next flush."""
@@ -174,9 +163,9 @@ class Watcher:
 
     def _remove(self, may_raise: bool) -> None:
         was_active, self._active = self._active, False
-        if was_active and self._recording is not None:
+        if was_active and self._runner is not None:
             with self._notices.delivered(may_raise):
-                self._recording.remove()
+                self._runner.remove()
 
     def _collides_with(self, other: Watcher) -> bool:
         is_same_log = other._summary is self._summary and other._options.prefix == self._options.prefix

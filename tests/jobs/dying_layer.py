@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from job import rank, tell
 from lbsummary import Summary
+from lbsummary._flushing import held_points
 from lbsummary.torch import watch
 from overview.test_overview import network, train
 from waiting import until
@@ -16,6 +17,7 @@ def be_late(*_):
     until(lambda: b"activations/blocks.0.up" in next(Path("clock").iterdir()).read_bytes())
 
 
+held_points._LONGEST_WAIT_FOR_A_NEW_SERIES = 0.0
 with Summary("clock", flush_secs=0.05) as summary:
     wrapper = DistributedDataParallel(network())
     wrapper.__dict__["blocks"] = wrapper.module.blocks

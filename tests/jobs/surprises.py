@@ -6,6 +6,7 @@ import gc
 import itertools
 import sys
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from job import barrier, rank, scenario
 from lbsummary import NonFiniteError, Summary
 from lbsummary.torch import watch
+from lbsummary.torch._nan.verdicts import Verdicts
 from models import Net, Trap, batch, loss_of
 
 PLANS = sys.modules["__main__"].PLANS
@@ -124,12 +126,30 @@ with scenario("trainers") as facts, Summary("trainers", trainer=rank // 2) as su
             summary.flush()
     facts["found"] = watcher.first_nonfinite and dataclasses.astuple(watcher.first_nonfinite)
 
-for mode in ("waiting", "background", "automatic"):
+if "fsdp" in PLANS:
+    with scenario("unawaited") as facts, Summary("unawaited") as summary:
+        model, event = PLANS["fsdp"][0](Net()), object()
+        with watch(model, summary) as watcher, mock.patch.object(torch.cpu.Stream, "wait_event") as wait_event:
+            with watcher.step(0):
+                loss_of(model, batch(0)).backward()
+                model._get_fsdp_state()._fsdp_param_group._post_reduce_event = event  # A CPU's streams make none.
+        facts["waited"] = mock.call(event) in wait_event.call_args_list
+
+learn = Verdicts.learn
+
+
+def learn_late(verdicts, news):
+    time.sleep(1.2)
+    learn(verdicts, news)
+
+
+for mode in ("waiting", "background", "automatic", "background_late", "automatic_late"):
+    Verdicts.learn = learn_late if mode.endswith("late") and rank == 2 else learn
     with scenario(f"stop_{mode}") as facts:
         model = DistributedDataParallel(trapped())
         try:
             with (
-                Summary(f"stop_{mode}", flush_secs=600 if mode == "automatic" else None) as summary,
+                Summary(f"stop_{mode}", flush_secs=600 if "automatic" in mode else None) as summary,
                 watch(model, summary, every=10**6, stop_on_nan=True) as watcher,
             ):
                 for facts["step"] in itertools.islice(itertools.count(1), 2000):
@@ -137,11 +157,13 @@ for mode in ("waiting", "background", "automatic"):
                     with watcher.step(facts["step"]):
                         model(batch(0)).sum().backward()
                     time.sleep(0.02)
-                    if mode != "automatic":
+                    if "automatic" not in mode:
                         summary.flush(wait=mode == "waiting")
         except NonFiniteError as error:
             facts["first"] = dataclasses.astuple(error.first)
             raise
+
+Verdicts.learn = learn
 
 with scenario("asserts"), contextlib.ExitStack() as stack:
     stack.callback(barrier) if rank == 1 else None

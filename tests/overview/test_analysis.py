@@ -156,6 +156,8 @@ def test_memory_does_not_grow_with_the_steps():
 def test_tags():
     assert tensor_of("model0/gradients/a.weights") == Tensor("model0/", "gradients", "a.weights")
     assert [tensor_of(tag) for tag in ("gradients/total_2norm", "optimizer/a.weights/exp_avg", "loss")] == [None] * 3
+    assert [tensor_of(f"{word}/aux") for word in ("loss_weights", "a/classweights", "policy_gradients")] == [None] * 3
+    assert tensor_of("gen_weights/fc.bias", known_prefix="gen_") == Tensor("gen_", "weights", "fc.bias")
 
 
 def test_late_tensors_and_those_of_other_ranks_find_their_place():

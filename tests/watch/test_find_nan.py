@@ -2,6 +2,7 @@
 
 import pickle
 import types
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -98,7 +99,6 @@ def test_steps_that_a_scaler_skips_do_not_hide_the_cause(summary, armed, steps):
 
     found = hunt(summary, model, steps, prepare, scaler, loss)
     assert found[:5] == [None] * 5 and (found[-1].module, found[-1].phase) == ("block.1", armed)
-    scaler._scale = None  # Later tests must not find it.
 
 
 class Wired(nn.Module):
@@ -141,7 +141,6 @@ def test_a_masked_output_in_a_skipped_step_does_not_hide_the_cause(summary):
 
     found = hunt(summary, model, 3, lambda step: step == 3 and spoiled.append(step), scaler, loss)
     assert found == [None, None, NonFinite(3, 0, "fc", "input")] and scaler.get_scale() < 1
-    scaler._scale = None
 
 
 @QUIET
@@ -238,3 +237,150 @@ def test_stop_on_nan_spares_the_steps_that_a_named_scaler_skips(summary, written
             summary.flush(wait=wait)
     assert pickle.loads(pickle.dumps(raised.value)).first == NonFinite(3, 0, "block.1", "forward")
     assert str(raised.value) in written().text("lbsummary/first_nonfinite") and (step == 3 or not wait)
+
+
+@QUIET
+def test_only_a_scaler_that_is_used_for_this_model_excuses_it(summary):
+    other, scale = torch.amp.GradScaler("cpu"), torch.amp.GradScaler.scale
+    other.scale(loss_of(Net(), batch(0))).backward()
+    model = Net()
+    model.block[1].armed = "backward"
+    with watch(model, summary, find_nan=True) as watcher:
+        with watcher.step(0):
+            loss_of(model, batch(0)).backward()
+        other.scale(torch.ones(1))
+        summary.flush()
+    assert watcher.first_nonfinite == NonFinite(0, 0, "block.1", "backward")
+    assert [anomaly.kind for anomaly in watcher.anomalies] == ["nonfinite"] and torch.amp.GradScaler.scale is scale
+
+
+@QUIET
+def test_a_bad_gradient_scans_no_heap(summary, monkeypatch):
+    """A list of all objects holds the program's half-built tuples, which then raise SystemError."""
+    monkeypatch.setattr("gc.get_objects", lambda: pytest.fail("the heap is scanned"))
+    model = Net()
+    model.block[1].armed = "backward"
+    with watch(model, summary, find_nan=True) as watcher, watcher.step(0):
+        loss_of(model, batch(0)).backward()
+    summary.flush()
+    assert watcher.first_nonfinite.module == "block.1"
+
+
+@QUIET
+@pytest.mark.parametrize(("bad", "expected"), [({0: "backward", 3: "backward"}, 1), ({2: "inf", 3: "inf"}, 3)])
+def test_steps_that_go_back_within_one_flush(summary, written, bad, expected):
+    model = Net()
+    with watch(model, summary, every=999, find_nan=True) as watcher:
+        for count, step in enumerate([1, 2, 3] * 2):
+            model.block[1].armed = bad.get(count)
+            model.zero_grad()
+            with watcher.step(step):
+                loss_of(model, batch(0)).backward()
+    summary.reduce_scalar("later", 1, 0)
+    assert written().scalar("later") == 1 and watcher.first_nonfinite.step == expected
+
+
+class Box:
+    def __init__(self, tensor):
+        self.value = tensor
+
+
+class SlottedBox:
+    __slots__ = ("value",)
+    __init__ = Box.__init__
+
+
+class SealedBox:
+    """Shows its tensor to no inspection."""
+
+    def __init__(self, tensor):
+        self.get = lambda: tensor
+
+    value = property(lambda self: self.get())
+
+
+class Boxing(Trap):
+    def forward(self, x):
+        return self.box(super().forward(x))
+
+
+class Unboxing(nn.Module):
+    def forward(self, box):
+        return box.value * 2
+
+
+@pytest.mark.parametrize("opened_by", ["parent", "layer"])
+@pytest.mark.parametrize(("box", "culprit"), [(Box, "boxing"), (SlottedBox, "boxing"), (SealedBox, "(unseen code)")])
+def test_a_tensor_in_an_object_of_its_own(summary, written, box, culprit, opened_by):
+    unbox = (lambda self, box: box.value) if opened_by == "parent" else lambda self, box: self.unboxing(box)
+    model = Wired(lambda self, x: unbox(self, self.boxing(self.fc(x))) + 1)
+    model.boxing, model.unboxing = Boxing(), Unboxing()
+    model.boxing.box = box
+    with pytest.warns(SummaryWarning) as caught, watch(model, summary, every=2, find_nan=True) as watcher:
+        for step in range(2):
+            model.boxing.armed = "forward" if step else None
+            with watcher.step(step):
+                loss_of(model, batch(0)).backward()
+        log = written()
+    assert watcher.first_nonfinite == NonFinite(1, 0, culprit, "forward")
+    if box is SealedBox:
+        assert "'activations/boxing' is left out: no tensor is found" in str(caught[0].message)
+        assert "code that find_nan cannot see" in str(watcher.first_nonfinite)
+    else:
+        assert log.scalar("activations/boxing/mean") == pytest.approx(model.fc(batch(0)).mean().item())
+
+
+def inner_loss(model, x):
+    kept = []
+    with model.first.register_forward_hook(lambda *hooked: kept.append(hooked[2])):
+        return loss_of(model, x) + (kept[0] * 0).sqrt().sum()
+
+
+def gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    return (slope * 0).sqrt().sum()
+
+
+def spoiled_by_a_hook(model, x):
+    model.first.weight.register_hook(lambda gradient: gradient * torch.nan)
+    return loss_of(model, x)
+
+
+def checkpointed_code(model, x):
+    def passes(x):
+        hidden = model.first(x)
+        return model.last(hidden + (hidden * 0).sqrt())
+
+    return torch.utils.checkpoint.checkpoint(passes, x.requires_grad_(), use_reentrant=True).sum()
+
+
+@QUIET
+@pytest.mark.parametrize(
+    "loss",
+    [
+        inner_loss,
+        gradient_penalty,
+        spoiled_by_a_hook,
+        checkpointed_code,
+        pytest.param(lambda model, x: loss_of(model, x) + (model.first.weight * 0).sqrt().sum(), id="weight penalty"),
+    ],
+)
+def test_no_layer_is_blamed_for_the_gradient_of_other_code(summary, anywhere, loss):
+    model = nn.Sequential(OrderedDict(first=nn.Linear(5, 4), act=nn.Tanh(), last=nn.Linear(4, 2)))
+    assert hunt(summary, model, 1, id, loss=loss) == [NonFinite(1, 0, "(unseen code)", "backward")]
+
+
+@QUIET
+def test_no_layer_is_blamed_for_a_gradient_that_is_spoiled_after_the_backward_pass(summary):
+    with watch(model := Net(), summary, find_nan=True) as watcher, watcher.step(0):
+        loss_of(model, batch(0)).backward()
+        model.first.bias.grad /= 0
+    summary.flush()
+    assert watcher.first_nonfinite == NonFinite(0, 0, "(unseen code)", "backward")
+
+
+@QUIET
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_parent_is_not_blamed_for_a_scripted_layer(summary):
+    model = nn.Sequential(nn.Linear(5, 4), torch.jit.script(Log()), nn.Linear(4, 4))
+    assert hunt(summary, model, 1, id) == [NonFinite(1, 0, "(unseen code)", "forward")]

@@ -299,3 +299,83 @@ def test_one_process_records_a_state_of_any_shape(summary, written):
         loss_of(model, batch(0)).backward()
         optimizer.step()
     assert_stats(written(), "optimizer/first.weight/row_var", optimizer.state[model.first.weight]["row_var"])
+
+
+def test_a_prefixed_block_that_clears_the_gradients_keeps_them(summary, written):
+    model = nn.Linear(5, 3)
+    with watch(model, summary, every=1) as watcher:
+        for step in range(50):
+            with watcher.step(step, prefix="train/"):
+                model.zero_grad()
+                model(batch(0)).sum().backward()
+    assert steps(written(), "train/gradients/total_2norm") == list(range(50))
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Every fifth step goes half of the way back. Without `hooked`, torch knows nothing of its step()."""
+
+    def __init__(self, inner, hooked):
+        if hooked:
+            super().__init__(inner.param_groups, {})
+        self.inner, self.param_groups, self.count = inner, inner.param_groups, 0
+        self.slow = self.param_groups[0]["params"][0].detach().clone()
+
+    def step(self):
+        self.inner.step()
+        self.count += 1
+        if self.count % 5 == 0:
+            self.slow = self.param_groups[0]["params"][0].data.lerp_(self.slow, 0.5).clone()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("place", ["inside", "after", "flushed", "never removed"])
+def test_the_ratio_is_that_of_the_whole_update(summary, written, hooked, place):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = type("Lookahead", (Lookahead,), {"step": Lookahead.step})(
+        torch.optim.SGD(model.parameters(), 0.1), hooked
+    )
+    watcher = watch(model, summary, every=1, updates=True)
+    for step in range(5):
+        model.zero_grad()
+        with watcher.step(step):
+            model(torch.ones(1)).backward()
+            place == "inside" and optimizer.step()
+        place == "inside" or optimizer.step()
+        place == "flushed" and summary.flush()
+    place == "never removed" or watcher.remove()
+    expected = [0.1, 0.1 / 0.9, 0.1 / 0.8, 0.1 / 0.7, 0.25]
+    assert written().series("updates/weight/ratio") == [(n, pytest.approx(x, 1e-5)) for n, x in enumerate(expected)]
+
+
+def test_two_optimizers_of_one_weight_make_one_update(summary, written):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    with watch(model, summary, updates=True) as watcher:
+        with watcher.step(0):
+            model(torch.ones(1)).backward()
+        for rate in (0.1, 0.2):
+            torch.optim.SGD(model.parameters(), rate).step()
+    assert written().scalar("updates/weight/ratio") == pytest.approx(0.3)
+
+
+def test_an_infinite_update_is_called_so(summary):
+    model = nn.Linear(1, 1, bias=False)
+    with watch(model, summary, updates=True) as watcher, watcher.step(0):
+        model(torch.full((1,), 1e30)).backward()
+        torch.optim.SGD(model.parameters(), 1e30).step()
+    with pytest.warns(SummaryWarning, match="'updates/weight/ratio' holds 0 NaN and 1 Inf at step 0") as caught:
+        summary.flush()
+    assert "float32" not in "".join(str(warning.message) for warning in caught)
+
+
+def test_a_layers_name_stays_text_in_every_warning(summary):
+    name = "\x1b[2J\nlayer"
+    model = nn.ModuleDict({name: nn.Linear(5, 3)})
+    with pytest.warns(SummaryWarning) as caught:
+        with watch(model, summary, find_nan=True, prefix=name) as watcher, watcher.step(0):
+            torch.vmap(model[name])(batch(0))
+            model[name](batch(0) * torch.nan).sum().backward()
+        summary.flush()
+    text = "".join(str(warning.message) for warning in caught)
+    assert "\x1b" not in text and "\nlayer" not in text and text.count("\\x1b[2J\\nlayer") > 3

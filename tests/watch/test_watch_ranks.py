@@ -167,12 +167,17 @@ def test_each_trainer_has_its_own_verdict(surprises):
     assert "step 1 on rank 2" in log.text("model1/lbsummary/first_nonfinite")
 
 
-@pytest.mark.parametrize("mode", ["waiting", "background", "automatic"])
+@pytest.mark.parametrize("mode", ["waiting", "background", "automatic", "background_late", "automatic_late"])
 def test_all_ranks_stop_at_the_same_step(surprises, job, mode):
     assert "step 3 on rank 1" in surprises(f"stop_{mode}")[1].text("lbsummary/first_nonfinite")
     results = [job.result(f"stop_{mode}", rank) for rank in range(3)]
     assert [(facts["error"], facts["first"]) for facts in results] == [("NonFiniteError", [3, 1, "1", "forward"])] * 3
     assert len({facts["step"] for facts in results}) == 1 and (mode != "waiting" or results[0]["step"] == 3)
+
+
+@NEW_TORCH
+def test_fsdp2s_gradients_are_read_after_their_reduce_scatter(surprises):
+    assert surprises("unawaited")[0]["waited"]
 
 
 def test_a_rank_that_fails_alone_says_what_it_saw(surprises, job):

@@ -7,33 +7,36 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._base import dynamo
-from ._buffers import Buffers
-from ._checks import Check, Checks, Harm
-from ._holdings import Holding
-from ._judge import Stage
-from ._model import Layer, Model, Role
-from ._omissions import Guard
-from ._tensors import feeds_a_later_stage, is_recomputing, is_rehearsing, tensors_in
-from ._wrappers import class_of
+from ..._backends.torch import local_tensor, wraps_others
+from ..._base import dynamo
+from .._compat import backward_pass, feeds_a_later_stage, is_recomputing, is_rehearsing, is_transformed, version_of
+from .._model import Holding, Layer, Model, Role, class_of, tensors_in
+from .._omissions import Guard
+from .checks import Buffers, Check, Checks, Harm
+from .verdicts import UNSEEN, Stage
 
 _LOSS = "(loss)"
-_MARK = "lbsummary"
+_MARK, _ARRIVALS = "lbsummary", "lbsummary arrivals"  # In the metadata of autograd's nodes.
 _AFTER_ALL_LAYERS = 2**40
 _TAKE_MASKS = (nn.Softmax, nn.LogSoftmax, nn.Softmax2d)
 
 
-class _Frame(NamedTuple):
+@dataclass(slots=True)
+class _Frame:
     """A layer that is running."""
 
     layer: Layer
+    blamed: str  # Its name, unless what it hands on may be the work of code that cannot be seen.
     first_input: int | None  # Each of these is the number of a check.
     inputs: tuple[int, ...]
+    graph_pass: int | None = None  # The first backward pass through it that has made a graph.
 
 
 class Tracer:
@@ -46,7 +49,9 @@ class Tracer:
         self._model, self._buffers, self._guard = model, buffers, guard
         self._with_buffers = dict.fromkeys(buffers.check_new(model, checks), False)  # Whether each was seen to run.
         self._running_by_thread: defaultdict[int, list[_Frame]] = defaultdict(list)
-        self._checked: dict[int, tuple[weakref.ref[Tensor], int, int | None]] = {}
+        self._checked: dict[int, tuple[weakref.ref[Tensor], object, int | None]] = {}
+        self._unread: list[object] = []  # Outputs that may hold values which cannot be checked.
+        self._opaque = len(model.opaque)
         self._inputs: list[int] = []  # Checks of the model's inputs, until a layer takes them.
         self._inputs_are_named = False
         self._forward_position = self._backward_position = 0
@@ -61,8 +66,9 @@ class Tracer:
         self.saw_a_layer = True
         if not self._running and is_rehearsing():
             return
-        inputs, running = list(tensors_in(arguments)), self._running
+        inputs, running = tensors_in(arguments, thorough=True), self._running
         parent = running[-1] if running else None
+        self._note_fused_layers()
         self._claim(inputs, parent)
         indices: list[int | None] = []
         if not is_recomputing():
@@ -75,13 +81,20 @@ class Tracer:
                 indices = [self._check(tensor, parent, parent.first_input) for tensor in inputs]
             if layer.is_innermost and any(index is not None for index in indices):
                 self._name_inputs(layer, indices)
-        running.append(_Frame(layer, indices[0] if indices else None, tuple(i for i in indices if i is not None)))
+        is_fed_unread = any(one is other for other in self._unread for one in (*arguments[0], *arguments[1].values()))
+        blamed = UNSEEN if is_fed_unread or layer.name in self._model.with_scripts else layer.name
+        checked = tuple(index for index in indices if index is not None)
+        running.append(_Frame(layer, blamed, indices[0] if indices else None, checked))
 
     def leave(self, layer: Layer, output: Any) -> None:
         running = self._running
         if not running or running[-1].layer is not layer:
             return  # A rehearsal, or an earlier hook raised before this module was entered.
-        frame, outputs = running.pop(), list(tensors_in(output))
+        self._note_fused_layers()
+        frame, outputs = running.pop(), tensors_in(output, thorough=True)
+        if not _can_be_read(output, outputs):
+            self._unread.append(output)
+            self._doubt_running_layer()
         self._claim(outputs, frame)
         if is_recomputing():
             return
@@ -105,6 +118,9 @@ class Tracer:
                 delay = _AFTER_ALL_LAYERS * feeds_a_later_stage()
                 hook = functools.partial(self._check_gradients, _LOSS, (), [tensor.output_nr], index, delay=delay)
                 self.handles.append(tensor.grad_fn.register_prehook(hook))
+                if _ARRIVALS in tensor.grad_fn.metadata:  # An inner layer's hook must come after that of the loss.
+                    tensor.grad_fn.metadata[_ARRIVALS].remove()
+                self._check_arrivals(tensor.grad_fn)
         if layer.module in self._with_buffers:
             self._with_buffers[layer.module] = True
             self.checks.add(self._buffers.changed(layer.module, layer.name, self._forward_position, frame.inputs))
@@ -119,6 +135,16 @@ class Tracer:
         """Those of modules inside compiled code."""
         for module in [module for module, was_seen in self._with_buffers.items() if not was_seen]:
             self.checks.add(self._buffers.changed(module, self._model.nodes[module].name, _AFTER_ALL_LAYERS, ()))
+
+    def _note_fused_layers(self) -> None:
+        """Such a layer loses its hooks as it begins, so only the model's list shows that one has run."""
+        if self._opaque != len(self._model.opaque):
+            self._opaque = len(self._model.opaque)
+            self._doubt_running_layer()
+
+    def _doubt_running_layer(self) -> None:
+        for frame in self._running[-1:]:
+            frame.blamed = UNSEEN
 
     def _name_inputs(self, layer: Layer, taken: list[int | None]) -> None:
         """After the first layer that takes that very tensor; failing one, after the first that takes any floats."""
@@ -135,12 +161,12 @@ class Tracer:
 
     def _check(self, tensor: Tensor, maker: _Frame, source: int | None, again: bool = False) -> int | None:
         harm = Harm.LIKELY if tensor.requires_grad else Harm.NONE
-        check = Check(Stage.FORWARD, self._forward_position, maker.layer.name, "forward", source, maker.inputs, harm)
+        check = Check(Stage.FORWARD, self._forward_position, maker.blamed, "forward", source, maker.inputs, harm)
         return self._once(tensor, check, again)
 
     def _once(self, tensor: Tensor, check: Check, again: bool) -> int | None:
-        """Most inputs are an earlier output, and need no second look."""
-        version = -1 if tensor.is_inference() else tensor._version
+        """Most inputs are an earlier output, and need no second look. The same goes for gradients."""
+        version = version_of(tensor)
         known = self._checked.get(id(tensor))
         if not again and known is not None and known[0]() is tensor and known[1] == version:
             return known[2]
@@ -151,10 +177,15 @@ class Tracer:
     def _claim(self, ends: list[Tensor], maker: _Frame | None) -> None:
         """Give `maker` the autograd nodes that lead to `ends` and have no owner yet, and hook those at the boundary.
 
+        A gradient is checked as it leaves the maker's nodes, and as it arrives. If it arrives bad, though no layer has
+        made it so, it is from other code: a loss on an inner tensor, a penalty on the weights, or a hook.
         Hooks on tensors or modules would miss views, in-place layers and the gradients that FSDP2 reduces.
         """
         claim = (self._this_step, object())
         waiting: list[Any] = [tensor.grad_fn for tensor in ends if tensor.grad_fn is not None]
+        for node in set(waiting) if maker is not None else ():
+            if node.metadata.get(_MARK, (None,))[0] is not self._this_step:
+                self._check_arrivals(node)
         while waiting:
             node = waiting.pop()
             if node.metadata.get(_MARK, (None,))[0] is self._this_step:
@@ -162,9 +193,8 @@ class Tracer:
             node.metadata[_MARK] = claim
             if maker is None:  # Made outside the model.
                 continue
-            check = functools.partial(self._check_gradients, maker.layer.name, maker.inputs)
             if hasattr(node, "variable"):  # A parameter's gradient, before any all-reduce.
-                self.handles.append(node.register_prehook(functools.partial(check, [0], None)))
+                self._check_arrivals(node)
                 continue
             leaving = []
             for index, (child, _) in enumerate(node.next_functions):
@@ -172,10 +202,22 @@ class Tracer:
                     mark = child.metadata.get(_MARK, (None,))
                     if mark[0] is not self._this_step:
                         waiting.append(child)
-                    elif mark is not claim:
+                    if hasattr(child, "variable") or (mark[0] is self._this_step and mark is not claim):
                         leaving.append(index)
             if leaving:
-                self.handles.append(node.register_hook(functools.partial(check, leaving, None)))
+                self.handles.append(node.register_hook(functools.partial(self._check_leaving, maker, leaving)))
+
+    def _check_leaving(self, maker: _Frame, which: list[int], gradients: Any, _arrived: Any) -> None:
+        """A pass with `create_graph=True` makes nodes that are no layer's. In later passes they feed into its own."""
+        if torch.is_grad_enabled() and maker.graph_pass is None:
+            maker.graph_pass = backward_pass()
+        blamed = maker.blamed if maker.graph_pass in (None, backward_pass()) else UNSEEN
+        self._check_gradients(blamed, maker.inputs, which, None, gradients)
+
+    def _check_arrivals(self, node: Any) -> None:
+        handle = node.register_prehook(functools.partial(self._check_gradients, UNSEEN, (), None, None))
+        node.metadata[_ARRIVALS] = handle
+        self.handles.append(handle)
 
     def _check_own_gradient(self, module: str, gradient: Tensor) -> None:
         if not self.saw_a_layer:
@@ -185,17 +227,24 @@ class Tracer:
         self,
         module: str,
         scope: tuple[int, ...],
-        which: list[int],
+        which: list[int] | None,
         source: int | None,
         gradients: Any,
-        *_: Any,
         delay: int = 0,
     ) -> None:
         self._backward_position += 1
         check = Check(Stage.BACKWARD, self._backward_position + delay, module, "backward", source, scope)
         with self._guard:
-            for gradient in {id(gradients[index]): gradients[index] for index in which}.values():
-                self.checks.add([(gradient, check)])
+            for gradient in gradients if which is None else [gradients[index] for index in which]:
+                if gradient is not None:
+                    self._once(gradient, check, again=module == _LOSS)
 
 
-dynamo.never_compile(Tracer._check_own_gradient, Tracer._check_gradients)
+def _can_be_read(output: Any, tensors: list[Tensor]) -> bool:
+    """Whether all that a layer has handed on can be checked."""
+    if not tensors:
+        return isinstance(output, int | float | str | tuple | list | dict | None)
+    return not any(is_transformed(one) or (wraps_others(one) and wraps_others(local_tensor(one))) for one in tensors)
+
+
+dynamo.never_compile(Tracer._check_own_gradient, Tracer._check_leaving, Tracer._check_gradients)

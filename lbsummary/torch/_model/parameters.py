@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._backends import torch as tensors
-from ._wrappers import Claim
+from ..._backends import torch as tensors
+from .._compat import version_of
+from .._omissions import LeftOutError
 
 
-class NotYetReducedError(ValueError):
+class NotYetReducedError(LeftOutError):
     """The ranks have not added up their gradients yet. A later block of the same step may."""
 
     def __init__(self) -> None:
         super().__init__("FSDP had not reduced the gradients when the step's last watcher.step() block ended")
+
+
+class Claim(NamedTuple):
+    """What a data-parallel wrapper does with a plain parameter."""
+
+    is_copy: bool
+    hides_gradient: str = ""  # Why the parameter's `grad` is not its gradient, if it is not.
+    group: int = 0  # The lowest of the ranks whose copies it keeps alike.
+    is_ignored: bool = False  # Then each such group, or else each rank, has a parameter of its own.
+    is_scaled: bool = False  # The wrapper scales the loss, and skips the steps that overflow.
+
+    def joined(self, other: Claim | None) -> Claim:
+        """Experts that the model's DDP ignores may have a DDP of their own, over fewer ranks."""
+        if other is None or other.is_ignored == self.is_ignored:
+            return self
+        return (other if self.is_ignored else self)._replace(is_ignored=True)
 
 
 class Part(NamedTuple):
@@ -43,7 +63,8 @@ class Sharing:
         return claim if self.replicated is None else Claim(self.replicated, claim.hides_gradient)
 
     def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
-        position, owned = tensors.place_on(mesh, placements)
+        with _refusals():
+            position, owned = tensors.place_on(mesh, placements)
         self._check_reach(math.prod(n for n, way in zip(mesh.shape, placements, strict=True) if not way.is_replicate()))
         if position is not None and mesh.size() > self.ranks:  # Its first holder may be no rank of this Summary.
             return Part(values, position)
@@ -57,15 +78,20 @@ class Sharing:
 
     def _check_reach(self, shards: int) -> None:
         if shards > self.ranks:
-            raise ValueError(f"there are shards on {shards} ranks, and this Summary has only {self.ranks}")
+            raise LeftOutError(f"there are shards on {shards} ranks, and this Summary has only {self.ranks}")
 
 
 class Holding:
-    """A plain parameter or a DTensor. Asking for a part raises ValueError, with the cause, if it cannot be right."""
+    """One parameter as this rank holds it: plain or a DTensor. A part that cannot be right raises LeftOutError."""
 
     def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:
         self.name, self.layer, self._owner = name, layer, owner
         self.parameter = parameter  # What an optimizer has.
+
+    @property
+    def layout(self) -> Any:
+        """The mesh and placements that its layer computes with, or None."""
+        return _layout_of(self.parameter)
 
     def stored_weight(self) -> Tensor | None:
         """The weight's values, if they are there. Quicker than `weight`, for those who look for NaN."""
@@ -76,37 +102,77 @@ class Holding:
 
     def weight(self, sharing: Sharing) -> Part:
         if packing := _packing_of(self.parameter, self._owner):
-            raise ValueError(f"{packing} is stored in another form than its values")
+            raise LeftOutError(f"{packing} is stored in another form than its values")
         return self.part_of(self.parameter, sharing)
 
     def gradient(self, sharing: Sharing) -> Part | None:
         if self.parameter.requires_grad and (cause := sharing.claim_on(self.parameter).hides_gradient):
-            raise ValueError(cause)
+            raise LeftOutError(cause)
         return None if (gradient := self.stored_gradient()) is None else self.part_of(gradient, sharing)
+
+    def has_gradient(self, sharing: Sharing) -> bool:
+        """Also if that has to be left out."""
+        try:
+            return self.gradient(sharing) is not None
+        except LeftOutError:
+            return True
 
     def part_of(self, tensor: Any, sharing: Sharing) -> Part:
         """Of a tensor that goes with the parameter, such as its gradient or an optimizer's state for it."""
         if tensors.is_dtensor(tensor):
             return sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
-        layout = getattr(self.parameter, "_st_info", None) or getattr(self.parameter, "_spec", None)
+        layout = _layout_of(self.parameter)
         if layout is None and (claim := sharing.claim_on(self.parameter)).is_copy:
             return Part(real_values(tensor), f"of {claim.group}" if claim.is_ignored else "")
         values = real_values(tensor)
         if sharing.ranks > 1 and values.shape != tensors.local_tensor(self.parameter).shape:
-            raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")
+            raise LeftOutError("a state that is not shaped like its sharded parameter cannot be told from a copy")
         if layout is not None:  # DDP over tensor parallelism keeps the local tensors of DTensors.
             return sharing.on_mesh(values, layout.mesh, layout.placements)
         return Part(values, None, is_presumed=sharing.replicated is None)
 
 
+class GradientMarks:
+    """Tells whether gradients have changed since it was made. It holds them weakly, as an `id()` could be reused."""
+
+    def __init__(self, holdings: Sequence[Holding]) -> None:
+        self._marks = {
+            holding.name: (weakref.ref(gradient), version_of(gradient))
+            for holding in holdings
+            if (gradient := holding.parameter.grad) is not None
+        }
+
+    def have_grown(self, holdings: Sequence[Holding]) -> bool:
+        """Whether there has been a backward pass, which adds to a gradient in place or makes a new one."""
+        return any(one.parameter.grad is not None and not self.is_unchanged(one) for one in holdings)
+
+    def is_unchanged(self, holding: Holding) -> bool:
+        gradient, mark = holding.parameter.grad, self._marks.get(holding.name)
+        return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == version_of(gradient)
+
+
 def real_values(tensor: Tensor) -> Tensor:
     """This rank's elements, or their magnitudes if they are complex."""
     if tensor.is_meta:
-        raise ValueError("a tensor on the meta device has no values")
-    values = tensors.local_tensor(tensor)
+        raise LeftOutError("a tensor on the meta device has no values")
+    with _refusals():
+        values = tensors.local_tensor(tensor)
     if tensors.wraps_others(values):
-        raise ValueError(f"a {type(values).__name__} is stored in another form than its values")
+        raise LeftOutError(f"a {type(values).__name__} is stored in another form than its values")
     return (values.coalesce() if values.is_sparse else values).abs() if values.is_complex() else values
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # The backend's way to say that a tensor has no values of its own.
+        raise LeftOutError(str(error)) from None
+
+
+def _layout_of(parameter: Tensor) -> Any:
+    """A DTensor's mesh and placements, which DDP also notes on the local tensor that it trains."""
+    return getattr(parameter, "_st_info", None) or getattr(parameter, "_spec", None)
 
 
 def _packing_of(parameter: Any, owner: nn.Module) -> str:
@@ -118,7 +184,9 @@ def _packing_of(parameter: Any, owner: nn.Module) -> str:
         return "a quantised parameter of bitsandbytes"
     if getattr(parameter, "_is_flat_param", False):
         return "a flat parameter whose FSDP wrapper is not found"
-    if is_narrow and any("scale" in name for name in (*owner._parameters, *owner._buffers)):
+    if is_narrow and any(
+        "scale" in name for name, _ in (*owner.named_parameters("", False), *owner.named_buffers("", False))
+    ):
         return "a quantised parameter with a separate scale"
     if tensors.wraps_others(local := getattr(parameter, "_local_tensor", parameter)):
         return f"a {type(local).__name__}"

@@ -9,18 +9,20 @@ from __future__ import annotations
 import enum
 import functools
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._backends.torch import local_tensor, wraps_others
-from .._kernels import Soon, then
-from .._kernels.screen import Flagged, Screen
-from ._holdings import Holding
-from ._judge import Sighting, Stage
-from ._tensors import is_transformed, unobserved
+from ..._backends.torch import local_tensor, wraps_others
+from ..._kernels import Soon, then
+from ..._kernels.screen import Flagged, Screen
+from .._compat import is_transformed, unobserved, version_of
+from .._model import Holding, Model
+from .verdicts import UNSEEN, Sighting, Stage
+
+_LARGE_BUFFER = 2**16  # Such a one is mostly a mask or a table, and is read again only if it is known to have changed.
 
 
 class Harm(enum.IntEnum):
@@ -33,6 +35,8 @@ class Harm(enum.IntEnum):
 
 @dataclass(slots=True)
 class Check:
+    """One look at a tensor, and whom to blame if it is not finite."""
+
     stage: Stage
     position: int
     module: str
@@ -44,7 +48,7 @@ class Check:
 
 
 class Checks:
-    """In the order in which they were made."""
+    """The checks of one block or update, in the order in which they were made."""
 
     def __init__(self, harmless: set[Hashable]) -> None:
         """`harmless` gathers, over all steps, the labels of tensors that hold NaN or Inf on purpose."""
@@ -66,10 +70,8 @@ class Checks:
         self.add((one.stored_weight(), Check(stage, place, one.layer, "weights")) for place, one in enumerate(holdings))
 
     def add_gradients(self, holdings: list[Holding]) -> None:
-        self.add(
-            (one.stored_gradient(), Check(Stage.REDUCED, place, one.layer, "backward"))
-            for place, one in enumerate(reversed(holdings))
-        )
+        """What the layers made has been checked on its way, so what only shows now was made by other code."""
+        self.add((holding.stored_gradient(), Check(Stage.REDUCED, 0, UNSEEN, "backward")) for holding in holdings)
 
     def seal(self, failed: bool = False) -> Soon[Sighting | None]:
         """The first sighting among the checks since the last call. A block that has `failed` counts as harm."""
@@ -122,7 +124,55 @@ def _real_values(tensor: Tensor | None) -> Tensor | None:
     if type(values) is not Tensor and wraps_others(values):
         return None
     if values.layout != torch.strided:
-        values = values._values() if values.is_sparse else values.to_dense() if values.is_mkldnn else values.values()
+        values = (
+            values.coalesce().values()
+            if values.is_sparse
+            else values.to_dense()
+            if values.is_mkldnn
+            else values.values()
+        )
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return values if values.numel() else None
+
+
+class Buffers:
+    """Checks the buffers that modules update as they run, such as BatchNorm's running variance.
+
+    One that is not finite when it is first seen is meant to be so, as a quantisation observer's range is.
+    """
+
+    def __init__(self) -> None:
+        self._marks: dict[tuple[str, str], object] = {}
+
+    def check_new(self, model: Model, checks: Checks) -> list[nn.Module]:
+        """Returns the modules whose buffers may change in this block."""
+        owners, found = [], []
+        for module, node in model.nodes.items():
+            buffers = list(_float_buffers(module))
+            if buffers and module.training:
+                owners.append(module)
+            for name, buffer in buffers:
+                if (label := (node.name, name)) not in self._marks:
+                    self._marks[label] = (id(buffer), version_of(buffer))
+                    phase = "weights" if name.startswith("running_") else "start"
+                    found.append((buffer, Check(Stage.BEFORE, 0, node.name, phase, label=label)))
+        checks.add(found)
+        return owners
+
+    def changed(
+        self, module: nn.Module, layer: str, position: int, scope: tuple[int, ...]
+    ) -> list[tuple[Tensor, Check]]:
+        found = []
+        for name, buffer in _float_buffers(module):
+            label, mark = (layer, name), (id(buffer), version_of(buffer))
+            if label in self._marks and (buffer.numel() <= _LARGE_BUFFER or self._marks[label] != mark):
+                self._marks[label] = mark
+                found.append((buffer, Check(Stage.FORWARD, position, layer, "forward", None, scope, Harm.DONE, label)))
+        return found
+
+
+def _float_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, buffer in module.named_buffers(recurse=False):
+        if not issubclass(type(buffer), nn.UninitializedBuffer) and buffer.is_floating_point():
+            yield name, buffer

@@ -1,4 +1,7 @@
-"""Reads the shards that FSDP and ZeRO keep, whatever they have put into the modules at the moment."""
+"""The shards that FSDP and ZeRO keep, whatever they have put into the modules at the moment.
+
+All of this reads their private state. A name that is gone costs the parameters that need it, with a warning.
+"""
 
 import functools
 import sys
@@ -9,17 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.torch import is_dtensor
-from ._holdings import Holding, NotYetReducedError, Part, Sharing, real_values
-from ._wrappers import Kind, Wrappers, is_distributed
+from ..._backends.torch import is_dtensor
+from .. import _compat
+from .._omissions import LeftOutError
+from .parameters import Holding, NotYetReducedError, Part, Sharing, real_values
+from .wrappers import Kind, Wrappers, is_distributed
 
 _Maker = Callable[[str, str, nn.Module], Holding]
+_Found = list[tuple[nn.Module, str, _Maker]]
 # By module and name: how to make the holding. The names of a tied parameter share one maker.
 Managed = dict[nn.Module, dict[str, _Maker]]
 
 
 def managed_parameters(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Managed:
-    """FSDP comes last, so that it has the last word on its DTensors."""
+    """The parameters that a wrapper keeps outside their modules. FSDP has the last word on its DTensors."""
     found: Managed = {}
     for module, name, maker in (
         (*_of_ddp_over_tensors(wrappers, modules), *_of_fsdp2(), *_of_fsdp1(wrappers)) if is_distributed() else ()
@@ -29,22 +35,30 @@ def managed_parameters(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Mana
 
 
 class Fsdp2Holding(Holding):
-    """Between the forward and backward passes the module holds a gathered copy, perhaps in a narrower type."""
+    """A parameter under FSDP2. Between the passes its module holds a gathered copy, perhaps in a narrower type."""
 
     def __init__(self, group: Any, state: Any, name: str, layer: str, owner: nn.Module) -> None:
         super().__init__(name, layer, owner, state.sharded_param)
         self._group, self._state = group, state
 
     @property
-    def layout_in_use(self) -> Any:
+    def layout(self) -> Any:
         """That of the gathered parameter, if it is still a DTensor."""
         return getattr(self._state, "_unsharded_dtensor_spec", None) or getattr(self._state, "_tp_spec", None)
+
+    def stored_gradient(self) -> Tensor | None:
+        """After `set_is_last_backward(False)`, FSDP does not wait for its reduce-scatter, so this stream must."""
+        if self._state.grad_offload_event is not None:  # Only a wait on the host could tell that the copy is there.
+            return None
+        if (event := self._group._post_reduce_event) is not None:
+            torch.get_device_module(self._group.device).current_stream().wait_event(event)
+        return self.parameter.grad
 
     def gradient(self, sharing: Sharing) -> Part | None:
         gathered = getattr(self._state, "_unsharded_param", None)
         awaits_replicas = self._group._partial_reduce_output if self.parameter.requires_grad else None
         unreduced = (self._state.unsharded_accumulated_grad, getattr(gathered, "grad", None), awaits_replicas)
-        if any(gradient is not None for gradient in unreduced):
+        if any(pending is not None for pending in (*unreduced, self._state.grad_offload_event)):
             raise NotYetReducedError
         return super().gradient(sharing)
 
@@ -58,7 +72,11 @@ class FlatHolding(Holding):
         super().__init__(name, layer, owner, self._flat._params[index] if self._is_original else self._flat)
         place = self._flat._shard_param_infos[index]
         self._start, self._length = place.offset_in_shard or 0, place.numel_in_shard or 0
-        self.layout_in_use = self._flat._param_extensions[index]
+        self._layout = self._flat._param_extensions[index]
+
+    @property
+    def layout(self) -> Any:
+        return self._layout
 
     def stored_weight(self) -> Tensor | None:
         return self._own_weights if self._flat.is_floating_point() else None
@@ -71,7 +89,7 @@ class FlatHolding(Holding):
 
     def weight(self, sharing: Sharing) -> Part:
         if hasattr(self._owner, "quant_state"):
-            raise ValueError("a quantised parameter of bitsandbytes is stored in another form than its values")
+            raise LeftOutError("a quantised parameter of bitsandbytes is stored in another form than its values")
         return self._part(self._own_weights, sharing)
 
     def gradient(self, sharing: Sharing) -> Part | None:
@@ -83,7 +101,7 @@ class FlatHolding(Holding):
 
     def part_of(self, tensor: Tensor, sharing: Sharing) -> Part:
         if tensor.numel() != (self._length if self._is_original else self._flat._sharded_size.numel()):
-            raise ValueError("a state that is not shaped like its sharded parameter cannot be told from a copy")
+            raise LeftOutError("a state that is not shaped like its sharded parameter cannot be told from a copy")
         return self._part(tensor if self._is_original else self._cut(tensor), sharing)
 
     @property
@@ -102,15 +120,15 @@ class FlatHolding(Holding):
     def _part(self, values: Tensor, sharing: Sharing) -> Part:
         handle, values = self._handle, real_values(values)
         part = sharing.in_group(values, *((handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)))
-        if self.layout_in_use is None or part.piece is None:
+        if self.layout is None or part.piece is None:
             return part
-        inner = sharing.on_mesh(values, self.layout_in_use.mesh, self.layout_in_use.placements)
-        coordinate = self.layout_in_use.mesh.get_coordinate()
+        inner = sharing.on_mesh(values, self.layout.mesh, self.layout.placements)
+        coordinate = self.layout.mesh.get_coordinate()
         return inner._replace(piece=f"{part.piece} {inner.piece or coordinate}")
 
 
 class Zero3Holding(Holding):
-    """The parameter is an empty placeholder, with this rank's padded partition attached."""
+    """A parameter under ZeRO 3. It is an empty placeholder, with this rank's padded partition attached."""
 
     parameter: Any
 
@@ -125,45 +143,57 @@ class Zero3Holding(Holding):
     def weight(self, sharing: Sharing) -> Part:
         partition = self.parameter.ds_tensor
         if partition.numel() != partition.ds_numel or hasattr(partition, "ds_quant_scale"):
-            raise ValueError("DeepSpeed's ZeRO stage 3 keeps the weights on a disk, or quantised")
+            raise LeftOutError("DeepSpeed's ZeRO stage 3 keeps the weights on a disk, or quantised")
         return sharing.in_group(real_values(self.stored_weight()), *self._place())  # type: ignore[arg-type]
 
     def gradient(self, sharing: Sharing) -> None:
         if self.parameter.requires_grad:
-            raise ValueError("DeepSpeed's ZeRO stage 3 keeps the gradients in buffers of its own")
+            raise LeftOutError("DeepSpeed's ZeRO stage 3 keeps the gradients in buffers of its own")
 
     def _place(self) -> tuple[int, int]:
         group = self.parameter.ds_process_group
         return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
 
 
-def _of_fsdp2() -> Iterator[tuple[nn.Module, str, _Maker]]:
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
-    for entry in list(states.values()):
+def holding_of(name: str, layer: str, owner: nn.Module, parameter: Any, managed: Managed) -> Holding | None:
+    """That of a parameter in its module. None for a lazy placeholder, and a flat one whose members are known."""
+    if issubclass(type(parameter), nn.UninitializedParameter):  # On torch 2.4, any DTensor passes isinstance().
+        return None
+    if getattr(parameter, "_is_flat_param", False) and all(info.module in managed for info in parameter._param_infos):
+        return None
+    return (Zero3Holding if hasattr(parameter, "ds_tensor") else Holding)(name, layer, owner, parameter)
+
+
+@_compat.private("under FSDP2, gradients that are not reduced yet are not noticed", list)
+def _of_fsdp2() -> _Found:
+    found: _Found = []
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for entry in list(registry._module_state_mapping.values()) if registry else ():
         state = entry() if isinstance(entry, weakref.ref) else entry
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         for group, parameter in ((some, one) for some in groups if some is not None for one in some.fsdp_params):
             info, maker = parameter._module_info, functools.partial(Fsdp2Holding, group, parameter)
-            yield info.module, info.param_name, maker
-            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
-                yield module, name, maker
+            places = (info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)
+            found += [(module, name, maker) for module, name in places]
+    return found
 
 
-def _of_fsdp1(wrappers: Wrappers) -> Iterator[tuple[nn.Module, str, _Maker]]:
+@_compat.private("parameters under FSDP1 are left out", list)
+def _of_fsdp1(wrappers: Wrappers) -> _Found:
+    makers: dict[tuple[nn.Module, str], _Maker] = {}
     for handle in filter(None, (vars(wrapper).get("_handle") for wrapper in wrappers.of_kind(Kind.FSDP1))):
-        makers: dict[tuple[nn.Module, str], _Maker] = {}
         for index, info in enumerate(handle.flat_param._param_infos):
-            maker = makers[info.module, info.param_name] = functools.partial(FlatHolding, handle, index)
-            yield info.module, info.param_name, maker
+            makers[info.module, info.param_name] = functools.partial(FlatHolding, handle, index)
         for tied in handle.flat_param._shared_param_infos:
-            yield tied.module, tied.param_name, makers[tied.prim_module, tied.prim_param_name]
+            makers[tied.module, tied.param_name] = makers[tied.prim_module, tied.prim_param_name]
+    return [(module, name, maker) for (module, name), maker in makers.items()]
 
 
 def _of_ddp_over_tensors(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, _Maker]]:
     """Over tensor parallelism, DDP and `replicate` train local tensors, and leave DTensors of them in their place."""
     trained = (one for ddp in wrappers.of_kind(Kind.DDP) for one in getattr(ddp, "_module_parameters", ()))
     for module in modules if any(hasattr(parameter, "_st_info") for parameter in trained) else ():
-        attributes: dict[str, Any] = module._parameters | vars(module)
+        attributes: dict[str, Any] = dict(module.named_parameters("", False, False)) | vars(module)
         for name, value in attributes.items():
             if is_dtensor(value) and value.grad_fn is not None:
                 value = getattr(value.grad_fn.next_functions[0][0], "variable", None)

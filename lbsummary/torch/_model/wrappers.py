@@ -5,43 +5,32 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _compat
+from .parameters import Claim
+
+Claims = list[tuple[Tensor, Claim]]
+
 
 class Kind(enum.Enum):
-    """Each value is the name of a class, so that none of their packages has to be imported."""
+    """The table of wrappers: the name of each class, so that its package need not be imported, and of its child."""
 
-    DDP = "DistributedDataParallel"
-    THREADS = "DataParallel"
-    COMPILED = "OptimizedModule"
-    CHECKPOINT = "ActivationWrapper"
-    FSDP1 = "FullyShardedDataParallel"
-    DEEPSPEED = "DeepSpeedEngine"
-
-
-_INNER = {Kind.COMPILED: "_orig_mod", Kind.CHECKPOINT: "_checkpoint_wrapped_module", Kind.FSDP1: "_fsdp_wrapped_module"}
-_KINDS = {kind.value: kind for kind in Kind}
+    DDP = "DistributedDataParallel", "module"
+    THREADS = "DataParallel", "module"
+    COMPILED = "OptimizedModule", "_orig_mod"
+    CHECKPOINT = "ActivationWrapper", "_checkpoint_wrapped_module"
+    FSDP1 = "FullyShardedDataParallel", "_fsdp_wrapped_module"
+    DEEPSPEED = "DeepSpeedEngine", "module"
 
 
-class Claim(NamedTuple):
-    """What a data-parallel wrapper does with a plain parameter."""
-
-    is_copy: bool
-    hides_gradient: str = ""  # Why the parameter's `grad` is not its gradient, if it is not.
-    group: int = 0  # The lowest of the ranks whose copies it keeps alike.
-    is_ignored: bool = False  # Then each such group, or else each rank, has a parameter of its own.
-
-    def joined(self, other: "Claim | None") -> "Claim":
-        """Experts that the model's DDP ignores may have a DDP of their own, over fewer ranks."""
-        if other is None or other.is_ignored == self.is_ignored:
-            return self
-        return (other if self.is_ignored else self)._replace(is_ignored=True)
+_KINDS = {kind.value[0]: kind for kind in Kind}
 
 
 def kind_of(module: object) -> Kind | None:
@@ -57,16 +46,14 @@ def peeled(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     """The module as its author wrote it, and its wrappers, the outermost first."""
     wrappers = []
     # A class of the user's may have a wrapper's name, and no such child.
-    while (kind := kind_of(module)) is not None and (
-        inner := module._modules.get(_INNER.get(kind, "module"))
-    ) is not None:
+    while (kind := kind_of(module)) and (inner := dict(module.named_children()).get(kind.value[1])) is not None:
         wrappers.append(module)
         module = inner
     return module, wrappers
 
 
 def class_of(module: nn.Module) -> type:
-    """Its author's. `fully_shard` and `replicate` give a module a new class, made of theirs and that one."""
+    """The class that a module's author wrote. `fully_shard` and `replicate` make a new one of theirs and that."""
     cls: type = type(module)
     while len(bases := cls.__bases__) == 2 and bases[0].__module__.startswith("torch.distributed"):
         if not cls.__name__.endswith(bases[1].__name__):
@@ -77,6 +64,21 @@ def class_of(module: nn.Module) -> type:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def subclasses_of(cls: type) -> list[type]:
+    """The class and all that are derived from it."""
+    children: list[type] = type.__subclasses__(cls)
+    return [cls, *(found for child in children for found in subclasses_of(child))]
+
+
+def instances_of(classes: Iterable[type]) -> list[Any]:
+    """The living objects of exactly these classes.
+
+    Not from `gc.get_objects()`, whose list holds the half-built tuples of other threads, which then raise SystemError.
+    """
+    wanted = set(classes)
+    return [found for found in gc.get_referrers(*wanted) if type(found) in wanted] if wanted else []
 
 
 class Wrappers:
@@ -96,7 +98,7 @@ class Wrappers:
     def note(self, module: Any) -> None:
         if (kind := kind_of(module)) is not None and module not in self._known:
             self._known[module] = kind
-            if kind in (Kind.DDP, Kind.DEEPSPEED):
+            if kind in _CLAIMS:
                 self._unread.append(weakref.ref(module))
 
     def of_kind(self, kind: Kind) -> list[Any]:
@@ -105,50 +107,55 @@ class Wrappers:
     def search(self, again: bool = False) -> None:
         if again or not self._searched:
             self._searched = True
-            for found in gc.get_objects():
-                if issubclass(type(found), nn.Module):
-                    self.note(found)
+            for found in instances_of(filter(_kind_of_class, subclasses_of(nn.Module))):
+                self.note(found)
 
     def note_running(self) -> None:
-        """From inside a forward pass. After gc.freeze(), no search finds the wrapper."""
-        if (running := nn.parallel.DistributedDataParallel._active_ddp_module) is not None:
-            self.note(running)
+        """Call this inside a forward pass. After gc.freeze(), no search finds the wrapper."""
+        self.note(_compat.running_ddp())
 
-    def read_claims(self, is_claimed: Callable[[], bool]) -> None:
-        """`is_claimed` tells whether the watched model has a wrapper by now."""
+    def read_claims(self, needs_search: Callable[[], bool]) -> None:
+        """`needs_search` tells whether the watched model may have a wrapper that is not known by now."""
         self._read_new_claims()
-        if "deepspeed" in sys.modules and is_distributed() and not is_claimed():
+        if "deepspeed" in sys.modules and is_distributed() and needs_search():
             self.search(again=True)  # Its engine takes a model without telling torch.
             self._read_new_claims()
 
     def _read_new_claims(self) -> None:
         unread, self._unread = self._unread, []
-        for wrapper in filter(lambda found: found is not None, (reference() for reference in unread)):
-            # One whose constructor has failed has no claims.
-            if hasattr(wrapper, "reducer") or hasattr(wrapper, "_delay_all_reduce_all_params"):
-                for parameter, claim in _claims_of_ddp(wrapper):
-                    self.claims[parameter] = claim.joined(self.claims.get(parameter))
-            elif hasattr(wrapper, "zero_optimization_stage") and hasattr(wrapper, "module"):
-                self.claims.update(dict(_claims_of_deepspeed(wrapper)))
+        for wrapper in [found for reference in unread if (found := reference()) is not None]:
+            for parameter, claim in _CLAIMS[self._known[wrapper]](wrapper):
+                self.claims[parameter] = claim.joined(self.claims.get(parameter))
 
 
-def _claims_of_ddp(ddp: Any) -> Iterator[tuple[Tensor, Claim]]:
+@_compat.private("parameters under DDP count as shards, unless you pass replicated=True", list)
+def _claims_of_ddp(ddp: Any) -> Claims:
     """A parameter that DDP ignores is each rank's own, such as an expert. If it is frozen, it may be either."""
-    reduced = {id(parameter) for parameter in ddp._delay_all_reduce_params}
+    if not (hasattr(ddp, "reducer") or hasattr(ddp, "_delay_all_reduce_all_params")):
+        return []  # Its constructor has failed.
+    reduced = {id(parameter) for parameter in getattr(ddp, "_delay_all_reduce_params", ())}
     for path, module in ddp.module.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if f"{path}.{name}" not in ddp.parameters_to_ignore:  # As DDP spells it, with a dot even at the root.
                 reduced.add(id(parameter))
     copy = Claim(True, group=dist.get_global_rank(ddp.process_group, 0))
-    for parameter in ddp.module.parameters():
-        yield parameter, copy if id(parameter) in reduced else Claim(not parameter.requires_grad, is_ignored=True)
+    return [
+        (parameter, copy if id(parameter) in reduced else Claim(not parameter.requires_grad, is_ignored=True))
+        for parameter in ddp.module.parameters()
+    ]
 
 
-def _claims_of_deepspeed(engine: Any) -> Iterator[tuple[Tensor, Claim]]:
+def _claims_of_deepspeed(engine: Any) -> Claims:
+    if not hasattr(engine, "module"):
+        return []  # Its constructor has failed.
     holder = ""
     if stage := int(engine.zero_optimization_stage()):
         holder = f"ZeRO stage {stage}"
     elif type(engine.optimizer).__name__ == "BF16_Optimizer":
         holder = "bfloat16 optimizer"
-    claim = Claim(True, holder and f"DeepSpeed's {holder} keeps the gradients in buffers of its own")
-    return ((parameter, claim) for parameter in engine.module.parameters())
+    cause = holder and f"DeepSpeed's {holder} keeps the gradients in buffers of its own"
+    claim = Claim(True, cause, is_scaled=bool(engine.fp16_enabled()))
+    return [(parameter, claim) for parameter in engine.module.parameters()]
+
+
+_CLAIMS: dict[Kind, Callable[[Any], Claims]] = {Kind.DDP: _claims_of_ddp, Kind.DEEPSPEED: _claims_of_deepspeed}

@@ -1,25 +1,22 @@
 """The cards at the top of TensorBoard: a heat map for each family of tensors, and the anomalies."""
 
-import functools
 import math
 import time
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from .._base.display import printable
 from .._base.notices import Notices
 from .._flushing import Answer, Plugin
-from .._overview import Analysis, Anomaly, Finding, Tensor, tensor_of
-from .._overview.history import History
-from .._overview.levels import level_of_moments
-from .._overview.tags import FAMILIES, GRADIENTS
+from .._flushing.plugins import Plugins
 from .._records import Batch, Key, Record
 from .._records.images import Picture
 from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
 from .._records.text import Text, fenced
-from .._session import Recorder
-from ._options import Options
-from ._scalers import scaler_test
+from .analysis import Analysis
+from .findings import Anomaly, Finding
+from .history import History
+from .levels import level_of_moments
+from .tags import FAMILIES, Tensor, tensor_of
 
 _FOLDER = "_overview/"
 # Drawing the maps takes about as long as recording and writing 400 small tensors.
@@ -28,22 +25,6 @@ _SECONDS_TO_WAIT = 30.0
 _DRAWINGS_FOR_NEWS = 3  # At once. Each regular drawing earns one back.
 _MOST_MARKS = 4
 
-_overviews: "weakref.WeakKeyDictionary[Recorder, Overview]" = weakref.WeakKeyDictionary()
-
-
-def overview_of(recorder: Recorder, options: Options) -> Callable[[], list[Anomaly]]:
-    """On rank 0, join a watcher to its Summary's overview. Returns what lists that watcher's anomalies.
-
-    All watchers share one, so that the stages of a pipeline are on one map.
-    """
-    overview, prefix = _overviews.setdefault(recorder, Overview(recorder.notices)), recorder.prefix + options.prefix
-    if options.overview and not overview.is_wanted:
-        overview.is_wanted = True
-        recorder.plugins.add(overview)
-    overview.claim(prefix, options.overview)
-    overview.scaler_tests.append(scaler_test(options.scaler))
-    return functools.partial(overview.anomalies, prefix)
-
 
 class Overview(Plugin[Record]):
     """Observes the merged records on the writer's thread. Other threads only call `claim` and `anomalies`."""
@@ -51,8 +32,7 @@ class Overview(Plugin[Record]):
     name = "overview"
 
     def __init__(self, notices: Notices) -> None:
-        self.analysis, self.is_wanted = Analysis(), False
-        self.scaler_tests: list[Callable[[], bool]] = []
+        self.analysis = Analysis()
         self._notices = notices
         self._histories = {family: History() for family in FAMILIES}
         self._tensors: dict[str, Tensor | None] = {}
@@ -65,6 +45,13 @@ class Overview(Plugin[Record]):
         self._listed: list[Finding] | None = None
         self._spare_drawings = _DRAWINGS_FOR_NEWS
 
+    @classmethod
+    def of(cls, plugins: Plugins, notices: Notices) -> "Overview":
+        """That of a Summary. All its watchers share one, so that the stages of a pipeline are on one map."""
+        if (overview := next((plugin for plugin in plugins if isinstance(plugin, cls)), None)) is None:
+            plugins.add(overview := cls(notices))
+        return overview
+
     def claim(self, prefix: str, is_shown: bool) -> None:
         """The tags with this prefix are one watcher's own."""
         self._claims = self._claims | {prefix: is_shown}
@@ -75,13 +62,11 @@ class Overview(Plugin[Record]):
         return [found.anomaly for found in self._findings if self._owner(found.tag) in owners]
 
     def process(self, own: Batch, points: Batch, last: bool) -> Answer:
-        return Answer(self._cards(points, last))
+        return Answer(self._cards(points, last) if any(self._claims.values()) else {})
 
     def _cards(self, batch: Batch, last: bool) -> Batch:
         if frames := self._frames(batch):
             for (step, prefix, family), levels in sorted(frames.items(), key=lambda frame: frame[0][0]):
-                if family == GRADIENTS and not all(math.isfinite(level or 0) for level in levels.values()):
-                    self.analysis.has_scaler = any(is_in_use() for is_in_use in self.scaler_tests)
                 self.analysis.add(prefix, family, step, levels)
                 self._histories[family].add(prefix, step, levels)
                 self._step, self._seen = max(step, self._step) if self._seen else step, self._seen + len(levels)
@@ -102,7 +87,9 @@ class Overview(Plugin[Record]):
                 continue
             if key.tag not in self._tensors:
                 owner = self._owner(key.tag)
-                self._tensors[key.tag] = tensor_of(key.tag) if owner is None or self._claims[owner] else None
+                self._tensors[key.tag] = (
+                    tensor_of(key.tag, owner or "") if owner is None or self._claims[owner] else None
+                )
             shards = record.shards if isinstance(record, Copy) else record
             if (tensor := self._tensors[key.tag]) and isinstance(shards, Shards) and shards.measurement.moments.size:
                 level = level_of_moments(shards.measurement.moments, tensor.family, shards.selection.need)
@@ -134,10 +121,10 @@ class Overview(Plugin[Record]):
                 if (picture := self._map(family)) is not None:
                     yield self._key("image", family), picture
             except Exception as error:  # The anomalies are still worth having.
-                self._notices.warn_once("overview", f"the overview's maps cannot be drawn, and are left out: {error!r}")
+                self._notices.failed("maps", "the overview's maps cannot be drawn, and are left out", error)
 
     def _map(self, family: str) -> Picture | None:
-        from .._overview.heatmap import Mark, heat_map  # Only rank 0 needs Pillow.
+        from .heatmap import Mark, heat_map  # Only rank 0 needs Pillow.
 
         history = self._histories[family]
         orders = [(prefix, of[family].order) for prefix, of in self.analysis.families.items() if family in of]

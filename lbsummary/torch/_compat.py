@@ -1,0 +1,143 @@
+"""The private interfaces of torch that `watch` uses, each with what it costs if it is gone.
+
+The inner state of DDP, FSDP and DeepSpeed is read where each is handled, in `_model/wrappers.py` and
+`_model/sharded.py`. Importing this module refuses a torch that is too old.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+_LOWEST = (2, 4)
+if tuple(map(int, torch.__version__.split(".")[:2])) < _LOWEST:
+    raise ImportError(
+        f"lbsummary.torch needs torch {_LOWEST[0]}.{_LOWEST[1]} or later, and this is {torch.__version__}: upgrade it, "
+        "or record with Summary's own calls"
+    )
+
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+_REHEARSALS = ("_shape_inference", "_forward_metadata_inference")  # As older and newer torch name it.
+
+gone: dict[str, str] = {}  # For each cost, the error that showed it. The watcher takes them out, and warns.
+
+
+def private(cost: str, otherwise: Callable[[], Any]) -> Callable[[Callable[_P, _Result]], Callable[_P, _Result]]:
+    """Marks a function that uses a private interface. If that is gone, the function returns `otherwise()`."""
+
+    def decorate(use: Callable[_P, _Result]) -> Callable[_P, _Result]:
+        @functools.wraps(use)
+        def guarded(*arguments: _P.args, **options: _P.kwargs) -> Any:
+            try:
+                return use(*arguments, **options)
+            except (AttributeError, ImportError) as error:
+                gone[cost] = str(error)
+                return otherwise()
+
+        return guarded
+
+    return decorate
+
+
+@private("there are no activations, and find_nan names no layer", lambda: ({}, {}, {}, {}))
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """A module's hooks before `forward`, those of them that take keywords, its hooks after, and those that always run.
+
+    torch's own registration gives a new key each time, for which torch.compile would compile each step anew.
+    """
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return before, module._forward_pre_hooks_with_kwargs, after, module._forward_hooks_always_called
+
+
+@private("a module that is compiled in place has no activations", lambda: None)
+def compiled_call(module: torch.nn.Module) -> Any:
+    """What `module.compile()` has made, or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
+    module._compiled_call_impl = call
+
+
+@private("layers inside a compiled function are left out without a warning", bool)
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
+
+
+def may_compile() -> bool:
+    """Whether the compiler is loaded."""
+    return "torch._dynamo" in sys.modules
+
+
+@private("after gc.freeze(), a DDP around the watched model is not found", lambda: None)
+def running_ddp() -> Any:
+    """The DDP whose forward pass is under way, or None."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+@private("activations under checkpointing may count twice", lambda: -1)
+def backward_pass() -> int:
+    """The number of the backward pass that is under way, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
+def is_recomputing() -> bool:
+    """Whether this is inside a backward pass, where activation checkpointing runs the forward pass again."""
+    return backward_pass() != -1
+
+
+@private("selective checkpointing may notice the watcher's operations", contextlib.nullcontext)
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Keeps our operations from dispatch modes: selective checkpointing expects the same ones in both passes."""
+    if not torch._C._len_torch_dispatch_stack():
+        return contextlib.nullcontext()
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+@private("tensors inside torch.vmap are left out with a less clear warning", bool)
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is inside torch.vmap or torch.func.grad, where it has no values that could leave."""
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
+
+
+@private("tensors are read again each time", object)
+def version_of(tensor: torch.Tensor) -> object:
+    """A value that changes when the tensor is changed in place."""
+    return None if tensor.is_inference() else (tensor._version, getattr(tensor, "_local_tensor", tensor)._version)
+
+
+@private("the gradient of an output that is changed in place is not seen", lambda: None)
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def is_rehearsing() -> bool:
+    """Whether a pipeline stage is learning its shapes, by running once on zeros or on memory that was never written."""
+    return _pipeline_frame(_REHEARSALS) is not None
+
+
+def feeds_a_later_stage() -> bool:
+    """Whether this forward pass is that of a pipeline stage other than the last."""
+    frame = _pipeline_frame(("forward_one_chunk",))
+    return frame is not None and not getattr(frame.f_locals.get("self"), "is_last", True)
+
+
+def _pipeline_frame(names: tuple[str, ...]) -> FrameType | None:
+    """A stage leaves no trace in its module, so only the stack tells."""
+    frame: FrameType | None = sys._getframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and frame.f_code.co_name not in names:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,5 @@
+"""The full record of a step: the statistics of each weight, gradient, activation, update and optimizer state."""
+
+from .recording import Recording
+
+__all__ = ["Recording"]

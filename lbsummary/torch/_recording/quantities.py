@@ -1,0 +1,338 @@
+"""The table of quantities that a full record holds: when each is taken, and its tag. A new one is a new row."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..._backends import torch as tensors
+from ..._kernels import Soon, then, together
+from ..._records.ratios import Ratio
+from ..._stats import Measurement, Need
+from .._compat import is_transformed, unobserved
+from .._hooks import is_inside_another_optimizer, on_gradient_of
+from .._model import Holding, Layer, Model, NotYetReducedError, Part, Role, Sharing, real_values, tensors_in
+from .._omissions import FAILURES, LeftOutError
+from .step_recorder import Blob, StepRecorder, tolerance_for
+
+_TOTAL = "gradients/total_2norm"
+
+
+class Quantity:
+    """One kind of tensor, during one step under one prefix. It overrides the moments at which it is taken."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        self.folder, self.out = folder, out
+
+    def begin_block(self, model: Model) -> None:
+        pass
+
+    def wants(self, layer: Layer) -> bool:
+        """Whether `on_output` is to be called for this layer."""
+        return False
+
+    def on_output(self, layer: Layer, output: Any) -> None:
+        pass
+
+    def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        """Inside a block, before an optimizer has changed these, or at its end."""
+
+    def on_gradients(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        """The same, if they have gradients of this step."""
+
+    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
+        """Before an optimizer changes these, inside a block or after it. Its closure may yet make the gradients."""
+
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        pass
+
+    def end_block(self) -> None:
+        pass
+
+    def settle(self, closing: bool) -> None:
+        """Record what has been put off: before a flush, and when the step is `closing`."""
+
+    def _includes(self, holding: Holding, *suffixes: str) -> bool:
+        tag = f"{self.folder}/{holding.name}"
+        return self.out.options.includes(holding.name, holding.layer, tag, *(tag + suffix for suffix in suffixes))
+
+    def _stats(self, holding: Holding, part: Part, draft: bool = False) -> tuple[Blob, Soon[Measurement]]:
+        measured = self.out.stats(f"{self.folder}/{holding.name}", part, draft)
+        if part.is_presumed:
+            self.out.presumed_shards.setdefault(self.folder, {})[holding.name] = measured
+        blob = Blob(holding.name, holding.layer, tuple(part.values.shape))
+        return self.out.parameters.setdefault(holding.name, blob), measured
+
+
+class Weights(Quantity):
+    """Each parameter once, as it is before the step's update."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._seen: set[str] = set()
+
+    def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        for holding in holdings:
+            if holding.name not in self._seen and self._includes(holding):
+                self._seen.add(holding.name)
+                with self.out.guard(f"{self.folder}/{holding.name}"), unobserved():
+                    blob, measured = self._stats(holding, holding.weight(sharing))
+                    blob.data = measured
+
+
+class Gradients(Quantity):
+    """Each gradient, and their total norm. A later block's gradient replaces it, until an optimizer has applied it."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._applied: set[str] = set()
+        self._terms: dict[str, tuple[str | None, float, Soon[Measurement]]] = {}  # Piece, tolerance and measurement.
+        self._missing: dict[str, Exception] = {}
+        self._total_is_due = False
+
+    def on_gradients(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        for holding in [holding for holding in holdings if holding.name not in self._applied]:
+            try:
+                with unobserved():
+                    self._record(holding, sharing)
+            except FAILURES as error:
+                self._missing[holding.name], self._total_is_due = error.with_traceback(None), True
+                if not isinstance(error, NotYetReducedError):
+                    self._say_missing(holding.name)
+
+    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
+        if has_gradients:
+            names = [one.name for one in holdings if one.name in self._terms and one.parameter.grad is not None]
+            self._applied.update(names)
+            self.out.commit([f"{self.folder}/{name}" for name in names])
+
+    def end_block(self) -> None:
+        if not self._total_is_due:
+            return
+        self._total_is_due, out = False, self.out
+        out.gap("2norm", _TOTAL, is_open=bool(self._missing))
+        if shards := [measured for piece, _, measured in self._terms.values() if piece is None]:
+            out.record(out.key("2norm", _TOTAL), then(together(shards), _merged_moments), 0.0, _TOTAL)
+        for name, (piece, tolerance, measured) in self._terms.items():
+            if piece is not None:
+                moments = then(together([measured]), _merged_moments)
+                out.record(out.key("2norm", _TOTAL, f"{name}@{piece}"), moments, tolerance, _TOTAL)
+
+    def settle(self, closing: bool) -> None:
+        for name in self._missing if closing else ():
+            self._say_missing(name)
+
+    def _record(self, holding: Holding, sharing: Sharing) -> None:
+        if (part := holding.gradient(sharing)) is None:
+            return
+        if self._includes(holding):
+            blob, measured = self._stats(holding, part, draft=True)
+            blob.diff = measured
+        else:
+            measured = self.out.measure(part)
+            if part.is_presumed:
+                self.out.presumed_shards.setdefault(self.folder, {})[holding.name] = measured
+        self._missing.pop(holding.name, None)
+        self._terms[holding.name] = part.piece, tolerance_for(part), measured if part.counts else Measurement()
+        self._total_is_due = True
+
+    def _say_missing(self, name: str) -> None:
+        self.out.leave_out(_TOTAL, self._missing[name])
+        self.out.leave_out(f"{self.folder}/{name}", self._missing[name])
+
+
+def _merged_moments(ready: Sequence[Measurement]) -> Measurement:
+    return Measurement.merge([Measurement(one.moments) for one in ready])
+
+
+class Activations(Quantity):
+    """The layers' outputs. Each is measured at once, as the next layer may change it in place."""
+
+    def begin_block(self, model: Model) -> None:
+        self.out.outputs = []
+        self._handles: list[RemovableHandle] = []
+        self._sharing, self._saw_a_batch = Sharing(self.out.recorder.size, False, {}, False), False
+        meshes = {id(layout.mesh): layout.mesh for holding in model.holdings if (layout := holding.layout)}
+        with unobserved():  # The lowest of the ranks that compute on one batch together with this one, if any do.
+            self._group = min((int(mesh.mesh.min()) for mesh in meshes.values() if mesh.size() > 1), default=None)
+
+    def wants(self, layer: Layer) -> bool:
+        options, name = self.out.options, layer.output_name
+        if name is None or options.include is None:
+            return name is not None and (layer.role is not Role.PARENT or layer.is_compiled)
+        return options.includes(name, f"{self.folder}/{name}", layer.name, f"{self.folder}/{layer.name}")
+
+    def on_output(self, layer: Layer, output: Any) -> None:
+        name, out = layer.output_name or layer.name, self.out
+        with out.guard(tag := f"{self.folder}/{name}"):
+            with unobserved():
+                parts = [(tensor, self._part_of(tensor)) for tensor in self._chosen(layer, output)]
+            for tensor, part in [(tensor, part) for tensor, part in parts if part.counts]:
+                group = self._group_that_may_repeat(tensor)
+                measured = out.stats(tag, part) if group is None else out.stats_unless_repeated(tag, part, group)
+                out.outputs.append(blob := Blob(name, name, tuple(part.values.shape), measured))
+                self._handles += on_gradient_of(tensor, functools.partial(self._measure_gradient, blob))
+
+    def end_block(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _chosen(self, layer: Layer, output: Any) -> list[Tensor]:
+        """Of a module with children only one: its others are a loss, attention weights or a cache."""
+        found = tensors_in(output)
+        if not found and not isinstance(output, int | float | str | tuple | list | dict | None):
+            raise LeftOutError(f"no tensor is found in an output of the class {type(output).__name__}")
+        if any(map(is_transformed, found)):
+            raise LeftOutError("inside torch.vmap or torch.func, an output has no values that could be read")
+        found = [tensor for tensor in found if tensor.is_floating_point() or tensor.is_complex()] or found
+        if layer.role is Role.LEAF or len(found) < 2:
+            return found
+        if layer.role is Role.PARENT and self.out.options.include is None:
+            return []
+        return [next((tensor for tensor in found if tensor.dim()), found[0])]
+
+    def _part_of(self, tensor: Any) -> Part:
+        """Data-parallel ranks have other samples, so copies that a mesh does not show are none."""
+        if tensors.is_dtensor(tensor):
+            return self._sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
+        return Part(real_values(tensor), None)
+
+    def _group_that_may_repeat(self, tensor: Tensor) -> int | None:
+        """An output with a single row, after one with several, does not depend on the batch. All ranks may have it."""
+        rows = tensor.shape[0] if tensor.dim() > 1 and not tensor.is_nested else 0
+        self._saw_a_batch |= rows > 1
+        if tensors.is_dtensor(tensor):
+            return None
+        return 0 if rows == 1 and self._saw_a_batch and self._sharing.ranks > 1 else self._group
+
+    def _measure_gradient(self, blob: Blob, gradient: Tensor) -> None:
+        with self.out.guard(f"the gradient of {blob.name}"), unobserved():
+            blob.diff = tensors.TensorShard(real_values(gradient)).measure(Need.RANGE)
+
+
+class Updates(Quantity):
+    """The norm of all that optimizers change in a weight during the step, over that of the weight before."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._before: dict[str, Tensor | None] = {}  # A copy of each weight, until its ratio is final.
+        self._stepped: set[str] = set()
+        self._put_off: dict[str, tuple[Holding, Sharing]] = {}
+
+    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
+        self._stepped |= _stepped(holdings, sharing)
+        for holding in holdings:
+            if (
+                holding.name not in self._before
+                and holding.parameter.requires_grad
+                and self._includes(holding, "/ratio")
+            ):
+                with self.out.guard(self._tag(holding)), unobserved():
+                    self._before[holding.name] = _comparable(holding, sharing).clone()
+
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        self._put_off |= {holding.name: (holding, sharing) for holding in holdings if holding.name in self._stepped}
+        if not is_inside_another_optimizer(optimizer):  # That one may move the weights further.
+            self.end_block()
+
+    def end_block(self) -> None:
+        put_off, self._put_off = self._put_off, {}
+        for name, (holding, sharing) in put_off.items():
+            if (before := self._before.get(name)) is not None:
+                with self.out.guard(self._tag(holding)), unobserved():
+                    self._record(holding, sharing, before)
+
+    def settle(self, closing: bool) -> None:
+        self.end_block()
+        self._before = dict.fromkeys(self._before)
+
+    def _tag(self, holding: Holding) -> str:
+        return f"{self.folder}/{holding.name}/ratio"
+
+    def _record(self, holding: Holding, sharing: Sharing, before: Tensor) -> None:
+        part, after, now, out = holding.weight(sharing), _comparable(holding, sharing), time.time(), self.out
+        if not part.counts or not part.values.numel():
+            return
+        change = after.to(torch.promote_types(after.dtype, torch.float32)) - before
+        measured = [out.measure(part._replace(values=values)) for values in (change, before)]
+        piece, tolerance, rank = part.piece, tolerance_for(part), out.recorder.rank
+
+        def to_record(ready: Sequence[Measurement]) -> Ratio:
+            norms = ready[0].moments.norm(), ready[1].moments.norm()
+            return Ratio(now, {piece: norms}, tolerance, False, () if math.isfinite(sum(norms)) else (rank,))
+
+        out.draft(out.key("ratio", tag := self._tag(holding)), then(together(measured), to_record), tag)
+
+
+class OptimizerState(Quantity):
+    """What an optimizer remembers of each parameter, after its first update in the step."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._stepped: set[str] = set()
+        self._seen: set[str] = set()
+
+    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
+        self._stepped |= _stepped(holdings, sharing) - self._seen
+
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        for holding in holdings:
+            if holding.name in self._stepped and (states := optimizer.state.get(holding.parameter)):
+                self._stepped.remove(holding.name)
+                self._seen.add(holding.name)
+                self._record(holding, sharing, states)
+
+    def _record(self, holding: Holding, sharing: Sharing, states: dict[object, object]) -> None:
+        for name, state in states.items():
+            if not isinstance(state, Tensor) or name == "step" or (not state.dim() and holding.parameter.dim()):
+                continue  # Counters, and the like.
+            if self._includes(holding, f"/{name}"):
+                with self.out.guard(tag := f"{self.folder}/{holding.name}/{name}"), unobserved():
+                    if any(isinstance(other, Tensor) and other.dtype == torch.uint8 for other in states.values()):
+                        raise LeftOutError("an 8-bit optimizer's state is stored in another form than its values")
+                    self.out.stats(tag, holding.part_of(state, sharing))
+
+
+def _stepped(holdings: Sequence[Holding], sharing: Sharing) -> set[str]:
+    """The names of those that an optimizer is about to change. Afterwards it may have cleared their gradients.
+
+    Where each rank has its own expert, an idle one is still a part of the whole.
+    """
+    return {
+        holding.name
+        for holding in holdings
+        if holding.parameter.grad is not None or (sharing.ranks > 1 and not sharing.claim_on(holding.parameter).is_copy)
+    }
+
+
+def _comparable(holding: Holding, sharing: Sharing) -> Tensor:
+    """A weight's values, or both parts of a complex one, whose change is not that of its magnitudes."""
+    values, stored = holding.weight(sharing).values, holding.stored_weight()
+    if stored is None or not stored.is_complex():
+        return values
+    return torch.view_as_real(tensors.local_tensor(stored).resolve_conj())
+
+
+class Row(NamedTuple):
+    """A quantity, the first part of its tags, and the keyword of `watch` that turns it on."""
+
+    quantity: type[Quantity]
+    folder: str
+    option: str
+
+
+QUANTITIES = (
+    Row(Weights, "weights", "weights"),
+    Row(Gradients, "gradients", "gradients"),
+    Row(Activations, "activations", "activations"),
+    Row(Updates, "updates", "updates"),
+    Row(OptimizerState, "optimizer", "optimizer_state"),
+)
