@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.internals import awaited
+from .._base.internals import awaited, local_part
 from .._base.internals import is_dtensor as is_dtensor
 from .._kernels import Array, Soon, kernel_for_array, kernel_for_tensor, then
 from .._stats import Histogram, Measurement, Moments, Need
@@ -69,6 +69,8 @@ def local(value: Any) -> TensorShard:
         raise TypeError(f"{value.dtype} is complex: pass its abs(), real or imag")
     if value.is_meta:
         raise ValueError("a tensor on the meta device has no values")
+    if isinstance(value, getattr(sys.modules.get("torch.masked"), "MaskedTensor", ())):
+        raise TypeError("a MaskedTensor is not read: pass tensor.get_data()[tensor.get_mask()]")
     if getattr(value, "quant_state", None) is not None or getattr(value, "SCB", None) is not None:
         raise ValueError("a tensor of bitsandbytes holds quantised codes, not its values: dequantize it first")
     if not is_dtensor(value):
@@ -100,10 +102,7 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     """This rank's numbers in a plain tensor, detached from autograd."""
     import torch
 
-    if is_dtensor(tensor):
-        with torch.no_grad():  # Or this would add a node to the autograd graph.
-            tensor = tensor.to_local()
-    plain: torch.Tensor = awaited(tensor).detach()
+    plain: torch.Tensor = awaited(local_part(tensor) if is_dtensor(tensor) else tensor).detach()
     if plain.is_nested:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])
     if plain.is_quantized:

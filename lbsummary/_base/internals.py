@@ -16,6 +16,12 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, (public, getattr(sys.modules.get("torch.distributed._tensor"), "DTensor", ())))
 
 
+def local_part(dtensor: Any) -> Any:
+    """This rank's part of a DTensor. If the attribute is gone, the public method gives the same, a little slower."""
+    local = getattr(dtensor, "_local_tensor", None)
+    return dtensor.to_local() if local is None else local
+
+
 def awaited(tensor: Any) -> Any:
     """The result of a collective that is still under way, or else the tensor itself.
 

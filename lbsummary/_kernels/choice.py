@@ -38,6 +38,7 @@ _KERNELS = {
     "torch": _Row("TorchKernel", takes_tensors=True),
     "triton": _Row("TritonKernel", takes_tensors=True, best_on="cuda"),  # ROCm's devices are "cuda" too.
 }
+_ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
 AT_ONCE = 512  # Histograms in one compiled call. It bounds the call's memory, and the time that it shows no progress.
 _MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
 _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
@@ -48,6 +49,9 @@ _batches: CompiledBatches | None = None
 
 def forced_kernel() -> str:
     """The name in LBSUMMARY_KERNEL, if any. Raises SummaryError if there is no such kernel, or it cannot load."""
+    # This runs for each tensor, and get() takes 2 us to find that a variable is not set. So look in its dict first.
+    if _ENCODED_VARIABLE not in getattr(os.environ, "_data", [_ENCODED_VARIABLE]):
+        return ""
     name = os.environ.get(VARIABLE, "").strip().lower()
     if name and name not in _KERNELS:
         raise SummaryError(f"{VARIABLE} must be one of {', '.join(_KERNELS)}, not {name!r}")

@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 class HostKernel(abc.ABC):
     """A Kernel for an Array. A subclass supplies the two inner loops.
 
-    Another thread or process may be writing to the array. So a pass that must agree with another reads a copy.
+    Another thread or process may be writing to the array. The result must still be that of some blend of its states.
     """
 
     is_quiet = False  # Whether `measure_floats` is safe from NumPy's floating-point warnings by itself.
@@ -68,6 +68,10 @@ class HostKernel(abc.ABC):
                 return _merge_blocks(array, "f4", lambda block: self.measure_floats(block, need))
             wide = f"{dtype.kind}8" if dtype.itemsize == 8 else "f8"
             return _merge_blocks(array, wide, lambda block: _measure_wide(block, need, self))
+
+
+def pieces(values: NDArray[Any], length: int) -> list[NDArray[Any]]:
+    return [values[at : at + length] for at in range(0, len(values), length)]
 
 
 def _is_one_plain_piece(data: NDArray[Any]) -> bool:
@@ -150,9 +154,9 @@ def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measu
         is_safe, careful = peak < _EXACT_INTEGERS, _measure_large_integers
     if is_safe:
         return measured
-    measured, length = Measurement(), _BUFFER_BYTES // 32
-    for at in range(0, len(values), length):  # In copies, as these are read several times and the tensor may change.
-        measured = Measurement.merge([measured, careful(values[at : at + length].copy(), need, kernel)])
+    measured = Measurement()
+    for piece in pieces(values, _BUFFER_BYTES // 32):  # Copied, as it is read several times and the tensor may change.
+        measured = Measurement.merge([measured, careful(piece.copy(), need, kernel)])
     return measured
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._stats import EMPTY_HISTOGRAM, Histogram, Measurement, Moments, Need
 from .._stats.keys import MANTISSA_BITS, Integers, bins_of, lower_edges
-from .host import HostKernel
+from .host import HostKernel, pieces
 
 _BLOCK = 2**16  # With its float64 copy, a block stays in the second-level cache.
 _WIDTH = 2**14  # Shifted magnitudes in a window. Each has two slots: positive, then negative.
@@ -26,31 +26,29 @@ class NumpyKernel(HostKernel):
 
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
         if len(values) <= _BLOCK:
-            return _measure_block(values, need)
+            return _measure_block(values.copy(), need)
         if need < Need.HISTOGRAM:
-            return Measurement.merge([_measure_block(block, need) for block in _pieces(values, _BLOCK)])
+            return Measurement.merge([_measure_block(block.copy(), need) for block in pieces(values, _BLOCK)])
         # An odd stride, so that the sample is not one column of a matrix.
-        seen, measured = _measure_block(values[:: len(values) // _SAMPLE | 1], need), Measurement()
-        for run in _pieces(values, _RUN):
+        seen, measured = _measure_block(values[:: len(values) // _SAMPLE | 1].copy(), need), Measurement()
+        for run in pieces(values, _RUN):
             seen = measured = Measurement.merge([measured, *_count_run(run, _place(seen.histogram, values.dtype))])
         return measured
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         counts = np.zeros(256**patterns.itemsize, np.int64)
-        for block in _pieces(patterns, 4 * _BLOCK):
+        for block in pieces(patterns, 4 * _BLOCK):
             counts += np.bincount(block, minlength=len(counts))
         return counts
 
 
-def _pieces(values: NDArray[Any], length: int) -> list[NDArray[Any]]:
-    return [values[at : at + length] for at in range(0, len(values), length)]
-
-
 def _measure_block(values: NDArray[Any], need: Need, shift: int = 0) -> Measurement:
-    """Measure a vector that fits the cache. `shift` is one that the whole tensor's histogram is known to reach."""
+    """Measure a vector that fits the cache. It is read several times and may be sorted, so it must be our own copy.
+
+    `shift` is one that the whole tensor's histogram is known to reach.
+    """
     if not len(values):
         return Measurement()
-    values = values.copy()  # The passes below must agree, even if another process is writing to the tensor.
     if need == Need.HISTOGRAM:
         values.sort()
         least, greatest = float(values[0]), float(values[-1])
@@ -89,7 +87,7 @@ class _Window(NamedTuple):
 def _count_run(values: NDArray[Any], window: _Window) -> list[Measurement]:
     """Parts that merge into the measurement of the values."""
     table, moments, misses = np.zeros(2 * _WIDTH + 2, np.int64), Moments(), []
-    for block in map(np.copy, _pieces(values, _BLOCK)):
+    for block in map(np.copy, pieces(values, _BLOCK)):
         moments = moments.merge(of_block := _measure_block(block, Need.MOMENTS).moments)
         slots = _slots_of(block, window)
         counts = np.bincount(slots)

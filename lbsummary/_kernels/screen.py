@@ -1,4 +1,4 @@
-"""Looks through many torch tensors for NaN and Inf, without waiting for their device."""
+"""A screen looks through many torch tensors for NaN and Inf, without waiting for their device."""
 
 import math
 from collections.abc import Sequence

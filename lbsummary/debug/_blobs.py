@@ -36,7 +36,7 @@ class Location(enum.Enum):
 
 @dataclass(frozen=True)
 class Finding:
-    """The blob's `name`, and the `kind` of value found: "data nan", "data inf", "diff nan" or "diff inf"."""
+    """A NaN or Inf in a blob: its `name`, and the `kind`, "data nan", "data inf", "diff nan" or "diff inf"."""
 
     name: str
     kind: str
@@ -77,7 +77,7 @@ class BlobDebugInformation:
         diff_shape, diff_moments = (shape, Moments()) if diff is None else _look_at(diff)
         if diff_shape != shape:
             raise ValueError(f"blob '{printable(name)}': the data has shape {shape}, but its gradient has {diff_shape}")
-        _fill(self, name, shape, blob_type, location, data_moments, diff_moments)
+        vars(self).update(vars(blob_of_moments(name, shape, blob_type, location, data_moments, diff_moments)))
 
     def compare(self, other: BlobDebugInformation, *, rtol: float = 0, atol: float = 0) -> bool:
         """Whether all fields are equal; minima and maxima within `atol + rtol * abs(other's)`."""
@@ -173,27 +173,15 @@ class DebugInformation:
 def blob_of_moments(
     name: str, size: tuple[int, ...], blob_type: BlobType, location: Location, data: Moments, diff: Moments
 ) -> BlobDebugInformation:
-    """For tensors that are measured already."""
+    """A blob of tensors that are measured already."""
     blob = object.__new__(BlobDebugInformation)
-    _fill(blob, name, size, blob_type, location, data, diff)
-    return blob
-
-
-def _fill(
-    blob: BlobDebugInformation,
-    name: str,
-    size: tuple[int, ...],
-    blob_type: BlobType,
-    location: Location,
-    data: Moments,
-    diff: Moments,
-) -> None:
     fields = vars(blob)  # Past the frozen dataclass's guard.
     fields.update(name=name, size=size, blob_type=blob_type, location=location)
     for part, moments in (("data", data), ("diff", diff)):
         fields[f"{part}_min"] = moments.least if moments.finite else None
         fields[f"{part}_max"] = moments.greatest if moments.finite else None
         fields[f"{part}_nan_count"], fields[f"{part}_inf_count"] = moments.nans, moments.infs
+    return blob
 
 
 def _look_at(value: Any) -> tuple[tuple[int, ...], Moments]:

@@ -19,7 +19,7 @@ _has_given_up = False
 
 
 class InspectorManager:
-    """Visit counters and skip-all switches of every TensorInspector. There is one, and it is thread-safe.
+    """The holder of all TensorInspectors' visit counters and skip-all switches. There is one, and it is thread-safe.
 
     Attributes:
         interactive_print_skip_all: `interactive_print` no longer prompts.

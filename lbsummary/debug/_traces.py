@@ -136,7 +136,7 @@ def _ends_its_line(path: Any) -> bool:
 
 
 class TraceError(ValueError):
-    """A record is damaged. The message names the file, the line and the cause."""
+    """The error for a damaged record. The message names the file, the line and the cause."""
 
 
 @dataclass(frozen=True, eq=False)

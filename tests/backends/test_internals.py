@@ -52,6 +52,11 @@ def test_either_home_of_dtensor_is_enough(monkeypatch, home, other):
     assert not internals.is_dtensor(torch.ones(2))
 
 
+def test_the_local_part_of_a_dtensor():
+    assert "_local_tensor" in DTensor.__slots__
+    assert internals.local_part(SimpleNamespace(to_local=lambda: TENSORS[0])) is TENSORS[0]
+
+
 def test_the_state_of_a_jax_job(monkeypatch):
     assert internals.jax_place() is None
     for name, value in (("client", object()), ("process_id", 2), ("num_processes", 3)):

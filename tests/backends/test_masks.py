@@ -68,6 +68,12 @@ def test_the_mask_is_kept(summary, written, name):
     assert as_array([torch.ones(4), value]).mask.tolist() == [[False] * 4, MASKED.mask.tolist()]
 
 
+@pytest.mark.filterwarnings("ignore:.*prototype")
+def test_a_masked_tensor_of_torch_is_refused_with_a_remedy(anywhere):
+    with pytest.raises(TypeError, match="get_mask"):
+        measure(torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])), Need.RANGE)
+
+
 def test_a_masked_number_is_refused():
     with pytest.raises(ValueError, match="a masked one"):
         as_number(Variable(np.ma.masked))

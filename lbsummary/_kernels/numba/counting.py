@@ -154,8 +154,11 @@ def pack_table(
     mantissa: int,
     work: Any,
     packed: Any,
-) -> int:
-    """Empty the table into a packed histogram, with the zeros. `mantissa` is that of the values' type, in bits."""
+) -> Any:
+    """Empty the table into a packed histogram, with the zeros. Returns the numbers of its bytes and of its values.
+
+    `mantissa` is that of the values' type, in bits.
+    """
     bins, counts = work[0], work[1]
     shift, start, _, _, busiest = window
     if busiest:
@@ -177,12 +180,14 @@ def pack_table(
     bins[negatives], counts[negatives] = 0, zeros
     length = negatives + (zeros > 0)
     length += _take_bins(table[lowest:end], start + lowest, bins[length:], counts[length:])
+    counted = 0
     for index in range(length):
+        counted += counts[index]
         magnitude = bins[index] << shift
         if mantissa == 23:
             magnitude = np.float64(np.int32(magnitude).view(np.float32)).view(np.int64)
         bins[index] = (~magnitude if index < negatives else magnitude) >> key_shift
-    return coarsen_and_pack(key_shift, bins[:length], counts[:length], packed)
+    return coarsen_and_pack(key_shift, bins[:length], counts[:length], packed), counted
 
 
 @part_of_a_loop

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..._stats import Histogram, Measurement, Moments, Need
 from ..._stats.buckets import CORE_CELLS, MOST_BUCKETS, Buckets, tail_steps
 from ..._stats.keys import MANTISSA_BITS
-from ..host import HostKernel
+from ..host import HostKernel, pieces
 from ..interface import Array, values_by_pattern
 from . import bins, buckets, counting, scanning
 from .bins import LONGEST_PACKED, ROOM
@@ -26,6 +26,7 @@ from .sweep import LANES, QUEUE, SLOTS
 
 SORTED = 4000  # Up to this many values, a sort of all is quicker than a sample and a table.
 _LONGEST_RUN = 2**31  # The counters have 32 bits.
+_COPIED = 2**18  # Values that are copied at a time from a tensor that is changing.
 _PADDING = 80  # Keeps the same counter of two tables out of one cache set.
 _WORK = numba.int64[:, ::1]
 
@@ -44,13 +45,7 @@ class NumbaKernel(HostKernel):
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
         if need < Need.HISTOGRAM:
             return Measurement(Moments._make(_scan_loop(values.dtype, need)(values)))
-        if len(values) <= SORTED:
-            return _measure_short(values)
-        measured, read = _count_run(values[:_LONGEST_RUN], 0)
-        while read < len(values):
-            part, more = _count_run(values[read : read + _LONGEST_RUN], measured.histogram.shift)
-            measured, read = Measurement.merge([measured, part]), read + more
-        return measured
+        return _measure_short(values) if len(values) <= SORTED else _count_all(values)
 
     def widen(self, array: Array) -> NDArray[Any]:
         data, table = array.data, array.pattern_values
@@ -62,9 +57,9 @@ class NumbaKernel(HostKernel):
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         counts = np.zeros(256**patterns.itemsize, np.int64)
-        for start in range(0, len(patterns), _LONGEST_RUN):
+        for run in pieces(patterns, _LONGEST_RUN):
             tables = np.zeros((4, len(counts) + _PADDING), np.uint32)
-            _pattern_loop(patterns.dtype)(patterns[start : start + _LONGEST_RUN], tables)
+            _pattern_loop(patterns.dtype)(run, tables)
             counts += tables.sum(axis=0, dtype=np.uint32)[: len(counts)]
         return counts
 
@@ -80,6 +75,14 @@ def _measure_short(values: NDArray[Any]) -> Measurement:
     return Measurement(Moments._make(moments), histogram)
 
 
+def _count_all(values: NDArray[Any]) -> Measurement:
+    measured, read = _count_run(values[:_LONGEST_RUN], 0)
+    while read < len(values):
+        part, more = _count_run(values[read : read + _LONGEST_RUN], measured.histogram.shift)
+        measured, read = Measurement.merge([measured, part]), read + more
+    return measured
+
+
 def _count_run(values: NDArray[Any], known_shift: int) -> tuple[Measurement, int]:
     """The measurement of the first values, and how many those are."""
     (place_window, count_run, pack_table), space = _counting_loops(values.dtype), _take_workspace()
@@ -87,12 +90,15 @@ def _count_run(values: NDArray[Any], known_shift: int) -> tuple[Measurement, int
     shift, window = place_window(values, known_shift, copy, space.keys, space.marks)
     fields, read, missed_bins, used = count_run(values, window, shift, space.table, space.misses, copy, space.work)
     moments, mantissa = Moments._make(fields), 23 if values.itemsize == 4 else MANTISSA_BITS
-    size = pack_table(space.table, window, shift, *used, moments.zeros, mantissa, space.work, space.packed)
+    size, counted = pack_table(space.table, window, shift, *used, moments.zeros, mantissa, space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
     if missed_bins:
+        counted += int(space.work[3, :missed_bins].sum())
         misses = Histogram.of_unsorted(space.work[2, :missed_bins], space.work[3, :missed_bins], shift)
         histogram = Histogram.of_packed(Histogram.merge([histogram, misses]).packed())
     _idle.append(space)
+    if counted != moments.finite:  # The tensor has changed between two reads of a block.
+        return Measurement.merge([_count_all(piece.copy()) for piece in pieces(values[:read], _COPIED)]), read
     return Measurement(moments, histogram), read
 
 

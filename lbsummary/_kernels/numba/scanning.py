@@ -33,7 +33,8 @@ def scan(values: Any, with_sums: Any, table: Any, misses: Any, copy: Any, window
     If `with_sums` is None, there is only the range. With a `table`, values are counted in it, or among the `misses` if
     they miss its window; the scan stops early when so many do that another window is called for.
 
-    Another process may be writing to `values`. So whatever follows a count in the table reads the `copy` of the block.
+    Another process may be writing to `values`. So the range of places comes from the very read that counted them, and
+    misses are taken from a `copy` of their block. The counts then need not add up, but the tables stay in order.
     """
     done = finite = nans = above = below = zeros = missed_bins = 0
     origin = offset = squares = 0.0
@@ -46,25 +47,23 @@ def scan(values: Any, with_sums: Any, table: Any, misses: Any, copy: Any, window
         swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, 0)
         if size >= LANES:
             if with_sums is None:
-                swept = sweep(block, None, None, None, window, None)
-            elif table is None:
-                swept = sweep(block, pivot, None, None, window, None)
-            elif not window[2]:
-                swept = sweep(block, pivot, None, None, window, copy)
+                swept = sweep(block, None, None, None, window)
+            elif table is None or not window[2]:
+                swept = sweep(block, pivot, None, None, window)
             else:
-                swept = sweep(block, pivot, table, table[SLOTS:], window, copy)
-        if copy is not None:
-            for index in range(size if size < LANES else 0):
-                copy[index] = block[index]
-            block = copy[:size]
+                swept = sweep(block, pivot, table, table[SLOTS:], window)
         low, high, total, square, block_zeros, smallest, off_grid = swept
         if table is not None and block_zeros < size:
-            if size < LANES:
-                count_one_by_one(block, table, window)
-            first, last = place_of(smallest, window), place_of(_magnitude(max(high, -low), block), window)
-            if off_grid or max(first, last) == WIDTH or not (math.isfinite(low) and math.isfinite(high)):
+            peak = _magnitude(max(high, -low) if math.isfinite(low) and math.isfinite(high) else math.inf, block)
+            if off_grid or max(place_of(smallest, window), place_of(peak, window)) == WIDTH:
+                for index in range(size):
+                    copy[index] = block[index]
+                block = copy[:size]
                 missed_bins = add_misses(block, window, key_shift, misses, missed_bins)
-                first, last = places_in(block, window)
+            if size < LANES:
+                first, last = _count_one_by_one(block, table, window)
+            else:
+                first, last = _nearest_place(smallest, window), _nearest_place(peak, window)
             lowest, highest = min(lowest, first), max(highest, last)
         if not -math.inf < low <= pivot <= high < math.inf:  # The pivot was read apart, and may have changed since.
             size, pivot, low, high, total, square, block_zeros, positive, negative = _sweep_one_by_one(block)
@@ -174,22 +173,21 @@ def place_of(magnitude: Any, window: Any) -> Any:
 
 
 @part_of_a_loop
-def count_one_by_one(block: Any, table: Any, window: Any) -> None:
-    """For a block that is too short for a vector."""
+def _nearest_place(magnitude: Any, window: Any) -> Any:
+    shift, start, width, _, _ = window
+    return max(min((magnitude >> shift) - start, width - 1), 0)
+
+
+@part_of_a_loop
+def _count_one_by_one(block: Any, table: Any, window: Any) -> Any:
+    """For a block that is too short for a vector. Returns the lowest and the highest place."""
+    lowest, highest = WIDTH, 0
     for index in range(len(block)):
         place = place_of(magnitude_at(block, index), window)
         if place < WIDTH:
             table[place + (NEGATIVE if block[index] < 0 else 0)] += 1
-
-
-@part_of_a_loop
-def places_in(block: Any, window: Any) -> Any:
-    """The lowest and the highest place among the values that lie in the window."""
-    lowest, highest = np.int32(WIDTH), np.int32(0)
-    for index in range(len(block) if window[2] else 0):
-        place = np.int32(place_of(magnitude_at(block, index), window))
-        lowest, highest = min(lowest, place), max(highest, np.int32(place & (WIDTH - 1)))
-    return np.int64(lowest), np.int64(highest)
+            lowest, highest = min(lowest, place), max(highest, place)
+    return lowest, highest
 
 
 @part_of_a_loop

@@ -113,13 +113,12 @@ class _Counter:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, window: Any, copy: Any) -> Any:
+def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, window: Any) -> Any:
     """Seven numbers about `values`, whose length must be a multiple of LANES.
 
     The least and the greatest; a NaN comes out as one of them, by its sign bit. With an `origin`, the sum and the sum
     of squares of the deviations from it, and the count of zeros. With a `table`, each value's slot goes through `queue`
     and is counted, and the last two are the least magnitude other than zero, and the bits that are off the grid.
-    With a `copy`, the values are stored there as they were read.
     """
     bits = values.dtype.bitwidth
     integer, real = ir.IntType(bits), ir.FloatType() if bits == 32 else _F64
@@ -139,8 +138,6 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
         def take(index: Any, plain: bool) -> None:
             pointer = builder.bitcast(builder.gep(source.data, [index]), lanes.of(real).as_pointer())
             vector = builder.load(pointer, align=1)
-            if copy != types.none:
-                builder.store(vector, builder.bitcast(builder.gep(array(5).data, [index]), pointer.type), align=1)
             patterns = builder.bitcast(vector, lanes.of(integer))
             sign = builder.ashr(patterns, lanes.repeat(integer(bits - 1)))
             magnitude = builder.and_(patterns, lanes.repeat(integer(top)))
@@ -193,4 +190,4 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
         ]
         return context.make_tuple(builder, signature.return_type, results)
 
-    return types.Tuple([types.float64] * 4 + [types.int64] * 3)(values, origin, table, queue, window, copy), generate
+    return types.Tuple([types.float64] * 4 + [types.int64] * 3)(values, origin, table, queue, window), generate
