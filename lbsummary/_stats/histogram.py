@@ -90,11 +90,7 @@ class Histogram:
 
     @classmethod
     def of_unsorted(cls, bins: Integers, counts: Integers, shift: int = 0) -> Histogram:
-        if len(counts) and int(counts.max()) >> shift == 0:
-            # The counts fit into the bits that the shift has freed, and a plain sort is far quicker than argsort.
-            packed = bins << shift | counts
-            packed.sort()
-            return cls.of_sorted(packed >> shift, packed & ((1 << shift) - 1), shift)
+        """From bins at `shift` in any order, which may repeat."""
         order = bins.argsort(kind="stable")  # Merges runs that are sorted already.
         return cls.of_sorted(bins[order], counts[order], shift)
 
