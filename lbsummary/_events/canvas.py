@@ -75,7 +75,7 @@ class EventCanvas:
             return
         if tag in self._asked:
             self._answers[tag] = float(value)
-        fits = not value or _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX or math.isnan(value)
+        fits = _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX or not value or math.isnan(value)
         shown = value if fits else self._beyond_float32(value)
         self.values[tag] = protobuf.scalar(tag, shown) if form is None else _in_form(tag, value, shown, form)
 

@@ -22,6 +22,7 @@ from .framing import read_events
 from .sinks import EventFile
 
 _MOST_OPEN_FILES = 8
+_BY_POSITION = operator.attrgetter("lap", "step", "repeat")
 _REPEATS = {
     False: "Each point holds only what its own flush brought, so the values are partial if a step was cut in two, or "
     "if ranks flush at different paces. Flush on all ranks once a step is complete, or pass flush_secs=",
@@ -58,7 +59,7 @@ class Writer:
         canvas, records = self._canvas, with_pieces_joined(batch)
         keys = sorted([key for key in records if key.serial], key=operator.attrgetter("serial"))
         # The Rust loader drops what is followed by an earlier step.
-        keys += sorted([key for key in records if key.call and not key.serial], key=operator.attrgetter("position"))
+        keys += sorted([key for key in records if key.call and not key.serial], key=_BY_POSITION)
         if keys:
             self._hide_earlier_runs(records)
         values = canvas.watch_for(asked)
@@ -113,7 +114,8 @@ class Writer:
         return self._files[run]
 
     def _check_order(self, key: Key) -> None:
-        last, self._last_steps[key.call, key.tag] = self._last_steps.get((key.call, key.tag)), key.step
+        series = key.call, key.tag
+        last, self._last_steps[series] = self._last_steps.get(series), key.step
         if last is not None and key.step <= last:
             repeat = f"'{key.tag}' is written for step {key.step} after step {last}"
             self._canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")

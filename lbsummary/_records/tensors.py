@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._kernels import merge_each
 from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
 from .._stats.selection import selection_named
-from .base import OVERHEAD, Batch, Canvas, Key, Record, first_ranks
+from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
 from .batch import merge_gathered
 
 STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
@@ -185,9 +185,9 @@ def with_pieces_joined(batch: Batch) -> Batch:
     return {key: pieces[0] for key, pieces in points.items()}
 
 
-def measurements_in(records: Iterable[Record]) -> list[Measurement]:
+def measurements_in(records: Iterable[Any]) -> list[Measurement]:
     """Those of the tensors among these records."""
-    return [_shards_in(record).measurement for record in records if isinstance(record, (Shards, Copy))]
+    return [_shards_in(record).measurement for record in records if type(record) in (Shards, Copy)]
 
 
 def _shards_in(record: Shards | Copy) -> Shards:

@@ -34,7 +34,6 @@ _KINDS: tuple[type[Record], ...] = (
     Field,
     Ratio,
 )
-_CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 
 def encode(batch: Batch) -> bytes:
@@ -57,7 +56,7 @@ def decode(message: bytes) -> Batch:
 
 def _row(key: Key, record: Record) -> tuple[Any, ...]:
     fields, histogram = record.to_wire()
-    return tuple(key), _CODES[type(record)], fields, histogram.packed() if histogram else b""
+    return tuple(key), _KINDS.index(type(record)), fields, histogram.packed() if histogram else b""
 
 
 def _checked_row(key: Key, record: Record) -> tuple[Any, ...]:

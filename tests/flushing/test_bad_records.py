@@ -1,5 +1,7 @@
 """One bad record costs only its own point, and users' text stays text in warnings."""
 
+import dataclasses
+import math
 import time
 
 import numpy as np
@@ -9,6 +11,7 @@ from lbsummary import Summary, SummaryWarning
 from lbsummary._flushing import Plugin
 from lbsummary._kernels import Later
 from lbsummary._records import Key, merge_batches, wire
+from lbsummary._records.base import Plain
 from lbsummary._records.batch import Broken
 from lbsummary._records.scalars import Scalar, Total
 from lbsummary._records.tensors import Copy, Shards
@@ -97,3 +100,23 @@ def test_control_characters_in_a_tag_are_spelled_out_and_our_own_lines_stay(summ
     with pytest.raises(TypeError) as raised:
         summary.reduce_mean(tags[0], "text", 0)
     assert str(raised.value).isprintable()
+
+
+def test_a_new_kind_of_record_is_one_class_and_one_entry(summary, written, monkeypatch):
+    @dataclasses.dataclass
+    class Product(Plain):
+        wall_time: float
+        value: float
+
+        @classmethod
+        def merge(cls, parts):
+            return cls(parts[0].wall_time, math.prod(part.value for part in parts))
+
+        def render(self, _key, canvas):
+            canvas.scalar("", self.value)
+
+    monkeypatch.setattr(wire, "_KINDS", (*wire._KINDS, Product))
+    for value in (2, 3, 4):
+        ((key, record),) = wire.decode(wire.encode({Key("product", "tag", 0): Product(0.0, value)})).items()
+        recorder_of(summary).add(key, record)
+    assert written().scalar("tag") == 24
