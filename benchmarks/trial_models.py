@@ -1,46 +1,197 @@
-"""Small models and their training steps, for the trials of the anomaly rules."""
+"""Small models, their data and their training loop, for the trials of the anomaly rules. Each runs under DDP."""
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import pathlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional
 
-WIDTH, LENGTH, BATCH = 32, 16, 8
-TEXT = inspect.getsource(inspect)
+WIDTH, BATCH, LENGTH = 64, 8, 48
+Batch = tuple[Tensor, Tensor]  # Inputs and targets.
+
+
+@functools.cache
+def source() -> bytes:
+    """Some of Python's own library."""
+    folder = pathlib.Path(inspect.__file__).parent
+    return b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))[:60])
+
+
+@functools.cache
+def digits() -> Batch:
+    images, labels = load_digits(return_X_y=True)
+    return torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+
+
+def cut_from(tokens: Tensor, rows: int = BATCH, length: int = LENGTH) -> Batch:
+    windows = tokens[torch.randint(len(tokens) - length, (rows, 1)) + torch.arange(length + 1)].long()
+    return windows[:, :-1], windows[:, 1:]
+
+
+def as_tokens(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def cross_entropy(model: Any, batch: Batch) -> Tensor:
+    output = model(batch[0])
+    return functional.cross_entropy(getattr(output, "logits", output).flatten(0, -2).float(), batch[1].flatten())
 
 
 @dataclass
 class Task:
+    """A training run. A trial changes its fields before it begins."""
+
     model: Any
-    loss: Callable[[int], Tensor]
-    optimizer: torch.optim.Optimizer
-    schedule: Callable[[int], float] = lambda _: 1.0
-    scaler: torch.amp.GradScaler = field(default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False))
-    options: dict[str, Any] = field(default_factory=dict)
+    batch: Callable[[int], Any]  # For a step.
+    rate: float
+    layer: str = ""  # A block in the middle, and a layer with a weight in it, for the faults that need one.
+    block: str = ""
+    loss: Callable[[Any, Any], Tensor] = cross_entropy
+    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
+    schedule: Callable[[int], float] = lambda step: min((step + 1) / 20, 1.0)
+    before_step: Callable[[int], object] = lambda _: None
+    encode: Callable[[bytes], Tensor] = as_tokens
+    setup: str = "ddp"  # Or fsdp2, accumulation, scaler or compile.
+    clip: float | None = 1.0
+    tells_loss: bool = True
+    clears_gradients: bool = True
+    has_unused: bool = False
+    steps: int = 130
+    optimizer: Any = field(init=False)
 
-    def step(self, step: int, watching: AbstractContextManager[None]) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.optimizer.defaults["lr"] * self.schedule(step)
-        with watching:
-            self.scaler.scale(self.loss(step)).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+    def wrapped(self) -> nn.Module:
+        if self.setup == "fsdp2":
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+            for block in self.model.get_submodule(self.block.rpartition(".")[0]):
+                fully_shard(block, mesh=mesh)
+            return fully_shard(self.model, mesh=mesh)  # type: ignore[return-value]
+        model = nn.parallel.DistributedDataParallel(self.model, find_unused_parameters=self.has_unused)
+        return torch.compile(model, backend="aot_eager") if self.setup == "compile" else model  # type: ignore
+
+    def train(self, model: Any, watcher: Any) -> Iterator[float]:
+        """Yields each step's loss."""
+        optimizer = self.optimizer = self.make_optimizer([p for p in model.parameters() if p.requires_grad], self.rate)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=15, enabled=self.setup == "scaler")
+        parts = 2 if self.setup == "accumulation" else 1
+        for step in range(self.steps):
+            for group in optimizer.param_groups:
+                group["lr"] = self.rate * self.schedule(step)
+            with torch.no_grad():
+                self.before_step(step)
+            batch = self.batch(step)
+            for part in range(parts):
+                own = batch if parts == 1 else [tensor.chunk(parts)[part] for tensor in batch]
+                with watcher.step(step), model.no_sync() if part + 1 < parts else contextlib.nullcontext():
+                    with torch.autocast("cpu", torch.float16, scaler.is_enabled()):
+                        loss = self.loss(model, own)
+                    if self.tells_loss:
+                        watcher.loss(loss)
+                    scaler.scale(loss / parts).backward()
+            if self.clip is not None:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), self.clip)
+            scaler.step(optimizer)
+            scaler.update()
+            if self.clears_gradients:
+                model.zero_grad()
+            yield loss.item()
 
 
-def warm_up_and_decay(step: int) -> float:
-    return min(step / 40, (1 + math.cos(math.pi * step / 300)) / 2)
+def text_task(model: nn.Module, rate: float, block: str, layer: str) -> Task:
+    tokens = as_tokens(source())
+    return Task(model, lambda _: cut_from(tokens), rate, f"{block}.{layer}", block)
 
 
-class Layer(nn.Module):
+def digits_task(model: nn.Module, rate: float, block: str, layer: str, examples: int = 1797, rows: int = 32) -> Task:
+    images, labels = digits()
+
+    def batch(_step: int) -> Batch:
+        chosen = torch.randint(examples, (rows,))
+        return images[chosen], labels[chosen]
+
+    return Task(model, batch, rate, f"{block}.{layer}", block, clip=None)
+
+
+def llama(layers: int = 3) -> Task:
+    import transformers
+
+    sizes = {
+        "hidden_size": WIDTH,
+        "intermediate_size": 2 * WIDTH,
+        "num_attention_heads": 4,
+        "num_hidden_layers": layers,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
+    return text_task(model, 3e-3, "model.layers.1", "mlp.up_proj")
+
+
+class Stack(nn.Module):
+    def __init__(self, first: nn.Module, blocks: list[nn.Module], last: nn.Module) -> None:
+        super().__init__()
+        self.embed, self.blocks, self.head = first, nn.Sequential(*blocks), last
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.blocks(self.embed(x)))
+
+
+class CausalLayer(nn.TransformerEncoderLayer):
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1]), is_causal=True)
+
+
+def post_norm() -> Task:
+    """torch's own transformer, with LayerNorm after each residual sum."""
+    blocks: list[nn.Module] = [CausalLayer(WIDTH, 4, 2 * WIDTH, 0.0, batch_first=True) for _ in range(3)]
+    return text_task(Stack(nn.Embedding(256, WIDTH), blocks, nn.Linear(WIDTH, 256)), 3e-3, "blocks.1", "linear1")
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(WIDTH, WIDTH, batch_first=True), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.out(self.lstm(x)[0])
+
+
+def lstm() -> Task:
+    model = Stack(nn.Embedding(256, WIDTH), [Recurrent(), Recurrent()], nn.Linear(WIDTH, 256))
+    return text_task(model, 5e-3, "blocks.0", "out")
+
+
+class Residual(nn.Module):
+    """The gradient of a bias before a BatchNorm is rounding noise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.norm, self.act = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+        self.conv2 = nn.Conv2d(8, 8, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.conv2(self.act(self.norm(self.conv1(x))))
+
+
+def resnet() -> Task:
+    first = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 8, 3, padding=1))
+    model = Stack(first, [Residual() for _ in range(3)], nn.Sequential(nn.Flatten(), nn.Linear(512, 10)))
+    task = digits_task(model, 0.02, "blocks.1", "conv2")
+    task.make_optimizer = functools.partial(torch.optim.SGD, momentum=0.9)
+    return task
+
+
+class Dense(nn.Module):
     def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
         self.up, self.act, self.down = nn.Linear(WIDTH, width), nn.ReLU(), nn.Linear(width, WIDTH)
@@ -49,123 +200,35 @@ class Layer(nn.Module):
         return self.down(self.act(self.up(x)))
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm1 = nn.LayerNorm(WIDTH)
-        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.norm2 = nn.LayerNorm(WIDTH)
-        self.up, self.act, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
-
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.norm1(x)
-        heads = (layer(normed) for layer in (self.query, self.key, self.value))
-        x = x + self.out(functional.scaled_dot_product_attention(*heads, is_causal=True))
-        return x + self.down(self.act(self.up(self.norm2(x))))
-
-
-class Stack(nn.Module):
-    def __init__(self, first: nn.Module, blocks: list[nn.Module], norm: nn.Module, head: nn.Module) -> None:
-        super().__init__()
-        self.embed, self.blocks, self.norm, self.head = first, nn.Sequential(*blocks), norm, head
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.norm(self.blocks(self.embed(x))))
-
-
-def language_task(model: nn.Module, rate: float = 3e-3) -> Task:
-    """The next character of some Python source."""
-    text = torch.tensor(list(TEXT.encode("ascii", "ignore")))
-
-    def loss(_step: int) -> Tensor:
-        tokens = text[torch.randint(len(text) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH + 1)]
-        return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-
-    return Task(model, loss, torch.optim.AdamW(model.parameters(), rate), warm_up_and_decay)
-
-
-def digits_task(model: nn.Module, examples: int, rate: float = 3e-3) -> Task:
-    images, labels = _digits()
-
-    def loss(_step: int) -> Tensor:
-        batch = torch.randint(examples, (32,))
-        return functional.cross_entropy(model(images[batch]), labels[batch])
-
-    return Task(model, loss, torch.optim.Adam(model.parameters(), rate))
-
-
-@functools.cache
-def _digits() -> tuple[Tensor, Tensor]:
-    images, labels = load_digits(return_X_y=True)
-    return torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
-
-
-def transformer(depth: int = 4) -> Task:
-    blocks: list[nn.Module] = [Block() for _ in range(depth)]
-    return language_task(Stack(nn.Embedding(128, WIDTH), blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128)))
-
-
-def perceptron(examples: int = 1797) -> Task:
+def perceptron(**data: int) -> Task:
     """No residual connections and no normalisation, so a fault reaches every other layer."""
-    model = Stack(nn.Linear(64, WIDTH), [Layer() for _ in range(4)], nn.Identity(), nn.Linear(WIDTH, 10))
-    return digits_task(model, examples)
+    model = Stack(nn.Linear(64, WIDTH), [Dense() for _ in range(3)], nn.Linear(WIDTH, 10))
+    return digits_task(model, 3e-3, "blocks.1", "up", **data)
 
 
-def convolutions() -> Task:
-    """The gradient of a bias before a BatchNorm is rounding noise."""
-    blocks = [nn.Sequential(nn.Conv2d(8 if n else 1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True)) for n in range(3)]
-    return digits_task(Stack(nn.Unflatten(1, (1, 8, 8)), [*blocks], nn.Flatten(), nn.Linear(32, 10)), 200, 1e-2)
+def distilgpt2() -> Task:
+    import transformers
 
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", model_max_length=10**9)
 
-class Adapted(nn.Module):
-    def __init__(self, base: nn.Linear) -> None:
-        super().__init__()
-        self.base = base
-        self.a, self.b = nn.Linear(base.in_features, 4, bias=False), nn.Linear(4, base.out_features, bias=False)
-        nn.init.zeros_(self.b.weight)
+    def encode(data: bytes) -> Tensor:
+        return torch.tensor(tokenizer.encode(data[:200_000].decode("latin-1")))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.b(self.a(x))
-
-
-def lora() -> Task:
-    """The last block's adapter is itself frozen, so its output stays zero."""
-    model = transformer().model.requires_grad_(False)
-    for block in model.blocks:
-        block.query, block.value = Adapted(block.query), Adapted(block.value)
-    model.blocks[-1].value.b.requires_grad_(False)
-    return language_task(model)
-
-
-def zero_initialised() -> Task:
-    task = transformer()
-    for layer in (task.model.head, *(layer for block in task.model.blocks for layer in (block.out, block.down))):
-        for parameter in layer.parameters():
-            nn.init.zeros_(parameter)
-    return task
-
-
-def thawing() -> Task:
-    task = transformer()
-    loss = task.loss
-
-    def thawed_loss(step: int) -> Tensor:
-        for number, block in enumerate(task.model.blocks):
-            block.requires_grad_((step // 7 + number) % 3 == 0)
-        return loss(step)
-
-    task.loss = thawed_loss
+    tokens = encode(source())
+    task = Task(model, lambda _: cut_from(tokens, 4, 32), 5e-5, "transformer.h.3.mlp.c_fc", "transformer.h.3")
+    task.make_optimizer, task.encode, task.steps = functools.partial(torch.optim.AdamW, fused=True), encode, 70
     return task
 
 
 class Mixture(nn.Module):
-    """Each token goes to one of 16 experts. An expert without tokens is skipped, or run on an empty batch."""
+    """Each token goes to one of 8 experts. An expert without tokens is skipped, or run on an empty batch."""
 
     def __init__(self, skips: bool) -> None:
         super().__init__()
-        self.skips, self.router = skips, nn.Linear(WIDTH, 16)
-        self.experts = nn.ModuleList(Layer(16) for _ in range(16))
-        self.router.bias.data = -torch.arange(16.0) / 5
+        self.skips, self.router = skips, nn.Linear(WIDTH, 8)
+        self.experts = nn.ModuleList(Dense(16) for _ in range(8))
+        self.router.bias.data = -torch.arange(8.0) / 2.5
 
     def forward(self, x: Tensor) -> Tensor:
         chances, choices = self.router(x).softmax(-1).max(-1)
@@ -176,42 +239,58 @@ class Mixture(nn.Module):
         return output
 
 
-def experts() -> Task:
-    blocks = [Block(), Mixture(skips=True), Mixture(skips=False)]
-    return language_task(Stack(nn.Embedding(128, WIDTH), blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128)))
+class Adapted(nn.Module):
+    """LoRA."""
 
-
-class Features(nn.Module):
-    """Most batches lack the second feature, so its table's output and gradient are mostly zero."""
-
-    def __init__(self) -> None:
+    def __init__(self, base: nn.Linear) -> None:
         super().__init__()
-        self.common, self.rare = nn.Embedding(5000, WIDTH), nn.Embedding(50, WIDTH, padding_idx=0)
+        self.base = base
+        self.a, self.b = nn.Linear(base.in_features, 4, bias=False), nn.Linear(4, base.out_features, bias=False)
+        nn.init.zeros_(self.b.weight)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.common(tokens * 37) + self.rare((tokens == ord("[")).long())
-
-
-def embeddings() -> Task:
-    return language_task(Stack(Features(), [Layer()], nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128)))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.b(self.a(x))
 
 
-def mixed_precision() -> Task:
-    """The scale doubles every 10 steps until the gradients overflow. It is not taken out of them inside the block."""
-    task = transformer(2)
-    task.loss, task.scaler = torch.autocast("cpu", torch.float16)(task.loss), torch.amp.GradScaler("cpu", 2.0**22)
-    task.scaler.set_growth_interval(10)
-    return task
+def small_network(inputs: int, outputs: int) -> nn.Module:
+    layers = nn.Linear(inputs, WIDTH), nn.LeakyReLU(0.2), nn.Linear(WIDTH, WIDTH), nn.LeakyReLU(0.2)
+    return nn.Sequential(*layers, nn.Linear(WIDTH, outputs))
 
 
-def distilgpt2() -> Task:
-    import transformers
+class Gan(Task):
+    """A block and an optimizer for each of the two networks."""
 
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    text = torch.tensor(transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").encode(TEXT))
+    def wrapped(self) -> nn.Module:
+        return nn.ModuleDict({name: nn.parallel.DistributedDataParallel(part) for name, part in self.model.items()})
 
-    def loss(_step: int) -> Tensor:
-        tokens = text[torch.randint(len(text) - 32, (2, 1)) + torch.arange(32)]
-        return model(tokens, labels=tokens).loss
+    def train(self, model: Any, watcher: Any) -> Iterator[float]:
+        optimizers = {
+            name: torch.optim.Adam(part.parameters(), self.rate, (0.5, 0.999)) for name, part in model.items()
+        }
+        for step in range(self.steps):
+            real = self.batch(step)[0]
+            for name, optimizer in optimizers.items():
+                optimizer.zero_grad()
+                with watcher.step(step):
+                    fake = model["generator"](torch.randn(len(real), 16)).sigmoid()
+                    scores = model["critic"](torch.cat([real, fake.detach()]) if name == "critic" else fake)
+                    targets = (torch.arange(len(scores)) < len(real)).float()[:, None]
+                    watcher.loss(loss := functional.binary_cross_entropy_with_logits(scores, targets))
+                    loss.backward()
+                optimizer.step()
+            yield loss.item()
 
-    return Task(model, loss, torch.optim.AdamW(model.parameters(), 5e-5), lambda step: min(step / 8, (40 - step) / 32))
+
+def cart_pole_episode(policy: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
+    """The states, actions and discounted returns of one try at balancing a pole."""
+    (place, speed, angle, spin), states, actions = (torch.rand(4) / 10 - 0.05).tolist(), [], []
+    while abs(place) < 2.4 and abs(angle) < 0.21 and len(states) < 100:
+        states.append([place, speed, angle, spin])
+        with torch.no_grad():
+            actions.append(int(policy(torch.tensor(states[-1])).softmax(0)[1] > torch.rand(())))
+        push = (20 * actions[-1] - 10 + 0.05 * spin**2 * math.sin(angle)) / 1.1
+        turn = (9.8 * math.sin(angle) - math.cos(angle) * push) / (0.5 * (4 / 3 - math.cos(angle) ** 2 / 11))
+        place, speed = place + speed / 50, speed + (push - turn * math.cos(angle) / 22) / 50
+        angle, spin = angle + spin / 50, spin + turn / 50
+    returns = (1 - 0.97 ** torch.arange(len(states), 0, -1)) / 0.03
+    return torch.tensor(states), torch.tensor(actions), returns

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from ._base import dynamo
 from ._kernels import forced_kernel
+from ._overview import Anomaly, Overview
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
+from ._session.timers import Timers
 from ._transport import open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
+
+
+_WRITER_CALLS = "scalar scalars histogram image images figure text audio video graph embedding hparams pr_curve"
+
+
+class _Hint:
+    """Stands for one of tensorboardX's calls, and says where it is. A `__getattr__` would slow down every look-up."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError(
+            f"{owner.__name__!r} object has no attribute {self.name!r}. For the `add_*` calls of tensorboardX and "
+            "torch, use lbsummary.SummaryWriter"
+        )
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 class Summary:
@@ -38,6 +57,7 @@ class Summary:
             written once it is whole. Give it on every rank.
         append: False makes each write a new file, for bucket mounts, which show a file only once it is closed. Use it
             with `flush_secs`. Only rank 0's is used.
+        overview: Look for anomalies in what the program records, and draw it by tensor and step. Only rank 0's is used.
 
     If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
     pickle of a Summary is a dummy too.
@@ -57,6 +77,7 @@ class Summary:
         timeout: float = 1800.0,
         flush_secs: float | None = None,
         append: bool = True,
+        overview: bool = False,
     ) -> None:
         prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
@@ -72,6 +93,10 @@ class Summary:
         self._logdir: str | None = session.logdir
         if has_writer:
             self._session, self._recorder = session, Recorder(session, transport.rank, transport.size, prefix)
+            session.plugins.add(timers := Timers(by_the_clock=self._automatic))
+            self._timers = timers
+            if overview and transport.rank == 0:
+                Overview.of(session.plugins, session.notices, transport.size).takes_everything = True
             exits.watch_over(session, self._silence)
         else:
             self._silence()
@@ -95,6 +120,15 @@ class Summary:
     def enabled(self) -> bool:
         """False for the dummy, whose calls do nothing."""
         return isinstance(self._session, Session)
+
+    @property
+    def anomalies(self) -> list[Anomaly]:
+        """On rank 0, what the overview has found in the points written so far, the earliest first. Else empty.
+
+        The findings of all watchers are among them.
+        """
+        plugins = self._session.plugins if isinstance(self._session, Session) else ()
+        return [anomaly for plugin in plugins if isinstance(plugin, Overview) for anomaly in plugin.anomalies()]
 
     def reduce_mean(self, tag: str, value: Any, step: Any, *, weight: Any = None, replicated: bool = False) -> None:
         """The mean of all ranks' elements. Each of these counts `weight` times: give a batch's mean its size."""
@@ -158,6 +192,15 @@ class Summary:
     def reduce_ranks(self, tag: str, value: Any, step: Any) -> None:
         """One number a rank, such as its step time: tag/min, /mean, /max, /min_rank, /max_rank, /histogram."""
         self._recorder.call(calls.number_of_rank, tag, value, step)
+
+    def timer(self, tag: str, step: Any) -> contextlib.AbstractContextManager[None]:
+        """A block whose seconds on the host's clock are recorded as by `reduce_ranks`.
+
+        Several blocks of one tag and step add up on each rank. To find a slow rank, leave collectives outside.
+        """
+        if not isinstance(recorder := self._recorder, Recorder):
+            return contextlib.nullcontext()
+        return self._timers.block(recorder, recorder.key("ranks", tag, step))
 
     def reduce_field(
         self,
@@ -246,20 +289,15 @@ class Summary:
     ) -> None:
         self._leave(None if error is None or is_orderly(error) else error)
 
-    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("add_"):
-                raise AttributeError(
-                    f"{type(self).__name__!r} object has no attribute {name!r}. For the `add_*` calls of tensorboardX "
-                    "and torch, use lbsummary.SummaryWriter"
-                )
-            return object.__getattribute__(self, name)
+    def __dir__(self) -> list[str]:
+        return [
+            name for name in super().__dir__() if not isinstance(vars(Summary).get(name), _Hint) or hasattr(self, name)
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""
         kind = DummySummary if type(self) is Summary else type(self)
-        state = {name: value for name, value in vars(self).items() if name not in ("_recorder", "_session")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_recorder", "_session", "_timers")}
         return object.__new__, (kind,), state
 
     def _leave(self, error: BaseException | None) -> None:
@@ -279,6 +317,8 @@ class Summary:
             self.__class__ = DummySummary
 
 
+for _kind in _WRITER_CALLS.split():
+    setattr(Summary, f"add_{_kind}", _Hint(f"add_{_kind}"))
 dynamo.never_compile(*(call for name, call in vars(Summary).items() if name.startswith(("re", "sum_", "flush"))))
 
 
@@ -295,6 +335,7 @@ class DummySummary(Summary):
         timeout: float = 1800.0,
         flush_secs: float | None = None,
         append: bool = True,
+        overview: bool = False,
     ) -> None:
         self._rank, self._world_size = place_in(comm)
         self._prefix, self._automatic = "", flush_secs is not None

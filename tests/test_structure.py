@@ -53,6 +53,7 @@ def test_only_the_seams_import_a_framework():
             "_backends/torch",
             "_kernels/t",
             "_kernels/s",
+            "_kernels/norms",
             "_transport/",
             "_cli/doctor",
         ),

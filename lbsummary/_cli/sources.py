@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from .._backends import as_array
 from .._kernels import Array
-from .._session.trees import by_number
+from .._overview.tags import by_number
 from ..debug._traces import TraceError, records_in
 from .terminal import InputError, cause_of, complain
 

@@ -122,7 +122,10 @@ class EventCanvas:
     def nonfinite(self, moments: Moments, ranks: Sequence[int]) -> None:
         self._data_is_finite = False
         held = f"{moments.nans} NaN and {moments.infs} Inf"
-        self.remark(NONFINITE, f"'{self._key.tag}' holds {held} at step {self._key.step}, first on {name_ranks(ranks)}")
+        if ranks:
+            self.remark(
+                NONFINITE, f"'{self._key.tag}' holds {held} at step {self._key.step}, first on {name_ranks(ranks)}"
+            )
 
     def warn(self, topic: Hashable, message: str) -> None:
         self._notices.warn_once((topic, self._key.tag), message)

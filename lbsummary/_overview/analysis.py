@@ -1,137 +1,124 @@
-"""Takes a run's levels step by step, and reduces all that the rules find to a few lines for each cause."""
+"""Takes a run step by step, applies the rules, and reduces all that they find to one line for each cause."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from .deaths import deaths
-from .family import Family
-from .findings import DEAD, EXPLODING, NONFINITE, Finding
-from .tags import ACTIVATIONS, FAMILIES, GRADIENTS, Tensor
+import numpy as np
 
-_SUDDEN_SPREAD, _SLOW_SPREAD = 3, 100  # Records within which a finding is put down to an earlier one of its kind.
-_MOST_CAUSES = 3  # Of one kind at one time.
-_NEARBY = 3  # Activations.
-MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
+from .causes import Causes
+from .family import Detail, Family
+from .findings import EXPLODING, NONFINITE, Finding
+from .rules import RECORD_RULES, STATE_RULES
+from .rules.idle import revived_activations
+from .rules.sizes import Outlier
+from .rules.spikes import MOST_SKIPPED, Signs, VitalsRules
+from .rules.stragglers import StragglerRule
+from .tags import GRADIENTS, LOSS, TENSORS, Tensor
+
+_CALM = 20  # Records after which a tensor can fall ill anew.
 _MOST_REMEMBERED = 1000
 
 
 class Analysis:
-    """Its memory grows with the number of tensors, and not with that of steps."""
+    """The state of all rules for one run. Its memory grows with the number of tensors, and not with that of steps."""
 
     def __init__(self) -> None:
         self.families: dict[str, dict[str, Family]] = {}  # By prefix and name.
-        self.has_scaler = False  # Whether gradients are known to overflow as a matter of course.
+        self.vitals: dict[str, VitalsRules] = {}  # By prefix.
+        self.scaled: set[str] = set()  # The prefixes whose gradients are known to overflow as a matter of course.
+        self._losses: dict[str, VitalsRules] = {}  # By tag.
+        self._timers: dict[str, StragglerRule] = {}
+        self._causes = Causes(self.families)
         self._skipped_steps: set[int] = set()
 
-    def add(self, prefix: str, family_name: str, step: int, levels: Mapping[str, float | None]) -> None:
+    def add(
+        self,
+        prefix: str,
+        family_name: str,
+        step: int,
+        levels: Mapping[str, float | None],
+        details: Mapping[str, Detail] | None = None,
+    ) -> None:
         """`levels` are by name, in the order of recording. A tensor's level replaces those from its step on."""
         families = self.families.setdefault(prefix, {})
-        if (family := families.get(family_name)) is None:
-            family = families[family_name] = Family(prefix, family_name, self._position)
-        family.add(step, levels)
-        if family.findings and family_name == GRADIENTS and not family.bad_records:
+        family = families.get(family_name) or families.setdefault(family_name, Family(prefix, family_name))
+        frame, outliers = family.read(step, levels, details or {}), dict[str, list[Outlier]]()
+        for kind, names, rule in RECORD_RULES:
+            outliers.setdefault(kind, []).extend(rule(family, frame) if family_name in names else ())
+        for kind, found in outliers.items():
+            self._note(family, kind, step, found, frame.has_inf)
+        for finding in revived_activations(family, frame):
+            family.keep(finding)
+        family.learn(frame, has_exploded=any(outlier.certain for outlier in outliers[EXPLODING]))
+        if family_name == GRADIENTS and not family.bad_records:
             # Gradients that are finite again never reached the weights: a gradient scaler has skipped their step.
-            for found in [found for found in family.findings if found.step < step and self._is_overflow(found)]:
-                family.withdraw(found)
+            for finding in [one for one in family.findings if one.step < step and self._is_overflow(one, prefix)]:
+                family.withdraw(finding)
                 if len(self._skipped_steps) < _MOST_REMEMBERED:
-                    self._skipped_steps.add(found.step)
+                    self._skipped_steps.add(finding.step)
+
+    def add_vitals(self, prefix: str, signs: Signs) -> None:
+        self.vitals.setdefault(prefix, VitalsRules(prefix)).add(signs)
+
+    def add_loss(self, tag: str, step: int, leaders: Sequence[tuple[float, int]]) -> None:
+        """A finite loss that the program records itself: the greatest ones with their ranks, or one with -1."""
+        rules = self._losses.get(tag) or self._losses.setdefault(tag, VitalsRules("", tag))
+        values, ranks = zip(*leaders, strict=True)
+        rules.add(Signs(step, (LOSS,), np.array(values, float)[:, None], np.array(ranks)[:, None]))
+
+    def add_times(self, tag: str, step: int, times: Sequence[tuple[float, int]]) -> None:
+        self._timers.setdefault(tag, StragglerRule(tag)).add(step, times)
 
     def forget_sizes(self, tensor: Tensor) -> None:
         """Its levels will be on another scale from now on."""
-        self._family(tensor).tracks[tensor.name].records = 0
+        self.families[tensor.prefix][tensor.family].tracks[tensor.name].records = 0
 
-    def findings(self, nonfinite: Iterable[tuple[str, int]] = ()) -> list[Finding]:
-        """The earliest first, and the likely origin before its effects. `nonfinite` are other tags and steps."""
-        found = [Finding(step, NONFINITE, tag) for tag, step in nonfinite if step not in self._skipped_steps]
+    def findings(self, nonfinite: Iterable[tuple[str, int, int | None]] = ()) -> list[Finding]:
+        """The earliest first, and the likely origin before its effects. `nonfinite` are other tags, steps and ranks."""
+        found = [
+            Finding(step, NONFINITE, tag, "NaN or Inf", rank=rank)
+            for tag, step, rank in nonfinite
+            if step not in self._skipped_steps
+        ]
         for families in self.families.values():
-            found += deaths(families)
+            found += [finding for rule in STATE_RULES for finding in rule(families)]
             found += [finding for family in families.values() for finding in family.findings]
-        if self.has_scaler and not any(self._is_harmful(finding) for finding in found if finding.kind == NONFINITE):
+        for rules in (*self.vitals.values(), *self._losses.values()):
+            found += rules.findings
+        found += [finding for rule in self._timers.values() for finding in rule.findings]
+        if not any(self._is_harmful(finding) for finding in found if finding.kind == NONFINITE):
             found = [finding for finding in found if finding.kind != NONFINITE]
-        lines = self._causes(sorted(found, key=self._time))
-        return sorted(lines, key=lambda line: (line.step, not self._is_the_point(line, lines)))
+        return self._causes.lines(found)
 
-    def _is_overflow(self, finding: Finding) -> bool:
-        return finding.kind == NONFINITE and (finding.has_inf or self.has_scaler)
+    def _note(self, family: Family, kind: str, step: int, outliers: Sequence[Outlier], has_inf: bool) -> None:
+        """Keeps the origin of those that are newly ill. Other tensors than the layers' each stand for themselves."""
+        ill = [outlier for outlier in outliers if outlier.certain]
+        for place, found in enumerate(family.findings if outliers else ()):
+            if found.kind == kind and any(outlier.track.tensor == found.tensor for outlier in outliers):
+                follows = family.tracks[found.tensor.name].previous_step == found.step if found.tensor else False
+                family.findings[place] = dataclasses.replace(found, lasts=found.lasts or follows)
+        if not (new := [one for one in ill if one.track.falls_ill(kind, family.records, _CALM)]):
+            return
+        half = max(outlier.decades for outlier in new) / 2
+        suspects = [
+            one for one in outliers if not one.certain and one.decades > half and kind not in one.track.last_ill
+        ]
+        if family.name == TENSORS and kind == EXPLODING:
+            new.sort(key=lambda outlier: -outlier.decades)
+            origin = new[0]
+        else:
+            origin = min(new + suspects, key=lambda outlier: self._causes.position(outlier.track.tensor))
+        tensor, others = origin.track.tensor, len({one.track for one in new} - {origin.track})
+        step = min([step, *(outlier.step for outlier in ill if outlier.step is not None)])
+        rank = origin.track.detail.rank if origin.step is None else None
+        family.keep(Finding(step, kind, tensor.tag, origin.text, tensor, rank, others, origin.sudden, False, has_inf))
+
+    def _is_overflow(self, finding: Finding, prefix: str) -> bool:
+        return finding.kind == NONFINITE and (finding.has_inf or prefix in self.scaled)
 
     def _is_harmful(self, finding: Finding) -> bool:
         tensor = finding.tensor
-        return tensor is None or tensor.family != GRADIENTS or self._family(tensor).bad_records >= MOST_SKIPPED
-
-    def _family(self, tensor: Tensor) -> Family:
-        return self.families[tensor.prefix][tensor.family]
-
-    def _depth(self, tensor: Tensor) -> int | None:
-        """The place of its layer in the forward pass."""
-        activations = self.families[tensor.prefix].get(ACTIVATIONS)
-        return None if activations is None else activations.order.places.get(tensor.layer)
-
-    def _position(self, tensor: Tensor) -> tuple[int, ...]:
-        """Sorts a family's tensors in the order in which they are computed."""
-        family = self._family(tensor)
-        place = family.order.places[tensor.name]
-        if tensor.family != GRADIENTS:
-            return (place,)
-        # Parameters are listed as they were declared. One whose layer has no activation goes with the one before it.
-        names = list(family.order.places) if self._depth(tensor) is None else [tensor.name]
-        depths = (self._depth(tensor._replace(name=name)) for name in reversed(names[: place + 1]))
-        if ACTIVATIONS not in self.families[tensor.prefix]:
-            return (0, -place)
-        return (-next((depth for depth in depths if depth is not None), -1), -place)
-
-    def _time(self, finding: Finding) -> tuple[int, ...]:
-        if (tensor := finding.tensor) is None:
-            return (finding.step, len(FAMILIES))
-        stage = list(self.families).index(tensor.prefix) * (-1 if tensor.family == GRADIENTS else 1)
-        return (finding.step, FAMILIES.index(tensor.family), stage, *self._position(tensor))
-
-    def _causes(self, found: list[Finding]) -> list[Finding]:
-        lines: list[Finding] = []
-        spreading: dict[str, tuple[int, list[int]]] = {}  # By kind: the step of the last finding, and the lines.
-        numbers: dict[tuple[str, str], int] = {}
-        for finding in found:
-            last_step, causes = spreading.get(finding.kind, (0, []))
-            if finding.step - last_step > self._reach(finding):
-                causes = []
-            name = finding.tag if finding.tensor is None else finding.tensor._replace(prefix="").tag
-            if (finding.kind, finding.tag) in numbers:  # It has happened there before.
-                causes = causes or [numbers[finding.kind, finding.tag]]
-            elif not causes or (len(causes) < _MOST_CAUSES and _is_apart(finding, name, [lines[n] for n in causes])):
-                numbers[finding.kind, finding.tag] = len(lines)
-                causes = [*causes, len(lines)]
-                lines.append(finding)
-            else:
-                cause = lines[causes[-1]]
-                lines[causes[-1]] = dataclasses.replace(cause, others=cause.others + 1 + finding.others)
-            spreading[finding.kind] = finding.step, causes
-        return lines
-
-    def _reach(self, finding: Finding) -> int:
-        """In steps."""
-        if finding.tensor is None:
-            strides = [family.stride for families in self.families.values() for family in families.values()]
-            return _SUDDEN_SPREAD * max([1, *strides])
-        return (_SUDDEN_SPREAD if finding.sudden else _SLOW_SPREAD) * self._family(finding.tensor).stride
-
-    def _is_the_point(self, line: Finding, lines: list[Finding]) -> bool:
-        """A ReLU dies of a large negative input. That input is an explosion too, but the death is what matters."""
-        if line.kind != DEAD or line.tensor is None or (depth := self._depth(line.tensor)) is None:
-            return False
-        first = next(other for other in lines if other.step == line.step)
-        if first.kind != EXPLODING or first.tensor is None or (cause := self._depth(first.tensor)) is None:
-            return False
-        return 0 <= depth - cause <= _NEARBY
-
-
-def _is_apart(finding: Finding, name: str, causes: list[Finding]) -> bool:
-    """Whether it needs a cause of its own: it is in another model, or is a second death behind living layers.
-
-    An activation is no effect of gradients either. Where trouble builds up slowly, they only show it sooner.
-    """
-    tensor = finding.tensor
-    if tensor is None or finding.kind == NONFINITE or any(cause.tag.endswith(name) for cause in causes):
-        return False
-    if finding.kind == DEAD and tensor.family == ACTIVATIONS:
-        return finding.sudden
-    earlier = {cause.tensor.family for cause in causes if cause.tensor and cause.tensor.prefix == tensor.prefix}
-    return earlier <= ({GRADIENTS} if tensor.family == ACTIVATIONS else set())
+        if tensor is None or tensor.family != GRADIENTS or tensor.prefix not in self.scaled:
+            return True
+        family = self.families.get(tensor.prefix, {}).get(GRADIENTS)
+        return family is None or finding not in family.findings or family.bad_records >= MOST_SKIPPED

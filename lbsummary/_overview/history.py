@@ -19,7 +19,7 @@ class Grid(NamedTuple):
 
 
 class History:
-    """Each cell keeps the least and the greatest of its steps. When the columns run out, neighbours are joined."""
+    """The levels of some rows. Each cell keeps the least and the greatest of its steps, and columns are joined."""
 
     def __init__(self) -> None:
         self._rows: dict[_Key, int] = {}
@@ -45,6 +45,10 @@ class History:
         self._greatest[rows, column] = np.fmax(self._greatest[rows, column], sizes)
         # A pause among other steps is no death, so zeros only count in a cell that holds nothing else.
         self._least[rows, column] = np.fmin(self._least[rows, column], np.where(sizes > -np.inf, sizes, np.nan))
+
+    @property
+    def keys(self) -> list[_Key]:
+        return list(self._rows)
 
     def __contains__(self, key: _Key) -> bool:
         return key in self._rows

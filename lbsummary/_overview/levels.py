@@ -1,17 +1,19 @@
 """A tensor's level: the one number by which the rules and the maps know it at a step.
 
-It is the root mean square, or the nearest thing that was logged. It is 0 if all elements are, Inf if some are Inf, and
-NaN if some are NaN and none is Inf. None means that nothing is wrong, but that the size is not known.
+It is the root mean square, or the nearest thing that was logged. For a tensor that is no layer's it is the greatest
+magnitude, in which a local instability shows first. It is 0 if all elements are, Inf if some are Inf, and NaN if some
+are NaN and none is Inf. None means that nothing is wrong, but that the size is not known.
 """
 
 import math
 from collections.abc import Mapping
 
 from .._stats import Moments, Need
-from .tags import ACTIVATIONS
+from .tags import ACTIVATIONS, TENSORS
 
 HISTOGRAM = "histogram"
 COUNTS = ("nan_count", "inf_count")
+_FINGERPRINT = ("mean", "stdev", "min", "max")
 _SIZES = ("rms", "stdev", "2norm", "absmax")  # The best first.
 
 
@@ -21,7 +23,8 @@ def level_of_moments(moments: Moments, family: str, need: Need) -> float | None:
         return math.inf if moments.infs else math.nan
     if moments.negative_infs:
         return None
-    return moments.root_mean_square if need >= Need.MOMENTS else float(max(moments.greatest, -moments.least))
+    is_rms = need >= Need.MOMENTS and family != TENSORS
+    return moments.root_mean_square if is_rms else float(max(moments.greatest, -moments.least))
 
 
 def level_of_statistics(values: Mapping[str, float], family: str) -> tuple[float | None, str]:
@@ -30,6 +33,8 @@ def level_of_statistics(values: Mapping[str, float], family: str) -> tuple[float
         if family == ACTIVATIONS and _is_masked(values):
             return None, ""
         return math.inf if values.get("inf_count") or any(map(math.isinf, values.values())) else math.nan, ""
+    if family == TENSORS and ("absmax" in values or {"min", "max"} <= values.keys()):
+        return values.get("absmax") or max(values.get("max", 0.0), -values.get("min", 0.0)), "range"
     for name in _SIZES:
         if name in values:
             return math.hypot(values[name], values.get("mean", 0.0) if name == "stdev" else 0.0), name
@@ -48,3 +53,8 @@ def _is_masked(values: Mapping[str, float]) -> bool:
     if tops:
         return all(top < math.inf for top in tops)
     return values.get("min") == -math.inf and not values.get("nan_count")
+
+
+def fingerprint_of_statistics(values: Mapping[str, float]) -> tuple[float, ...] | None:
+    """What changes when a weight does. In float32, fewer statistics than these could all hide a small change."""
+    return tuple(values[name] for name in _FINGERPRINT) if values.keys() >= set(_FINGERPRINT) else None

@@ -1,151 +1,209 @@
-"""The cards at the top of TensorBoard: a heat map for each family of tensors, and the anomalies."""
+"""The plug-in on rank 0 that feeds the merged records to the rules, and adds the cards to the log."""
+
+from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterator
+import statistics
 
-from .._base.display import printable
+import numpy as np
+
 from .._base.notices import Notices
 from .._flushing import Answer, Plugin
 from .._flushing.plugins import Plugins
 from .._records import Batch, Key, Record
-from .._records.images import Picture
+from .._records.base import Series
+from .._records.ranks import Ranks
+from .._records.scalars import Scalar, Total
 from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
-from .._records.text import Text, fenced
+from .._records.vitals import ABSENT, INF, NAN, VITALS, Layout, Vitals
+from .._stats import Need
 from .analysis import Analysis
+from .cards import FOLDER, Cards
+from .family import Detail
 from .findings import Anomaly, Finding
-from .history import History
 from .levels import level_of_moments
-from .tags import FAMILIES, Tensor, tensor_of
+from .rules.spikes import Signs
+from .tags import ACTIVATIONS, GRADIENT_NORM, TENSORS, WEIGHTS, Tensor, group_of, is_a_loss, tensor_of
 
-_FOLDER = "_overview/"
-# Drawing the maps takes about as long as recording and writing 400 small tensors.
-_TENSORS_A_DRAWING = 10_000
-_SECONDS_TO_WAIT = 30.0
-_DRAWINGS_FOR_NEWS = 3  # At once. Each regular drawing earns one back.
-_MOST_MARKS = 4
+_STANDS_OUT = 3.0  # Times the greatest magnitude on any other rank.
+_MOST_LAYOUTS = 256
+_NUMBER_CALLS = ("mean", "total")  # They mostly take one number a rank.
+
+_Frame = tuple[dict[str, float | None], dict[str, Detail]]
 
 
 class Overview(Plugin[Record]):
-    """Observes the merged records on the writer's thread. Other threads only call `claim` and `anomalies`."""
+    """Runs on the writing thread. Other threads only call `claim`, `note_scaler` and `anomalies`."""
 
     name = "overview"
 
-    def __init__(self, notices: Notices) -> None:
-        self.analysis = Analysis()
-        self._notices = notices
-        self._histories = {family: History() for family in FAMILIES}
-        self._tensors: dict[str, Tensor | None] = {}
-        self._claims: dict[str, bool] = {}  # Replaced, not changed, as the writer's thread reads it.
+    def __init__(self, notices: Notices, ranks: int) -> None:
+        self.takes_everything = False  # Or else only the tags of layers, and the vital signs.
+        self._analysis, self._ranks = Analysis(), ranks
+        self._cards = Cards(self._analysis, notices)
+        self._claims: dict[str, bool] = {}  # Replaced, not changed, as the writing thread reads it.
+        self._tensors: dict[Series, Tensor | None] = {}
+        self._layouts: dict[Layout, tuple[str, ...]] = {}
+        self._nonfinite: dict[str, tuple[str, int, int | None]] = {}  # The first such point of each other tag.
         self._findings: list[Finding] = []
-        self._step = 0
-        self._seen = self._seen_when_drawn = 0  # Tensors.
-        self._drawn_at = -math.inf
-        self._drawn: list[Anomaly] = []
-        self._listed: list[Finding] | None = None
-        self._spare_drawings = _DRAWINGS_FOR_NEWS
 
     @classmethod
-    def of(cls, plugins: Plugins, notices: Notices) -> "Overview":
+    def of(cls, plugins: Plugins, notices: Notices, ranks: int) -> Overview:
         """That of a Summary. All its watchers share one, so that the stages of a pipeline are on one map."""
         if (overview := next((plugin for plugin in plugins if isinstance(plugin, cls)), None)) is None:
-            plugins.add(overview := cls(notices))
+            plugins.add(overview := cls(notices, ranks))
         return overview
 
     def claim(self, prefix: str, is_shown: bool) -> None:
-        """The tags with this prefix are one watcher's own."""
+        """The layers' tags with this prefix are one watcher's own."""
         self._claims = self._claims | {prefix: is_shown}
 
-    def anomalies(self, prefix: str) -> list[Anomaly]:
-        """Without those of the other watchers on this rank. Those of other ranks' watchers are everybody's."""
-        owners = (prefix, None) if self._claims[prefix] else ()
-        return [found.anomaly for found in self._findings if self._owner(found.tag) in owners]
+    def note_scaler(self, prefix: str) -> None:
+        self._analysis.scaled.add(prefix)
+
+    def anomalies(self, prefix: str | None = None) -> list[Anomaly]:
+        """All, or one watcher's. Those of other ranks' watchers are every watcher's."""
+        if prefix is None:
+            return [found.anomaly for found in self._findings]
+        watched = [found for found in self._findings if found.is_of_a_model and self._claims[prefix]]
+        return [found.anomaly for found in watched if self._owner(found.tag) in (prefix, None)]
 
     def process(self, own: Batch, points: Batch, last: bool) -> Answer:
-        return Answer(self._cards(points, last) if any(self._claims.values()) else {})
+        if not (self.takes_everything or any(self._claims.values())):
+            return Answer({})
+        frames: dict[tuple[int, str, str], _Frame] = {}
+        steps = []
+        for key, record in sorted(with_pieces_joined(points).items(), key=lambda item: item[0].step):
+            if key.call and key.run is None and not key.tag.startswith(FOLDER) and self._take(key, record, frames):
+                steps.append(key.step)
+        for (step, prefix, family), (levels, details) in frames.items():
+            self._analysis.add(prefix, family, step, levels, details)
+            self._cards.add_levels(prefix, family, step, levels)
+        if steps:
+            self._findings = self._analysis.findings(self._nonfinite.values())
+        return Answer(self._cards.due(self._findings, steps[-1] if steps else None, last))
 
-    def _cards(self, batch: Batch, last: bool) -> Batch:
-        if frames := self._frames(batch):
-            for (step, prefix, family), levels in sorted(frames.items(), key=lambda frame: frame[0][0]):
-                self.analysis.add(prefix, family, step, levels)
-                self._histories[family].add(prefix, step, levels)
-                self._step, self._seen = max(step, self._step) if self._seen else step, self._seen + len(levels)
-            self._findings = self.analysis.findings()
-        if self._seen == self._seen_when_drawn or not (frames or last):
-            return {}
-        cards = dict(self._maps()) if last or self._is_time_to_draw() else {}
-        if self._listed is None or (self._findings != self._listed and (cards or self._has_news(self._listed))):
-            self._listed = self._findings
-            cards[self._key("text", "anomalies")] = Text(time.time(), (0, 0), _text_of(self._findings))
-        return cards
+    def _take(self, key: Key, record: Record, frames: dict[tuple[int, str, str], _Frame]) -> bool:
+        """Returns whether the point is one for the overview."""
+        if isinstance(record, Vitals):
+            self._take_vitals(key, record)
+            return True
+        if isinstance(record, Copy) and record.is_left_out:
+            return False
+        shards = record.shards if isinstance(record, Copy) else record
+        if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key)):
+            levels, details = frames.setdefault((key.step, tensor.prefix, tensor.family), ({}, {}))
+            need = shards.selection.need if key.call == STATS else Need.RANGE
+            levels[tensor.name] = level_of_moments(shards.measurement.moments, tensor.family, need)
+            details[tensor.name] = self._detail_of(shards, tensor, is_copy=shards is not record)
+            return True
+        return self._is_the_programs(key.tag) and self._take_number(key, shards)
 
-    def _frames(self, batch: Batch) -> dict[tuple[int, str, str], dict[str, float | None]]:
-        """The levels by step, prefix and family."""
-        frames: dict[tuple[int, str, str], dict[str, float | None]] = {}
-        for key, record in with_pieces_joined(batch).items():
-            if key.call != STATS or (isinstance(record, Copy) and record.is_left_out):
-                continue
-            if key.tag not in self._tensors:
-                owner = self._owner(key.tag)
-                self._tensors[key.tag] = (
-                    tensor_of(key.tag, owner or "") if owner is None or self._claims[owner] else None
-                )
-            shards = record.shards if isinstance(record, Copy) else record
-            if (tensor := self._tensors[key.tag]) and isinstance(shards, Shards) and shards.measurement.moments.size:
-                level = level_of_moments(shards.measurement.moments, tensor.family, shards.selection.need)
-                frames.setdefault((key.step, tensor.prefix, tensor.family), {})[tensor.name] = level
-        return frames
+    def _tensor_of(self, key: Key) -> Tensor | None:
+        if key.series not in self._tensors:
+            owner = self._owner(key.tag)
+            tensor = tensor_of(key.tag, owner or "")
+            if tensor is None and self._is_the_programs(key.tag) and key.call not in _NUMBER_CALLS:
+                tensor = Tensor("", TENSORS, key.tag)
+            elif not ((owner is None or self._claims[owner]) and (key.call == STATS or self.takes_everything)):
+                tensor = None
+            self._tensors[key.series] = tensor
+        return self._tensors[key.series]
+
+    def _is_the_programs(self, tag: str) -> bool:
+        """Whether a tag that is no layer's is analysed. A watcher's updates, states and total norm are not."""
+        is_watched = group_of(tag) is not None or tag.endswith("gradients/total_2norm")
+        return self.takes_everything and not (is_watched and self._claims)
+
+    def _detail_of(self, shards: Shards, tensor: Tensor, is_copy: bool) -> Detail:
+        """Of a watched model's weights and gradients, the rank that holds a shard says nothing of the cause."""
+        moments = shards.measurement.moments
+        fingerprint = moments if tensor.family == WEIGHTS and moments.size > 1 and not moments.nonfinite else None
+        if is_copy or self._ranks == 1 or (tensor.family not in (ACTIVATIONS, TENSORS) and self._claims):
+            return Detail(None, fingerprint)
+        if moments.nonfinite:
+            return Detail(_only(shards.nonfinite_ranks))
+        magnitude, rank, runner_up = shards.peak
+        return Detail(rank if rank >= 0 and magnitude > _STANDS_OUT * runner_up else None, fingerprint)
+
+    def _take_number(self, key: Key, record: Record) -> bool:
+        leaders: list[tuple[float, int]] = []
+        if isinstance(record, Ranks):
+            self._take_ranks(key, record)
+            number, holders = record.measurement.moments.mean(), record.nonfinite_ranks
+        elif isinstance(record, Scalar):
+            number, holders = record.number, ()
+        elif isinstance(record, Total):
+            number, holders = record.number, record.nonfinite_ranks
+        elif isinstance(record, Shards):
+            moments, (magnitude, rank, runner_up) = record.measurement.moments, record.peak
+            number, holders = moments.mean(), record.nonfinite_ranks
+            if moments.size == self._ranks and moments.least > 0 and runner_up > 0:  # One number a rank.
+                leaders = [(magnitude, rank), (runner_up, -1)]
+        else:
+            return False
+        if number is not None and not math.isfinite(number):
+            self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(holders) if self._ranks > 1 else None))
+        elif number is not None and is_a_loss(key.tag):
+            self._analysis.add_loss(key.tag, key.step, leaders or [(number, -1)])
+        return True
+
+    def _take_ranks(self, key: Key, record: Ranks) -> None:
+        bands = dict(sorted(record.bands.items()))
+        if record.is_time:
+            self._analysis.add_times(key.tag, key.step, list(bands.values()))
+        # Each is drawn as a multiple of the step's median, or else by its distance from that.
+        finite = [number for number, _ in bands.values() if number < math.inf] or [1.0]
+        middle, levels = statistics.median(finite), dict[str, float | None]()
+        span = max(abs(number - middle) for number in finite) or 1.0
+        for first, (number, _) in bands.items():
+            is_plain = min(finite) > 0 or number == math.inf
+            levels[str(first)] = number / (abs(middle) or 1.0) if is_plain else 4 ** ((number - middle) / span)
+        self._cards.add_ranks(key.tag, key.step, levels, self._ranks)
+
+    def _take_vitals(self, key: Key, vitals: Vitals) -> None:
+        prefix = key.tag.removesuffix(VITALS)
+        used = [*vitals.signs, *(layout for _, layout in vitals.norms)]
+        self._layouts |= vitals.names
+        self._layouts |= {layout: self._layouts.pop(layout) for layout in used if layout in self._layouts}
+        while len(self._layouts) > max(_MOST_LAYOUTS, 2 * len(used)):  # The least lately used is forgotten.
+            del self._layouts[next(iter(self._layouts))]
+        if vitals.is_scaled:
+            self.note_scaler(prefix)
+        if (signs := self._signs_of(key.step, vitals)) is not None:
+            self._analysis.add_vitals(prefix, signs)
+
+    def _signs_of(self, step: int, vitals: Vitals) -> Signs | None:
+        """None for a step without a backward pass, such as an evaluation's."""
+        known = [
+            (self._layouts[layout], leaders) for layout, leaders in vitals.signs.items() if layout in self._layouts
+        ]
+        # Ranks with other layers than most have are other stages of a pipeline, and have no sign in common with them.
+        names, (values, ranks) = max(known, key=lambda pair: len(pair[1].values), default=((), (np.empty((1, 0)),) * 2))
+        if not vitals.norms and not any(
+            "gradients/" in n and v > ABSENT for n, v in zip(names, values[0], strict=True)
+        ):
+            return None
+        signs = Signs(step, names, values, ranks.astype(np.int64), is_scaled=vitals.is_scaled)
+        if (total := vitals.gradient_norm) is None:
+            return signs
+        norms: dict[str, float] = {}
+        for (_, layout), vector in vitals.norms.items():
+            for name, norm in zip(self._layouts.get(layout, ()), vector.tolist(), strict=False):
+                norms[name] = math.hypot(norms[name], norm) if name in norms else norm
+        scale, column = vitals.scale or 1.0, np.full((len(values), 1), ABSENT)
+        column[0] = NAN if math.isnan(total) else min(total / scale, INF)
+        return signs._replace(
+            names=(*names, GRADIENT_NORM),
+            values=np.hstack([values, column]),
+            ranks=np.hstack([signs.ranks, np.full(column.shape, -1)]),
+            parameters=tuple(norms),
+            norms=np.array(list(norms.values())) / scale,
+        )
 
     def _owner(self, tag: str) -> str | None:
         return max((prefix for prefix in self._claims if tag.startswith(prefix)), key=len, default=None)
 
-    def _has_news(self, known: list[Finding]) -> bool:
-        return [found.anomaly for found in self._findings] != [found.anomaly for found in known]
 
-    def _is_time_to_draw(self) -> bool:
-        new = self._seen - self._seen_when_drawn
-        has_doubled = new >= self._seen_when_drawn and time.monotonic() - self._drawn_at >= _SECONDS_TO_WAIT
-        if new >= _TENSORS_A_DRAWING or has_doubled:
-            self._spare_drawings = min(self._spare_drawings + 1, _DRAWINGS_FOR_NEWS)
-            return True
-        if self._spare_drawings and [found.anomaly for found in self._findings] != self._drawn:
-            self._spare_drawings -= 1
-            return True
-        return False
-
-    def _maps(self) -> Iterator[tuple[Key, Record]]:
-        self._seen_when_drawn, self._drawn_at = self._seen, time.monotonic()
-        self._drawn = [found.anomaly for found in self._findings]
-        for family in FAMILIES:
-            try:
-                if (picture := self._map(family)) is not None:
-                    yield self._key("image", family), picture
-            except Exception as error:  # The anomalies are still worth having.
-                self._notices.failed("maps", "the overview's maps cannot be drawn, and are left out", error)
-
-    def _map(self, family: str) -> Picture | None:
-        from .heatmap import Mark, heat_map  # Only rank 0 needs Pillow.
-
-        history = self._histories[family]
-        orders = [(prefix, of[family].order) for prefix, of in self.analysis.families.items() if family in of]
-        keys = [(prefix, name) for prefix, order in orders for name in order.places if (prefix, name) in history]
-        if not keys:
-            return None
-        marks = [
-            Mark(keys.index((tensor.prefix, tensor.name)), found.step, found.kind)
-            for found in self._findings
-            if (tensor := found.tensor) and tensor.family == family
-        ][:_MOST_MARKS]
-        title = f"{family.capitalize()} by layer and step ({len(keys):,} in all)"
-        names = [prefix + name for prefix, name in keys]
-        picture = heat_map(title, names, history.grid(keys), marks, history.last_step)
-        return Picture(time.time(), (0, 0), (picture.height, picture.width, 3, picture.tobytes()), "PNG")
-
-    def _key(self, call: str, name: str) -> Key:
-        self._notices.is_new(("steps", _FOLDER + name))  # A step may be drawn again, and needs no warning of that.
-        return Key(call, _FOLDER + name, self._step)
-
-
-def _text_of(findings: list[Finding]) -> bytes:
-    lines = [f"step {found.step}  {found.kind:<9}  {printable(found.tag)}: {found.evidence}" for found in findings]
-    return fenced("\n".join(lines).encode()) if lines else b"No anomalies."
+def _only(ranks: tuple[int, ...]) -> int | None:
+    return ranks[0] if len(ranks) == 1 else None

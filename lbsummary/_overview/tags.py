@@ -1,18 +1,24 @@
 """What tags say about their tensors, and the order in which a model computes those."""
 
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 from .._stats.selection import is_offered
 
-WEIGHTS, ACTIVATIONS, GRADIENTS = FAMILIES = ("weights", "activations", "gradients")  # In the order of a step.
+# In the order of a step. The last family holds all tensors that are no layer's.
+WEIGHTS, ACTIVATIONS, GRADIENTS, TENSORS = FAMILIES = ("weights", "activations", "gradients", "tensors")
+
+ACTIVATION_GRADIENTS = "activation_gradients"
+LOSS, GRADIENT_NORM = "vitals/loss", "vitals/gradient_2norm"
+BATCH = "batch"  # The vital sign that is 1 over the size of the first output.
 
 # The first of these words decides, as a parameter may itself be called `weights`. It must be a word of its own, as
 # `loss_weights/aux` is no layer's.
 _PER_LAYER = re.compile(
     r"(.*?)(?<!\w)(weights|activations|gradients|updates|optimizer)/(?!total_2norm$)(.+)", re.DOTALL
 )
+_NUMBER = re.compile(r"(\d{1,30})")
 _BLOCK = re.compile(r".*?\b\d+\.")
 
 
@@ -25,7 +31,11 @@ class Tensor(NamedTuple):
 
     @property
     def tag(self) -> str:
-        return f"{self.prefix}{self.family}/{self.name}"
+        return f"{self.prefix}{self.family}/{self.name}" if self.is_of_a_layer else self.name
+
+    @property
+    def is_of_a_layer(self) -> bool:
+        return self.family != TENSORS
 
     @property
     def layer(self) -> str:
@@ -48,6 +58,11 @@ def group_of(tag: str) -> str | None:
     return match and f"{match[1]}{match[2]}/"
 
 
+def is_a_loss(tag: str) -> bool:
+    """Whether a scalar is checked for spikes. A loss's scale and its weight jump on purpose."""
+    return "loss" in (lower := tag.lower()) and "scale" not in lower and "weight" not in lower
+
+
 def split_statistic(tag: str) -> tuple[str, str]:
     """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
     tensor, _, statistic = tag.rpartition("/")
@@ -59,6 +74,17 @@ def block_of(name: str) -> str:
     return match[0] if (match := _BLOCK.match(name + ".")) else ""
 
 
+def is_alphabetical(names: Iterable[str]) -> bool:
+    """Whether names or paths are as `jax.jit` sorts them, which says nothing of the order of computing."""
+    paths = [name.split("/") for name in names]
+    return paths == sorted(paths)
+
+
+def by_number(name: str) -> list[Any]:
+    """A sort key under which `Dense_7` comes before `Dense_10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(_NUMBER.split(name))]
+
+
 class Order:
     """Names in the order in which they were recorded. One that appears late, or from another rank, finds its place."""
 
@@ -68,8 +94,9 @@ class Order:
         self._last_in_block: dict[str, str] = {}
         self._places: dict[str, int] | None = {}
 
-    def extend(self, names: Iterable[str], from_the_start: bool) -> None:
+    def extend(self, names: Collection[str], from_the_start: bool) -> None:
         """`names` are those of one step, in order. Without `from_the_start`, their beginning may be missing."""
+        names = sorted(names, key=by_number) if is_alphabetical(names) else names
         previous = None if from_the_start else self._last
         passed: set[str] = set()
         for name in names:

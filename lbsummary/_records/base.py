@@ -57,7 +57,7 @@ class Canvas(Protocol):
     def text(self, suffix: str, markdown: bytes) -> None: ...
 
     def nonfinite(self, moments: Moments, ranks: Sequence[int]) -> None:
-        """The data behind the values that follow holds NaN or Inf, on these ranks among others."""
+        """The data behind the next values holds NaN or Inf, on these ranks among others. No ranks, no warning."""
 
     def warn(self, topic: Hashable, message: str) -> None:
         """Once for each tag and topic."""

@@ -58,13 +58,16 @@ class Total(NamedTuple):
     def from_wire(cls, fields: tuple[Any, ...], _histogram: Histogram) -> Total:
         return cls(fields[0], fields[1], Moments._make(fields[2]), fields[3])
 
+    @property
+    def number(self) -> float | None:
+        if self.nonfinite_ranks:
+            return self.nonfinite.mean()
+        try:
+            return self.fixed_point / _FIXED_POINT
+        except OverflowError:
+            return math.inf if self.fixed_point > 0 else -math.inf
+
     def render(self, _key: Key, canvas: Canvas) -> None:
         if self.nonfinite_ranks:
             canvas.nonfinite(self.nonfinite, self.nonfinite_ranks)
-            canvas.scalar("", self.nonfinite.mean())
-            return
-        try:
-            total = self.fixed_point / _FIXED_POINT
-        except OverflowError:
-            total = math.inf if self.fixed_point > 0 else -math.inf
-        canvas.scalar("", total)
+        canvas.scalar("", self.number)

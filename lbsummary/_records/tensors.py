@@ -30,6 +30,23 @@ def tolerance_of(type_name: str) -> float:
     return next((tolerance for name, tolerance in _TOLERANCES if name in type_name), 1e-6)
 
 
+class Peak(NamedTuple):
+    """Which rank holds a tensor's finite element of the greatest magnitude."""
+
+    magnitude: float = -1.0
+    rank: int = -1
+    runner_up: float = -1.0  # The greatest on any other rank, or -1 if no other rank has a part.
+
+    @classmethod
+    def of(cls, moments: Moments, rank: int) -> Peak:
+        return cls(float(max(moments.greatest, -moments.least, 0)), rank) if moments.size else cls()
+
+    @classmethod
+    def merge(cls, parts: Sequence[Peak]) -> Peak:
+        magnitude, rank, _ = max(parts)
+        return cls(magnitude, rank, max(part[2] if part[1] in (rank, -1) else part[0] for part in parts))
+
+
 class Shards(NamedTuple):
     """The measurement of some or all shards of one tensor."""
 
@@ -37,6 +54,12 @@ class Shards(NamedTuple):
     measurement: Measurement
     nonfinite_ranks: tuple[int, ...] = ()
     selection: Selection = USUAL  # For the call STATS. Beyond its need, the measurement may lack some parts.
+    peak: Peak = Peak()
+
+    @classmethod
+    def of_rank(cls, wall_time: float, measurement: Measurement, rank: int, selection: Selection = USUAL) -> Shards:
+        moments = measurement.moments
+        return cls(wall_time, measurement, (rank,) if moments.nonfinite else (), selection, Peak.of(moments, rank))
 
     @classmethod
     def merge(cls, parts: Sequence[Shards]) -> Shards:
@@ -45,22 +68,29 @@ class Shards(NamedTuple):
     @classmethod
     def merge_each(cls, groups: Sequence[Sequence[Shards]]) -> list[Shards]:
         columns = [[*zip(*parts, strict=True)] for parts in groups]
-        merged = merge_each([measurements for _, measurements, _, _ in columns])
+        merged = merge_each([column[1] for column in columns])
         return [
-            cls(times[0], measurement, first_ranks(holders) if any(holders) else (), Selection.merge(selections))
-            for measurement, (times, _, holders, selections) in zip(merged, columns, strict=True)
+            cls(
+                times[0],
+                measurement,
+                first_ranks(holders) if any(holders) else (),
+                Selection.merge(selections),
+                Peak.merge(peaks),
+            )
+            for measurement, (times, _, holders, selections, peaks) in zip(merged, columns, strict=True)
         ]
 
     def footprint(self) -> int:
         return 2 * OVERHEAD + self.measurement.histogram.nbytes
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
-        wall_time, (moments, histogram), holders, selection = self
-        return (wall_time, tuple(moments), holders, selection.names, selection.left_out), histogram
+        wall_time, (moments, histogram), holders, selection, peak = self
+        return (wall_time, tuple(moments), holders, selection.names, selection.left_out, *peak), histogram
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Shards:
-        return cls(fields[0], Measurement(Moments._make(fields[1]), histogram), fields[2], selection_named(*fields[3:]))
+        measurement = Measurement(Moments._make(fields[1]), histogram)
+        return cls(fields[0], measurement, fields[2], selection_named(*fields[3:5]), Peak(*fields[5:]))
 
     def render(self, key: Key, canvas: Canvas) -> None:
         moments = self.measurement.moments

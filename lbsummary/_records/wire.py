@@ -16,6 +16,7 @@ from .ratios import Ratio
 from .scalars import Scalar, Total
 from .tensors import Copy, Shards
 from .text import Text
+from .vitals import Vitals
 
 _KINDS: tuple[type[Record], ...] = (
     Shards,
@@ -33,6 +34,7 @@ _KINDS: tuple[type[Record], ...] = (
     Ranks,
     Field,
     Ratio,
+    Vitals,
 )
 
 

@@ -76,11 +76,11 @@ def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
 
 def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("ranks", tag, step), time.time()
+    recorder.add(key, then(number_of(value), lambda number: ranks_record(recorder, now, float(number))))
 
-    def to_record(number: float) -> Record:
-        return Ranks.of_number(now, float(number), measure(float(number), Need.HISTOGRAM), recorder.rank)
 
-    recorder.add(key, then(number_of(value), to_record))
+def ranks_record(recorder: Recorder, wall_time: float, number: float, is_time: bool = False) -> Ranks:
+    return Ranks.of_number(wall_time, number, measure(number, Need.HISTOGRAM), recorder.rank, recorder.size, is_time)
 
 
 def text(recorder: Recorder, tag: Any, value: Any, step: Any, markdown: bool) -> None:

@@ -78,7 +78,7 @@ class Recorder:
             note_histogram()
 
         def to_record(measurement: Measurement) -> Record:
-            shards = Shards(now, measurement, (self.rank,) if measurement.moments.nonfinite else (), selection)
+            shards = Shards.of_rank(now, measurement, self.rank, selection)
             return shards if key.piece is None else Copy(shards, self.rank, tolerance, (), must_agree)
 
         self.add(key, then(measured, to_record), draft)

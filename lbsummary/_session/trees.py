@@ -3,7 +3,6 @@
 import array
 import dataclasses
 import numbers
-import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -11,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from .._overview.tags import by_number, is_alphabetical
+
 _DEEPEST = 100
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__jax_array__")
-_NUMBER = re.compile(r"(\d{1,30})")
 
 _Branches = Iterable[tuple[Any, Any]]
 
@@ -48,17 +48,6 @@ def leaves_of(tree: Any, tag: str) -> dict[str, Any]:
 
     visit(tree, tag, 0, False)
     return leaves
-
-
-def is_alphabetical(names: Iterable[str]) -> bool:
-    """Whether names or paths are as `jax.jit` sorts them, which says nothing of the order of computing."""
-    paths = [name.split("/") for name in names]
-    return paths == sorted(paths)
-
-
-def by_number(name: str) -> list[Any]:
-    """A sort key under which `Dense_7` comes before `Dense_10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(_NUMBER.split(name))]
 
 
 def _unboxed(node: Any) -> Any:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from ._model import Layer, subclasses_of
 Call = Callable[[Any, Any], None]
 _OptimizerHook = Callable[[torch.optim.Optimizer, Any, Any], Any]
 _RELAYS = ("accelerate.", "lightning", "pytorch_lightning.")  # Their optimizers only hand the call on.
+_REPORTS = ("scale", "unscale_")
 
 
 class _Hook:
@@ -187,41 +188,53 @@ def with_closure_followed(arguments: Any, options: Any, follow: Callable[[], Non
     return (arguments[0], _Followed(closure, follow), *arguments[2:]), options
 
 
-_scaler_listeners: list[Callable[[Any], None]] = []
+class ScalerListener(Protocol):
+    """Is told what gradient scalers do."""
+
+    def scaled(self, scaler: Any, scale: Tensor | None) -> None: ...
+
+    def unscaled(self) -> None: ...
+
+
+_scaler_listeners: list[ScalerListener] = []
 _scaler_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def scalers_reported(listener: Callable[[Any], None]) -> Iterator[None]:
-    """In this block, `listener` is told of each GradScaler that scales a loss.
+def scalers_reported(listener: ScalerListener) -> Iterator[None]:
+    """In this block, `listener` is told of each GradScaler that scales a loss or unscales gradients.
 
-    A scaler has no hooks, and leaves no trace in the model or the graph. So its public method is wrapped meanwhile.
+    A scaler has no hooks, and leaves no trace in the model or the graph. So its public methods are wrapped meanwhile.
     """
+    methods = [(cls, name) for cls in subclasses_of(torch.amp.GradScaler) for name in _REPORTS if name in vars(cls)]
     with _scaler_lock:
-        if not _scaler_listeners:
-            for cls in [cls for cls in subclasses_of(torch.amp.GradScaler) if "scale" in vars(cls)]:
-                cls.scale = _reporting(vars(cls)["scale"])  # type: ignore[attr-defined]
+        for cls, name in () if _scaler_listeners else methods:
+            setattr(cls, name, _reporting(vars(cls)[name], name))
         _scaler_listeners.append(listener)
     try:
         yield
     finally:
         with _scaler_lock:
             _scaler_listeners.remove(listener)
-            for cls in () if _scaler_listeners else subclasses_of(torch.amp.GradScaler):
-                if (scale := getattr(vars(cls).get("scale"), "unreported", None)) is not None:
-                    cls.scale = scale  # type: ignore[attr-defined]
+            for cls, name in () if _scaler_listeners else methods:
+                setattr(cls, name, getattr(vars(cls)[name], "unreported", vars(cls)[name]))
 
 
 @functools.cache  # torch.compile knows a function by its identity.
-def _reporting(scale: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(scale)
+def _reporting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(method)
     def reporting(scaler: Any, *arguments: Any, **options: Any) -> Any:
+        result = method(scaler, *arguments, **options)
         if not torch.compiler.is_compiling() and scaler.is_enabled():
             for listener in _scaler_listeners[:]:
-                listener(scaler)
-        return scale(scaler, *arguments, **options)
+                if name == "unscale_":
+                    listener.unscaled()
+                else:  # get_scale() would wait for the device.
+                    one = torch.ones((), dtype=torch.float32, device=result.device) if type(result) is Tensor else None
+                    listener.scaled(scaler, None if one is None else method(scaler, one))
+        return result
 
-    reporting.unreported = scale  # type: ignore[attr-defined]
+    reporting.unreported = method  # type: ignore[attr-defined]
     return reporting
 
 

@@ -10,12 +10,15 @@ import torch
 from .._session.arguments import tag_of, whole_number
 from .._stats import Selection, selection_of
 
+_USUAL_EVERY = 100
+_EARLY_RECORDS = (0, 1, 2, 4, 8, 16, 32, 64)  # So a short run has records, and the rules have a past.
+
 
 @dataclass
 class Options:
     """The arguments of `watch`, which describes them."""
 
-    every: int
+    every: int | None
     weights: bool
     gradients: bool
     activations: bool
@@ -31,10 +34,12 @@ class Options:
     stop_on_nan: bool
     scaler: Any
     compiled: str
+    spikes: bool
     gradients_are_ready: bool | None = None  # A trainer's callback says whether they are whole and unscaled.
 
     def __post_init__(self) -> None:
-        self.every = whole_number(self.every, "every", 1)
+        if self.every is not None:
+            self.every = whole_number(self.every, "every", 1)
         if self.histogram_every is not None:
             self.histogram_every = whole_number(self.histogram_every, "histogram_every", 1)
         if self.include is not None:
@@ -50,6 +55,12 @@ class Options:
             raise ValueError(f'compiled must be "skip" or "eager", not {self.compiled!r}')
         if self.compiled == "eager" and not hasattr(torch.compiler, "set_stance"):
             raise ValueError(f'compiled="eager" needs torch 2.6 or later, and this is {torch.__version__}')
+
+    def records(self, step: int, first_step: int) -> bool:
+        """Whether the step gets a full record."""
+        if self.every is not None:
+            return step % self.every == 0
+        return step % _USUAL_EVERY == 0 or step - first_step in _EARLY_RECORDS
 
     def includes(self, *names: str) -> bool:
         return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)

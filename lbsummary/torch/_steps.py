@@ -39,7 +39,18 @@ class Block:
     model: Model
     is_recorded: bool  # Whether the step gets a full record.
     scaler: Any  # The GradScaler that was named, or that has scaled a loss in one of the watcher's blocks.
+    loss_scale: float | torch.Tensor = 1.0
+    is_unscaled: bool = False  # Whether that scale has been taken out of the gradients.
     is_open: bool = True
+    is_last: bool = False  # Whether the watcher or the log is being closed.
+
+    def scaled(self, scaler: Any, scale: torch.Tensor | None) -> None:
+        self.scaler = self.scaler or scaler
+        if scale is not None:
+            self.loss_scale = float(scale) if scale.is_cpu else scale
+
+    def unscaled(self) -> None:
+        self.is_unscaled = True
 
     @property
     def is_scaled(self) -> bool:
@@ -108,6 +119,8 @@ class StepRunner:
         self._optimizer_hooks = OptimizerHooks(self._before_optimizer, self._after_optimizer)
         self._scaler = options.scaler
         self._thread = threading.get_ident()
+        self._first_step: int | None = None
+        self._model: Model | None = None
         self._block: Block | None = None  # The latest, until its step is closed.
         # Of the block under way:
         self._active: list[Probe] = []
@@ -120,7 +133,8 @@ class StepRunner:
             self._close_step()
 
     def begin(self, step: int, prefix: str) -> None:
-        is_recorded = step % self._options.every == 0
+        self._first_step = step if self._first_step is None else self._first_step
+        is_recorded = self._options.records(step, self._first_step)
         self._active = [probe for probe in self.probes if probe.wants(is_recorded)]
         if not self._active:
             return
@@ -130,11 +144,9 @@ class StepRunner:
             is_eager = self._options.compiled == "eager" and is_recorded
             if is_eager and _compat.may_compile():
                 self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
-            if self._options.scaler is None:
-                self._hooks.enter_context(scalers_reported(self._note_scaler))
-            model = Model(self._root, self._wrappers, self._recorder.size, self._options.replicated, is_eager)
-            model.may_search = is_recorded
+            model = self._model_for(is_recorded, is_eager)
             block = self._block = Block(step, prefix, model, is_recorded, self._scaler)
+            self._hooks.enter_context(scalers_reported(block))
             self._tell(self._active, lambda probe: probe.begin(block))
             for layer in (*model.layers, *model.compiled_from_outside()):
                 self._hook(layer, is_first=layer is next(iter(model.layers), None))
@@ -143,6 +155,7 @@ class StepRunner:
         active, self._active = self._active, []
         self._hooks.close()
         if (block := self._block) is not None and block.is_open:
+            self._scaler = block.scaler
             block.model.begin_phase()
             if not failed:
                 self._tell(active, lambda probe: probe.finish(block))
@@ -154,10 +167,13 @@ class StepRunner:
 
     def remove(self) -> None:
         self.end(failed=False)
+        if self._block is not None:
+            self._block.is_last = True
         self._close_step()
         self._tell(self.probes, lambda probe: probe.remove())
         self._optimizer_hooks.remove()
         self._wrappers.remove()
+        self._model = None
 
     def _close_step(self) -> None:
         self._tell_all(lambda probe, block: probe.close_step(block))
@@ -182,13 +198,20 @@ class StepRunner:
             block.model.begin_phase()
             self._tell(self.probes, lambda probe: tell(probe, block))
 
-    def _note_scaler(self, scaler: Any) -> None:
-        self._scaler = scaler
-        if self._block is not None:
-            self._block.scaler = scaler
+    def _model_for(self, is_recorded: bool, is_eager: bool) -> Model:
+        """Walking a large model takes milliseconds, so that is saved while only the vital signs are taken."""
+        model = self._model
+        is_needed_anew = is_recorded or any(probe.needs_all_layers for probe in self._active)
+        if model is None or is_needed_anew or model.runs_eagerly or not self._wrappers.walked:
+            model = Model(self._root, self._wrappers, self._recorder.size, self._options.replicated, is_eager)
+        self._model, model.may_search = model, is_recorded
+        model.begin_phase()
+        return model
 
     def _hook(self, layer: Layer, is_first: bool) -> None:
-        wanted = [(probe, probe.calls_for(layer)) for probe in self._active]
+        wanted = [(probe, calls) for probe in self._active if any(calls := probe.calls_for(layer))]
+        if not (wanted or is_first or isinstance(layer.module, nn.TransformerEncoderLayer)):
+            return
         before = [(self.omissions.guard(probe.subject), calls.before) for probe, calls in wanted if calls.before]
         after = [(self.omissions.guard(probe.subject), calls.after) for probe, calls in wanted if calls.after]
         self._hooks.attach(
@@ -204,7 +227,7 @@ class StepRunner:
     def _enter(self, layer: Layer, calls: Sequence[Any], arguments: Any, options: Any) -> None:
         if self._block is not None and may_run_fused(layer.module, (arguments, options)):
             self._hooks.take_off(layer.module)
-            self._block.model.opaque.append(layer.name)
+            self._block.model.note_fused(layer)
             return
         for guard, call in calls:
             with guard:
@@ -234,6 +257,8 @@ class StepRunner:
         self._tell_all(lambda probe, block: probe.after_optimizer(block, optimizer))
 
     def _before_flush(self, closing: bool) -> None:
+        if self._block is not None:
+            self._block.is_last = closing
         if closing or threading.get_ident() == self._thread:  # Another thread may find the probes at work.
             self._tell_all(lambda probe, block: probe.before_flush(block, closing))
 

@@ -13,12 +13,15 @@ from .._base import dynamo
 from .._base.notices import Notices
 from .._overview import Anomaly, Overview
 from .._session.arguments import whole_number
+from .._session.calls import number_of
 from .._summary import Summary, recorder_of
 from ..debug import DebugInformation
+from ._compat import unobserved
 from ._nan import NonFinite, Search
 from ._options import Options, prefix_of
 from ._recording import Recording
 from ._steps import StepRunner
+from ._vitals import VitalSigns
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
@@ -27,7 +30,7 @@ def watch(
     model: nn.Module,
     summary: Summary,
     *,
-    every: int = 100,
+    every: int | None = None,
     weights: bool = True,
     gradients: bool = True,
     activations: bool = True,
@@ -43,14 +46,17 @@ def watch(
     stop_on_nan: bool = False,
     scaler: Any = None,
     compiled: Literal["skip", "eager"] = "skip",
+    spikes: bool = True,
 ) -> Watcher:
     """Log a model's statistics from inside `with watcher.step(step):`. Training stays bit for bit the same.
 
-    On each step divisible by `every`, records `reduce_stats` under `weights/<parameter>`, `gradients/<parameter>` and
+    A full record is `reduce_stats` under `weights/<parameter>`, `gradients/<parameter>` and
     `activations/<module>`, and the scalar `gradients/total_2norm`. Each equals one process's on the whole batch, or is
     left out with a warning that says why. Call it on every rank, with the model or its wrapper. It never flushes.
 
     Args:
+        every: Make a full record at each step that is divisible by this. By default one is made at the first step,
+            then 1, 2, 4, ... 64 steps later, and at each step that is divisible by 100.
         include: Globs for the names (or tags) to record. They also select the outputs of modules that have children.
             The total norm and `find_nan` always cover the whole model.
         find_nan: Check every step; see `Watcher.first_nonfinite`.
@@ -66,6 +72,8 @@ def watch(
         scaler: The GradScaler, whose skipped steps are no finding. By default, the one that is used in a block.
         compiled: "eager" runs the recorded steps without torch.compile, so that they have activations. Their rounding
             may then differ.
+        spikes: Check the vital signs of every step, and write `vitals/loss` and `vitals/gradient_2norm`. A spike or a
+            NaN is then listed with its step, layer and rank. It needs `overview`.
     """
     if not isinstance(model, nn.Module) or not isinstance(summary, Summary):
         raise TypeError(
@@ -93,17 +101,20 @@ class Watcher:
         self._runner: StepRunner | None = None
         self._recording: Recording | None = None
         self._search: Search | None = None
+        self._vitals: VitalSigns | None = None
         self._overview: Overview | None = None
         if (recorder := recorder_of(summary)) is not None:
             self._prefix = recorder.prefix + options.prefix
             if recorder.rank == 0:
-                self._overview = Overview.of(recorder.plugins, recorder.notices)
+                self._overview = Overview.of(recorder.plugins, recorder.notices, recorder.size)
                 self._overview.claim(self._prefix, options.overview)
             runner = self._runner = StepRunner(model, recorder, options, self._notices)
             self._search = Search(recorder, options, runner.omissions) if options.find_nan else None
             self._recording = Recording(recorder, options, runner.omissions, self._notices)
             self._recording.overview = self._overview
-            runner.probes = [probe for probe in (self._search, self._recording) if probe is not None]
+            if options.spikes and options.overview:
+                self._vitals = VitalSigns(recorder, options, runner.omissions.guard(VitalSigns.subject))
+            runner.probes = [probe for probe in (self._search, self._recording, self._vitals) if probe is not None]
         _watchers.add(self)
         dynamo.announce()
 
@@ -146,6 +157,19 @@ class Watcher:
             finally:
                 self._in_step = False
                 runner.end(failed)
+
+    @dynamo.untraced
+    def loss(self, loss: Any) -> None:
+        """Inside a block, tell this rank's loss, as one number that is not scaled. It never waits for a device.
+
+        Several calls in one step are averaged. `vitals/loss` is the mean over the ranks.
+        """
+        if self._vitals is None or not (self._active and self._summary.enabled):
+            return
+        if not self._in_step:
+            raise RuntimeError("call watcher.loss() inside a watcher.step() block")
+        with unobserved():
+            self._vitals.add_loss(number_of(loss, "loss: "))
 
     def debug_information(self) -> DebugInformation:
         """This rank's outputs and parameters, with their gradients, at the last recorded step; empty before one."""

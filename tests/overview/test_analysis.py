@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from lbsummary._overview import Analysis, Tensor, tensor_of
-from lbsummary._overview.bands import edges_of, labels_of
-from lbsummary._overview.heatmap import Mark, heat_map
 from lbsummary._overview.history import COLUMNS, History
+from lbsummary._overview.maps import Mark, edges_of, heat_map, labels_of
 from lbsummary._overview.tags import Order
 
 LAYERS = [f"blocks.{block}.{layer}" for block in range(6) for layer in ("up", "act", "down")]
@@ -121,7 +120,7 @@ def test_an_expert_without_tokens_is_not_dead_but_its_relu_can_be():
 def test_a_known_scaler_may_overflow_until_it_does_harm():
     for factor, steps, count in [(fault(math.nan, "gradients"), 20, 0), (fault(math.nan, "gradients"), 40, 1)]:
         analysis = Analysis()
-        analysis.has_scaler = True
+        analysis.scaled.add("")
         assert len(feed(analysis, factor, range(steps))) == count
 
 

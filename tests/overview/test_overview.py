@@ -10,7 +10,7 @@ from torch import nn
 from launching import JOBS, run
 from lbsummary import Summary, SummaryWarning
 from lbsummary._cli import main
-from lbsummary._overview import Analysis, heatmap
+from lbsummary._overview import Analysis, maps
 from lbsummary.torch import Anomaly, watch
 from reading import Log
 
@@ -110,7 +110,7 @@ def test_without_the_overview(summary, written):
 
 
 @pytest.mark.guarded
-@pytest.mark.parametrize(("owner", "name", "left"), [(heatmap, "heat_map", 1), (Analysis, "add", 0)])
+@pytest.mark.parametrize(("owner", "name", "left"), [(maps, "heat_map", 1), (Analysis, "add", 0)])
 def test_a_failure_costs_only_the_overview(tmp_path, monkeypatch, owner, name, left):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     model = network()

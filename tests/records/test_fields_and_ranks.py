@@ -157,10 +157,14 @@ def merged_in_any_order(records, seed):
 def test_the_extreme_ranks_among_a_thousand_are_numpys(planted):
     numbers = np.random.default_rng(0).integers(0, 50, 1000).astype(float)
     numbers[list(planted)] = list(planted.values())
-    parts = [Ranks.of_number(0.0, x, measure(x, Need.HISTOGRAM), rank) for rank, x in enumerate(numbers.tolist())]
+    parts = [Ranks.of_number(0.0, x, measure(x, Need.HISTOGRAM), rank, 1000) for rank, x in enumerate(numbers.tolist())]
     whole = merged_in_any_order(parts, 0)
     assert (whole.lowest[2], whole.highest[2]) == (numbers.argmin(), numbers.argmax())
     assert whole.measurement.moments.size == 1000 and whole.footprint() < 3000
+    greatest = np.where(np.isfinite(numbers), numbers, np.inf)
+    assert {first: number for first, (number, _) in whole.bands.items()} == {
+        first: greatest[first : first + 16].max() for first in range(0, 1000, 16)
+    }
 
 
 def cells_of(pixels, rows, columns):

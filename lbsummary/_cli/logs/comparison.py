@@ -103,7 +103,7 @@ class Comparison:
             source, statistic = self._source_of(tag, self._kinds[side][tag])
             if isinstance(value, tuple):
                 tensors.setdefault(source, {}).update({_HISTOGRAM_MEAN: value[0], HISTOGRAM: value[1]})
-            elif value is not None:
+            elif isinstance(value, float):
                 tensors.setdefault(source, {})[statistic] = value
         return tensors
 

@@ -5,9 +5,11 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..._overview import Analysis, Finding, Tensor, tensor_of
-from ..._overview.levels import COUNTS, level_of_statistics
-from ..._overview.tags import group_of
+from ..._overview import Analysis, Anomaly, Tensor, tensor_of
+from ..._overview.family import Detail
+from ..._overview.findings import ANOMALIES, NONFINITE, stored_in
+from ..._overview.levels import COUNTS, fingerprint_of_statistics, level_of_statistics
+from ..._overview.tags import GRADIENT_NORM, LOSS, TENSORS, WEIGHTS, group_of, is_a_loss
 from .points import Kind, Value, is_chosen, source_of
 
 _MOST_BINS = 64
@@ -50,6 +52,7 @@ class _Tag(NamedTuple):
     statistic: str
     tensor: Tensor | None  # None unless the analysis takes the tag.
     series: Series | None  # None unless it is listed.
+    is_loss: bool
 
 
 class Contents:
@@ -63,14 +66,22 @@ class Contents:
         self._analysis = Analysis()
         self._bases: dict[Tensor, str] = {}  # The statistic behind each tensor's level.
         self._nonfinite: dict[str, int] = {}  # The first such step of each source that the analysis does not take.
+        self._stored: dict[str, list[Anomaly]] = {}  # The latest list of each process that has written to the run.
+        self._checked_since = math.inf  # The first step that an overview is known to have checked and stored.
+        self._prefixes: list[str] = []  # Those of watchers, which may end in the middle of a word.
 
     def add(self, step: int, points: Mapping[str, Value], kinds: Mapping[str, Kind]) -> None:
         self.step = step
         statistics: dict[Tensor, dict[str, float]] = {}
         for name, value in points.items():
-            _, source, statistic, tensor, series = self._tags.get(name) or self._new_tag(name, kinds[name])
-            if value is None:
+            _, source, statistic, tensor, series, is_loss = self._tags.get(name) or self._new_tag(name, kinds[name])
+            if isinstance(value, bytes) and (stored := stored_in(value)) is not None:
+                self._stored[stored[0]] = stored[1]
+                self._checked_since = min(self._checked_since, step, *(anomaly.step for anomaly in stored[1]))
+            if value is None or isinstance(value, bytes):
                 continue
+            if name.endswith((LOSS, GRADIENT_NORM)):
+                self._checked_since = min(self._checked_since, step)
             shown, analysed = value if isinstance(value, tuple) else (value, value)
             if series is not None:
                 series.add(step, shown)
@@ -78,12 +89,24 @@ class Contents:
                 statistics.setdefault(tensor, {})[statistic] = analysed
             elif not math.isfinite(shown) or (shown and statistic in COUNTS):
                 self._nonfinite.setdefault(source, step)
+            elif is_loss:
+                self._analysis.add_loss(name, step, [(shown, -1)])
         self._analyse(step, statistics)
 
-    def findings(self) -> list[Finding]:
+    def anomalies(self) -> list[Anomaly]:
+        """Those that the overview has stored. The rules are applied to the rest of the run."""
         # The ratio of an update to a weight of zero is not finite, and no fault.
-        faults = [item for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")]
-        return self._analysis.findings(faults)
+        faults = [
+            (*item, None) for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")
+        ]
+        since = self._checked_since if ANOMALIES in self._tags else math.inf
+        listed = [anomaly for anomalies in self._stored.values() for anomaly in anomalies]
+        first_nan = min((anomaly.step for anomaly in listed if anomaly.kind == NONFINITE), default=math.inf)
+        for found in self._analysis.findings(faults):
+            is_unchecked = found.kind == NONFINITE and not found.is_of_a_model and "gradients/" not in found.tag
+            if found.anomaly not in listed and (found.step < since or (is_unchecked and found.step < first_nan)):
+                listed.append(found.anomaly)
+        return sorted(listed, key=lambda anomaly: anomaly.step)
 
     def series(self) -> dict[str, Series]:
         """The series of the chosen tags that hold numbers, in the order of their first steps."""
@@ -97,18 +120,31 @@ class Contents:
         return [name for name, tag in self._tags.items() if tag.kind is Kind.OTHER and tag.series is not None]
 
     def _new_tag(self, name: str, kind: Kind) -> _Tag:
-        source, statistic = source_of(name, kind)
         series = Series() if is_chosen(name, self._globs) else None
-        self._tags[name] = _Tag(kind, source, statistic, tensor_of(source) if statistic else None, series)
+        if (prefix := name.removesuffix("gradients/total_2norm")) not in (name, ""):
+            self._prefixes.append(prefix)
+            self._tags |= {other: self._classified(other, tag.kind, tag.series) for other, tag in self._tags.items()}
+        self._tags[name] = self._classified(name, kind, series)
         return self._tags[name]
+
+    def _classified(self, name: str, kind: Kind, series: Series | None) -> _Tag:
+        source, statistic = source_of(name, kind)
+        tensor = tensor_of(source, max(filter(source.startswith, self._prefixes), key=len, default=""))
+        if tensor is None and group_of(source) is None:
+            tensor = Tensor("", TENSORS, source)
+        is_loss = kind is Kind.SCALAR and not statistic and is_a_loss(name)
+        return _Tag(kind, source, statistic, tensor if statistic else None, series, is_loss)
 
     def _analyse(self, step: int, statistics: Mapping[Tensor, Mapping[str, float]]) -> None:
         frames: dict[tuple[str, str], dict[str, float | None]] = {}
+        details: dict[str, dict[str, Detail]] = {}
         for tensor, values in statistics.items():
             level, basis = level_of_statistics(values, tensor.family)
             if basis and self._bases.setdefault(tensor, basis) != basis:  # A resumed run may log other statistics.
                 self._bases[tensor] = basis
                 self._analysis.forget_sizes(tensor)
             frames.setdefault((tensor.prefix, tensor.family), {})[tensor.name] = level
+            if tensor.family == WEIGHTS:
+                details.setdefault(tensor.prefix, {})[tensor.name] = Detail(None, fingerprint_of_statistics(values))
         for (prefix, family), levels in frames.items():
-            self._analysis.add(prefix, family, step, levels)
+            self._analysis.add(prefix, family, step, levels, details.get(prefix) if family == WEIGHTS else None)

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..._overview.tags import group_of
-from ..._session.trees import by_number, is_alphabetical
+from ..._overview.tags import by_number, group_of, is_alphabetical
 
 WEIGHTS, ACTIVATIONS, ATTENTION = "weights", "activations", "attention"
 OUTPUT_GRADIENTS, GRADIENTS, UPDATES, OPTIMIZER = "activation_gradients", "gradients", "updates", "optimizer"

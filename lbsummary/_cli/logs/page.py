@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..._base.display import number, printable, width_of
+from ..._overview.findings import on_rank
 from ..._overview.tags import group_of
 from .contents import Contents, Series
 from .points import Kind
@@ -53,13 +54,13 @@ def _heading(name: str, run: Contents, width: int) -> Iterator[str]:
 
 
 def _anomalies(name: str, run: Contents, width: int) -> list[str]:
-    if not (findings := run.findings()):
+    if not (findings := run.anomalies()):
         return []
     lines, shown = list(_wrapped(f"Anomalies in {name}" if name else "Anomalies", width)), findings[:_MOST_ANOMALIES]
     digits, letters = max(len(str(found.step)) for found in shown), max(len(found.kind) for found in shown)
     for found in shown:
         lead = f"  step {found.step:>{digits}}  {found.kind:<{letters}}  "
-        first, *rest = _wrapped(f"{found.tag}: {found.evidence}", width - len(lead), indent="")
+        first, *rest = _wrapped(f"{found.name}{on_rank(found.rank)}: {found.evidence}", width - len(lead), indent="")
         lines += [lead + first, *(" " * len(lead) + line for line in rest)]
     if len(findings) > len(shown):
         lines.append(f"  and {len(findings) - len(shown):,} later ones")

@@ -103,7 +103,7 @@ class Runs:
                 complain(problem)
         if self._failures:
             return COULD_NOT_RUN
-        return FOUND if any(log.contents.findings() for log in self.by_name.values()) else FINE
+        return FOUND if any(log.contents.anomalies() for log in self.by_name.values()) else FINE
 
     def _short_names(self) -> list[str]:
         names = list(self.by_name)

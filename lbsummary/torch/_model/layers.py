@@ -66,9 +66,11 @@ class Model:
         self.with_scripts: set[str] = set()  # The layers that call a scripted one, which can take no hooks.
         self.layers: list[Layer] = []  # Those that can take hooks.
         self.opaque: list[str] = []  # Compiled, scripted or fused: hooks do not see inside.
+        self.fused_calls = 0
         self.nodes: dict[nn.Module, _Node] = {}
         self._wrappers, self.runs_eagerly = wrappers, runs_eagerly
         self._visit(root, "", is_hidden=False)
+        wrappers.walked = set(map(id, self.nodes))
         self.name = next(iter(self.nodes.values())).name
         self._managed: Managed = managed_parameters(wrappers, self.nodes)
         for module, node in self.nodes.items():
@@ -84,6 +86,11 @@ class Model:
             if wrapper not in hooked and (node := self.nodes.get(peeled(wrapper)[0])) and not node.is_hidden:
                 found.append(Layer(node.name, wrapper, Role.PARENT, True, None))
         return found
+
+    def note_fused(self, layer: Layer) -> None:
+        self.fused_calls += 1
+        if layer.name not in self.opaque:
+            self.opaque.append(layer.name)
 
     def begin_phase(self) -> None:
         """Forget the parameters: FSDP and lazy modules swap them as they run."""

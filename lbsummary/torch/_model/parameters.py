@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -137,18 +138,29 @@ class GradientMarks:
 
     def __init__(self, holdings: Sequence[Holding]) -> None:
         self._marks = {
-            holding.name: (weakref.ref(gradient), version_of(gradient))
+            holding.name: (weakref.ref(gradient), _versions(holding, gradient))
             for holding in holdings
             if (gradient := holding.parameter.grad) is not None
         }
 
     def have_grown(self, holdings: Sequence[Holding]) -> bool:
         """Whether there has been a backward pass, which adds to a gradient in place or makes a new one."""
-        return any(one.parameter.grad is not None and not self.is_unchanged(one) for one in holdings)
+        return any(one.parameter.grad is not None and self._compared(one)[:1] != (True,) for one in holdings)
 
     def is_unchanged(self, holding: Holding) -> bool:
-        gradient, mark = holding.parameter.grad, self._marks.get(holding.name)
-        return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == version_of(gradient)
+        """Whether the gradient is as it was, and so is its parameter."""
+        return self._compared(holding) == (True, True)
+
+    def _compared(self, holding: Holding) -> tuple[bool, ...]:
+        """Whether each of those two is the same. Nothing if the gradient is another tensor."""
+        gradient, (reference, versions) = holding.parameter.grad, self._marks.get(holding.name, (None, ()))
+        if gradient is None or reference is None or reference() is not gradient:
+            return ()
+        return tuple(map(operator.eq, versions, _versions(holding, gradient)))
+
+
+def _versions(holding: Holding, gradient: Tensor) -> tuple[object, ...]:
+    return version_of(gradient), version_of(holding.parameter)
 
 
 def real_values(tensor: Tensor) -> Tensor:

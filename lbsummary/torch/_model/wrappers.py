@@ -5,14 +5,16 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._base import dynamo
 from .. import _compat
 from .parameters import Claim
 
@@ -89,10 +91,12 @@ class Wrappers:
         self._known: weakref.WeakKeyDictionary[nn.Module, Kind] = weakref.WeakKeyDictionary()
         self._unread: list[weakref.ref[nn.Module]] = []
         self._searched = False
-        self._hook = register_module_module_registration_hook(lambda module, *_: self.note(module))
+        self.walked: Container[int] = ()  # The ids of the modules of the latest `Model`, until one changes.
+        self._hook = register_module_module_registration_hook(self._on_new_child)
 
     def remove(self) -> None:
         self._hook.remove()
+        self.walked = ()
         self.claims.clear()  # torch.utils.swap_tensors refuses a tensor that has a weak reference.
 
     def note(self, module: Any) -> None:
@@ -120,6 +124,11 @@ class Wrappers:
         if "deepspeed" in sys.modules and is_distributed() and needs_search():
             self.search(again=True)  # Its engine takes a model without telling torch.
             self._read_new_claims()
+
+    def _on_new_child(self, module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling():  # A forward pass may build a module, as by slicing a ModuleList.
+            self.walked = () if id(module) in self.walked or kind_of(module) else self.walked
+            self.note(module)
 
     def _read_new_claims(self) -> None:
         unread, self._unread = self._unread, []
@@ -159,3 +168,4 @@ def _claims_of_deepspeed(engine: Any) -> Claims:
 
 
 _CLAIMS: dict[Kind, Callable[[Any], Claims]] = {Kind.DDP: _claims_of_ddp, Kind.DEEPSPEED: _claims_of_deepspeed}
+dynamo.never_compile(Wrappers._on_new_child)

@@ -51,7 +51,7 @@ class Tracer:
         self._running_by_thread: defaultdict[int, list[_Frame]] = defaultdict(list)
         self._checked: dict[int, tuple[weakref.ref[Tensor], object, int | None]] = {}
         self._unread: list[object] = []  # Outputs that may hold values which cannot be checked.
-        self._opaque = len(model.opaque)
+        self._fused_calls = model.fused_calls
         self._inputs: list[int] = []  # Checks of the model's inputs, until a layer takes them.
         self._inputs_are_named = False
         self._forward_position = self._backward_position = 0
@@ -118,9 +118,7 @@ class Tracer:
                 delay = _AFTER_ALL_LAYERS * feeds_a_later_stage()
                 hook = functools.partial(self._check_gradients, _LOSS, (), [tensor.output_nr], index, delay=delay)
                 self.handles.append(tensor.grad_fn.register_prehook(hook))
-                if _ARRIVALS in tensor.grad_fn.metadata:  # An inner layer's hook must come after that of the loss.
-                    tensor.grad_fn.metadata[_ARRIVALS].remove()
-                self._check_arrivals(tensor.grad_fn)
+                self._check_arrivals(tensor.grad_fn)  # Anew, so that it comes after the check of the loss.
         if layer.module in self._with_buffers:
             self._with_buffers[layer.module] = True
             self.checks.add(self._buffers.changed(layer.module, layer.name, self._forward_position, frame.inputs))
@@ -137,9 +135,9 @@ class Tracer:
             self.checks.add(self._buffers.changed(module, self._model.nodes[module].name, _AFTER_ALL_LAYERS, ()))
 
     def _note_fused_layers(self) -> None:
-        """Such a layer loses its hooks as it begins, so only the model's list shows that one has run."""
-        if self._opaque != len(self._model.opaque):
-            self._opaque = len(self._model.opaque)
+        """Such a layer loses its hooks as it begins, so only the model's count shows that one has run."""
+        if self._fused_calls != self._model.fused_calls:
+            self._fused_calls = self._model.fused_calls
             self._doubt_running_layer()
 
     def _doubt_running_layer(self) -> None:
@@ -215,8 +213,11 @@ class Tracer:
         self._check_gradients(blamed, maker.inputs, which, None, gradients)
 
     def _check_arrivals(self, node: Any) -> None:
+        owner, earlier = node.metadata.get(_ARRIVALS, (None, None))
+        if owner is self._this_step:
+            earlier.remove()
         handle = node.register_prehook(functools.partial(self._check_gradients, UNSEEN, (), None, None))
-        node.metadata[_ARRIVALS] = handle
+        node.metadata[_ARRIVALS] = self._this_step, handle
         self.handles.append(handle)
 
     def _check_own_gradient(self, module: str, gradient: Tensor) -> None:

@@ -87,7 +87,7 @@ class Recording(Probe):
         for folder in snapshot.out.presumed_shards:
             self._replica_check.send(snapshot.out, folder, snapshot.saw_gradients)
         if self.overview is not None and block.is_scaled:
-            self.overview.analysis.has_scaler = True
+            self.overview.note_scaler(self._recorder.prefix + snapshot.out.prefix)
         self._blobs = snapshot.out.outputs, snapshot.out.parameters
         if self._recorder.rank == 0:
             self._warn_of_parameters(block, snapshot)

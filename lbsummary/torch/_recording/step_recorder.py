@@ -79,7 +79,7 @@ class StepRecorder:
         def placed(measurement: Measurement) -> Rekeyed:
             moments = measurement.moments
             piece = f"{key.piece} {moments[4:]} {moments.size} {moments.root_mean_square:.7g}"
-            shards = Shards(now, measurement, (rank,) if moments.nonfinite else (), stats)
+            shards = Shards.of_rank(now, measurement, rank, stats)
             return Rekeyed(key._replace(piece=piece), Copy(shards, rank, 1.0))
 
         soon = then(measured, placed)

@@ -1,0 +1,239 @@
+"""Draws a heat map by layer and step that is legible at the size of one of TensorBoard's cards."""
+
+import bisect
+import functools
+import itertools
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from .findings import on_rank
+from .history import Grid
+from .tags import ACTIVATIONS, GRADIENTS, TENSORS, WEIGHTS, block_of
+
+WIDTH, HEIGHT = 352, 215  # What a card holds. TensorBoard drops pixels from a larger picture, which ruins text.
+INK, RED, WHITE = (40, 40, 40), (205, 0, 30), (255, 255, 255)
+_TOP, _BOTTOM, _RIGHT, _WIDEST_LABEL = 20, 28, 48, 120
+_LINE = 11
+_MARKED_HEIGHT = 5
+_STANDING_OUT = 1.0  # Decades from a row's usual level.
+_MOST_NOTED = 3
+_SHADES = 48
+_RAMP = np.array([(70, 40, 150), (45, 120, 205), (70, 190, 160), (215, 230, 90), (255, 160, 30), (170, 60, 10)])
+_ZERO, _NONFINITE, _ABSENT = (0, 0, 0), (255, 0, 170), (232, 232, 232)
+_COLOURS = np.array(
+    [
+        *np.transpose([np.interp(np.linspace(0, 5, _SHADES), range(6), channel) for channel in _RAMP.T]),
+        *(_ZERO, _NONFINITE, _ABSENT),
+    ],
+    np.uint8,
+)
+_FEW_GREYS = [round(grey / 85) * 85 for grey in range(256)]  # Text is most of a picture's bytes.
+_BEFORE_BLOCK = re.compile(r"^(.*/)?(?:[^./]+\.)*?(?=[^./]+\.\d+\b)")
+
+
+class Scale(NamedTuple):
+    """The meaning of a map's colours. It is the same in every run, so that two runs' maps can be compared."""
+
+    labels: dict[float, str]  # By decade, from the lowest to the highest.
+    caption: str = "RMS"
+
+    @classmethod
+    def of_decades(cls, lowest: int, highest: int, caption: str = "RMS", stride: int = 1) -> "Scale":
+        return cls({decade: f"1e{decade}" for decade in range(lowest, highest + 1, stride)}, caption)
+
+
+SCALES = {
+    WEIGHTS: Scale.of_decades(-4, 2),
+    ACTIVATIONS: Scale.of_decades(-3, 3),
+    GRADIENTS: Scale.of_decades(-8, 1),
+    TENSORS: Scale.of_decades(-8, 8, "Max abs", 2),
+}
+OF_RANKS = Scale({math.log10(2**power): f"x{2**power:g}" for power in range(-2, 3)}, "Of median")
+
+
+class Mark(NamedTuple):
+    """An anomaly on a map."""
+
+    row: int
+    step: int
+    kind: str
+    rank: int | None = None
+
+
+def heat_map(
+    title: str,
+    names: Sequence[str],
+    grid: Grid,
+    marks: Sequence[Mark],
+    last_step: int,
+    scale: Scale = SCALES[ACTIVATIONS],
+) -> Image.Image:
+    """`names` are those of the grid's rows. The first of the `marks`, which are red, replaces the title."""
+    picture, height = Image.new("RGB", (WIDTH, HEIGHT), WHITE), HEIGHT - _TOP - _BOTTOM
+    marked = list(dict.fromkeys(mark.row for mark in marks))
+    noted = _rows_that_moved(grid, marked)
+    edges = edges_of(len(names), [*marked, *noted], height)
+    labels = labels_of(names, marked, edges, _LINE, noted)
+    left = max(text_mask(name, _WIDEST_LABEL).width for _, name, _ in labels) + 10
+    width = WIDTH - left - _RIGHT
+    columns = np.arange(width) * len(grid.starts) // width
+    picture.paste(Image.fromarray(coloured(squeezed(grid, edges, height), scale)[:, columns]), (left, _TOP))
+
+    lead = f"Step {marks[0].step:,}, {marks[0].kind}{on_rank(marks[0].rank)}" if marks else ""
+    name = "" if not marks or scale is OF_RANKS else names[marks[0].row]
+    put(
+        picture,
+        text_mask(name if marks else title, WIDTH - 8, 13, lead + ": " * bool(name)),
+        4,
+        8,
+        RED if marks else INK,
+    )
+    draw_labels(picture, labels, left, _TOP)
+    onsets = [(max(bisect.bisect(grid.starts, mark.step) - 1, 0), mark) for mark in marks]
+    for column, mark in onsets:
+        x = left + math.ceil(column * width / len(grid.starts))
+        frame = x - 1, _TOP + edges[mark.row] - 1, left + width, _TOP + edges[mark.row + 1]
+        ImageDraw.Draw(picture).rectangle(frame, outline=RED)
+    draw_steps(picture, left, width, HEIGHT - _BOTTOM, grid.starts, [(column, mark.step) for column, mark in onsets])
+    _draw_legend(picture, f"{scale.caption} to step {last_step:,}")
+    _draw_scale(picture, left + width + 5, height, scale, grid.cells)
+    return picture
+
+
+def _rows_that_moved(grid: Grid, marked: Collection[int]) -> list[int]:
+    """The few other rows that have gone farthest from their usual level. They are named too, and never a hairline."""
+    with np.errstate(invalid="ignore"):
+        moves = np.nan_to_num(np.abs(grid.cells - grid.usual[:, None]), posinf=0).max(1)
+    rows = [int(row) for row in np.argsort(-moves, kind="stable") if moves[row] > 2 * _STANDING_OUT]
+    return [row for row in rows[:_MOST_NOTED] if row not in marked]
+
+
+def edges_of(rows: int, marked: Collection[int], height: int) -> NDArray[np.float64]:
+    """Where each row begins, and the last one ends. A marked row is never too thin to see."""
+    heights = np.full(rows, height / rows)
+    if heights[0] < _MARKED_HEIGHT:
+        heights[:] = (height - _MARKED_HEIGHT * len(marked)) / (rows - len(marked))
+        heights[list(marked)] = _MARKED_HEIGHT
+    return np.concatenate([[0], heights.cumsum()])
+
+
+def squeezed(grid: Grid, edges: NDArray[np.float64], height: int) -> NDArray[np.float32]:
+    """A row of cells for each row of pixels. Where tensors share one, it shows the largest, or what stands out most."""
+    cells, usual, _ = grid
+    with np.errstate(invalid="ignore"):
+        oddness = np.where(cells == np.inf, np.inf, np.fmin(np.abs(cells - usual[:, None]), 1e3))
+    oddness[np.isnan(usual)[:, None] & (cells < np.inf)] = 0  # It has been zero all along.
+    largeness = np.nan_to_num(usual, nan=-999)[:, None] / 1e3
+    claims = np.where(np.isnan(cells), -np.inf, np.where(oddness > _STANDING_OUT, oddness, largeness))
+    firsts = [*(edges.searchsorted(np.arange(height) + 0.5, "right") - 1).tolist(), len(cells)]
+    firsts[0], columns = 0, np.arange(cells.shape[1])
+    bands = [slice(first, max(last, first + 1)) for first, last in itertools.pairwise(firsts)]
+    return np.array([cells[band.start + claims[band].argmax(0), columns] for band in bands])
+
+
+def labels_of(
+    names: Sequence[str], marked: Sequence[int], edges: NDArray[np.float64], spacing: int, noted: Sequence[int] = ()
+) -> list[tuple[float, str, bool]]:
+    """The height, text and marking of labels that do not overlap: all rows' if they fit, else the blocks'."""
+    middles = ((edges[:-1] + edges[1:]) / 2).tolist()
+    wishes = [(middles[row], names[row], True) for row in marked] + [(middles[row], names[row], False) for row in noted]
+    if len(names) * spacing <= edges[-1] + 1:
+        wishes += [(middle, name, False) for middle, name in zip(middles, names, strict=True)]
+    else:
+        blocks = [list(rows) for _, rows in itertools.groupby(range(len(names)), lambda row: _group(names[row]))]
+        blocks.sort(key=lambda rows: not block_of(names[rows[0]]))  # Numbered ones are named first.
+        wishes += [((edges[rows[0]] + edges[rows[-1] + 1]) / 2, _group(names[rows[0]]), False) for rows in blocks]
+        if len(blocks) * spacing * 4 < edges[-1]:  # There are few blocks, so there is room for some of their rows.
+            wishes += [(middle, name, False) for middle, name in zip(middles, names, strict=True)]
+    labels: list[tuple[float, str, bool]] = []
+    for wish in wishes:
+        if all(abs(wish[0] - label[0]) > spacing - 0.5 for label in labels):
+            labels.append(wish)
+    return labels
+
+
+def _group(name: str) -> str:
+    return block_of(name).rstrip(".") or name
+
+
+def coloured(cells: NDArray[np.float32], scale: Scale) -> NDArray[np.uint8]:
+    lowest, highest = min(scale.labels), max(scale.labels)
+    shades = ((cells - lowest) * (_SHADES / (highest - lowest))).clip(0, _SHADES - 1)
+    special = [cells == -np.inf, cells == np.inf, np.isnan(cells)]
+    colours: NDArray[np.uint8] = _COLOURS[np.select(special, range(_SHADES, _SHADES + 3), shades).astype(int)]
+    return colours
+
+
+def draw_labels(picture: Image.Image, labels: Sequence[tuple[float, str, bool]], left: int, top: int) -> None:
+    for y, name, is_marked in labels:
+        text, colour = text_mask(name, min(_WIDEST_LABEL, left - 8)), RED if is_marked else INK
+        put(picture, text, left - 6 - text.width, top + y, colour)
+        ImageDraw.Draw(picture).line((left - 4, top + y, left - 1, top + y), colour)
+
+
+def draw_steps(
+    picture: Image.Image, left: int, width: int, bottom: int, starts: list[int], onsets: list[tuple[int, int]]
+) -> None:
+    """Each label is the first step of the column at whose left edge it stands. Those of the `onsets` are red."""
+    pen, count = ImageDraw.Draw(picture), len(starts)
+    wishes = [(column, step, RED) for column, step in onsets]
+    ticks = 5 if starts[-1] < 10**4 else 3
+    wishes += [(column, starts[column], INK) for column in range(0, count, math.ceil(count / ticks))]
+    taken: list[tuple[int, int]] = []
+    for column, step, colour in wishes:
+        x, text = left + math.ceil(column * width / count), text_mask(f"{step:,}", WIDTH)
+        start = x - text.width // 2
+        if all(start > end + 8 or start + text.width < other - 8 for other, end in taken):
+            taken.append((start, start + text.width))
+            pen.line((x, bottom, x, bottom + 3), colour)
+            put(picture, text, start, bottom + 10, colour)
+
+
+def _draw_legend(picture: Image.Image, caption: str) -> None:
+    text, x = text_mask(caption, WIDTH), 4
+    put(picture, text, WIDTH - 2 - text.width, HEIGHT - 7)
+    for colour, meaning in ((_ZERO, "zeros"), (_NONFINITE, "NaN, Inf"), (_ABSENT, "no record")):
+        ImageDraw.Draw(picture).rectangle((x, HEIGHT - 11, x + 8, HEIGHT - 3), colour)
+        put(picture, text := text_mask(meaning, WIDTH), x + 12, HEIGHT - 7)
+        x += text.width + 18
+
+
+def _draw_scale(picture: Image.Image, left: int, height: int, scale: Scale, cells: NDArray[np.float32]) -> None:
+    lowest, highest = min(scale.labels), max(scale.labels)
+    bar = np.linspace(highest, lowest, height, dtype=np.float32)[:, None].repeat(8, 1)
+    picture.paste(Image.fromarray(coloured(bar, scale)), (left, _TOP))
+    finite = cells[np.isfinite(cells)]
+    beyond = {lowest: "<" * bool((finite < lowest).any()), highest: ">" * bool((finite > highest).any())}
+    for decade, label in scale.labels.items():
+        y = _TOP + (highest - decade) / (highest - lowest) * (height - 1)
+        picture.paste(INK, (left + 6, int(y), left + 9, int(y) + 1))
+        put(picture, text_mask(beyond.get(decade, "") + label, _RIGHT), left + 10, y)
+
+
+def put(picture: Image.Image, text: Image.Image, left: float, middle: float, colour: tuple[int, ...] = INK) -> None:
+    picture.paste(colour, (int(left), int(middle - text.height / 2)), text)
+
+
+@functools.lru_cache(512)
+def text_mask(text: str, widest: int, size: int = 11, lead: str = "") -> Image.Image:
+    """A text's pixels. A name that is too wide keeps its prefix and its block's number. The font has only ASCII."""
+    font, text = _font(size), text[-300:].encode("unicode_escape").decode()
+    if font.getlength(lead + text) > widest:
+        text = _BEFORE_BLOCK.sub(r"\1", text)
+    if font.getlength(text := lead + text) > widest:
+        end = bisect.bisect_left(range(len(text)), True, key=lambda n: font.getlength(text[:n] + "...") > widest)
+        text = text[: end - 1] + "..."
+    mask = Image.new("L", (math.ceil(font.getlength(text)) + 1, size + 4))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
+    return mask.point(_FEW_GREYS)
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
