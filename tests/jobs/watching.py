@@ -154,7 +154,7 @@ with scenario("pipeline") as facts, Summary("pipeline", comm) as summary:
 with scenario("rank_1_alone"), Summary("rank_1_alone", comm) as summary:
     stage = torch.nn.Sequential(torch.nn.Linear(2, 2), Trap())
     stage[1].armed = "forward"
-    with watch(stage, summary, gradients=False, find_nan=rank == 1) as watcher:
+    with watch(stage, summary, every=100, gradients=False, find_nan=rank == 1) as watcher:
         for step in (1, 2):
             with watcher.step(step):
                 stage(torch.ones(2))

@@ -284,6 +284,9 @@ def test_the_dummy_has_every_call_and_does_nothing(tmp_path):
     assert inspect.signature(DummySummary).parameters.keys() == inspect.signature(Summary).parameters.keys()
     with DummySummary(tmp_path / "log", trainer=1) as dummy:
         calls = [name for name, member in vars(Summary).items() if callable(member) and not name.startswith("_")]
+        calls.remove("timer")
+        with dummy.timer(object(), object()):
+            assert dummy.anomalies == []
         for name in calls:
             required = [
                 p for p in inspect.signature(getattr(Summary, name)).parameters.values() if p.default is p.empty
