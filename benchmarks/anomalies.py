@@ -1,184 +1,113 @@
-"""Trials of the anomaly rules: how many planted faults they find, and how many alarms they raise on healthy runs.
+"""Trials of the anomaly rules: real training on 2 ranks under `watch`, with every default.
 
-    python benchmarks/anomalies.py [--seeds N] [--distilgpt2]
+    torchrun --nproc-per-node 2 benchmarks/anomalies.py [--seeds 2 3] [--models lstm distilgpt2] [--verbose]
 
-Each trial trains a small model under `watch`, and is judged twice: by the overview, and by `lbsummary show`'s reading
-of the log. `--distilgpt2` adds a fine-tuning of distilbert/distilgpt2, which it downloads.
+trials.py lists the failures and the healthy runs. The rules were tuned on llama, resnet and perceptron with the seeds 0
+and 1, so the other models are counted apart. distilgpt2 is downloaded, and runs only if it is named.
 """
 
 import argparse
 import contextlib
-import functools
-import math
+import io
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
 
 import trial_models as models
 from lbsummary import Summary, SummaryWarning
-from lbsummary._cli.logs.show import Runs
-from lbsummary.torch import watch
+from lbsummary._cli import main
+from lbsummary.torch import Anomaly, watch
 from timing import print_table
+from trials import ALL, FAILURES, HEALTHY, Failure, Healthy
 
-ONSET, STEPS, LONG = 12, 30, 300
-Change = Callable[[int], None]  # Called before each step.
-
-
-class Fault(NamedTuple):
-    name: str
-    kind: str
-    plant: Callable[[nn.Module], Change]  # In a block with the layers `up`, `act` and `down`.
-    delay: int = 0  # How many steps may pass before it shows.
+TUNED_ON = ("llama", "resnet", "perceptron")
+GROUPS = ("tuned on", "held out")
 
 
-def at_onset(change: Callable[[Any], object]) -> Callable[[nn.Module], Change]:
-    def plant(block: nn.Module) -> Change:
-        def before(step: int) -> None:
-            if step == ONSET:
-                with torch.no_grad():
-                    change(block)
-
-        return before
-
-    return plant
-
-
-def scaling(factor: Callable[[int], float], backward: bool) -> Callable[[nn.Module], Change]:
-    """Of the output of `up`, or of its gradient, by a factor of the steps since the onset."""
-
-    def plant(block: Any) -> Change:
-        now = [1.0]
-
-        def scale(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-            if not backward:
-                return output * now[0]
-            output.register_hook(lambda gradient: gradient * now[0])
-            return output
-
-        block.up.register_forward_hook(scale)
-        return lambda step: now.__setitem__(0, factor(step - ONSET) if step >= ONSET else 1.0)
-
-    return plant
-
-
-FAULTS = [
-    Fault("A ReLU's input is made negative", "dead", at_onset(lambda block: block.up.bias.fill_(-100))),
-    Fault("A layer's output is zero", "dead", scaling(lambda _: 0, False)),
-    Fault("No gradient passes", "dead", scaling(lambda _: 0, True)),
-    Fault("Weights times 1,000", "exploding", at_onset(lambda block: block.up.weight.mul_(1000))),
-    Fault("An output times 100", "exploding", scaling(lambda _: 100, False)),
-    Fault("An output grows by half each step", "exploding", scaling(lambda since: 1.5**since, False), 17),
-    Fault("A gradient times 100", "exploding", scaling(lambda _: 100, True)),
-    Fault("A gradient times 10,000, once", "exploding", scaling(lambda since: 1 if since else 1e4, True)),
-    Fault("An output times 0.001", "vanishing", scaling(lambda _: 1e-3, False)),
-    Fault("A gradient times 0.001", "vanishing", scaling(lambda _: 1e-3, True)),
-    Fault("A gradient halves each step", "vanishing", scaling(lambda since: 0.5**since, True), 17),
-    Fault("A NaN in an output", "nonfinite", scaling(lambda _: math.nan, False)),
-    Fault("A NaN in a gradient", "nonfinite", scaling(lambda _: math.nan, True)),
-    Fault("An Inf in a weight", "nonfinite", at_onset(lambda block: block.up.weight[0, :1].fill_(math.inf))),
-]
-
-
-def shown_in(folder: str) -> list[Any]:
-    runs = Runs([folder])
-    runs.read()
-    return [finding.anomaly for finding in runs.by_name[folder].contents.findings()]
-
-
-def train(task: models.Task, steps: int, before: Change = lambda _: None, every: int = 1) -> tuple[list[Any], ...]:
-    """Every anomaly that the overview listed at any time, and the final lists of the overview and of `show`."""
-    ever: dict[Any, None] = {}
+def train(task: models.Task, seed: int) -> tuple[list[Anomaly], list[Anomaly]]:
+    """On rank 0, the final list, and all that was listed at any time. `lbsummary show` must agree with the first."""
+    model, ever = task.wrapped(), dict[Anomaly, None]()
+    torch.manual_seed(1000 * seed + dist.get_rank() + 1)
     with tempfile.TemporaryDirectory() as folder:
-        with Summary(folder) as summary, watch(task.model, summary, every=every, **task.options) as watcher:
-            for step in range(steps):
-                before(step)
-                task.step(step, watcher.step(step))
-                summary.flush()
-                ever |= dict.fromkeys(watcher.anomalies)
-        return list(ever), watcher.anomalies, shown_in(folder)
+        with Summary(folder) as summary, watch(model, summary) as watcher:
+            for step, _ in enumerate(task.train(model, watcher)):
+                if step % 10 == 9:
+                    summary.flush()
+                    ever |= dict.fromkeys(watcher.anomalies)
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert dist.get_rank() or main(["show", folder]) == bool(watcher.anomalies)
+    return watcher.anomalies, list(ever | dict.fromkeys(watcher.anomalies))
 
 
-def faulty(fault: Fault, seeds: int) -> list[object]:
-    trials, found, first, lines = 0, [0, 0], [0, 0], []
-    for seed in range(seeds):
-        for make in (models.transformer, models.perceptron):
+def tasks_of(trial: Failure | Healthy) -> Iterator[tuple[str, str, int, models.Task]]:
+    """Each with its group, its model's name and its seed."""
+    for name in trial.models:
+        architecture, _, setup = name.partition(":")
+        for seed in options.seeds if architecture in options.models else ():
             torch.manual_seed(seed)
-            task = make()
-            place = 1 + seed % (len(task.model.blocks) - 1)
-            _, *lists = train(task, STEPS, fault.plant(task.model.blocks[place]))
-            trials += 1
-            for judge, anomalies in enumerate(lists):
-                right = [
-                    anomaly.kind == fault.kind
-                    and f"/blocks.{place}." in anomaly.name
-                    and 0 <= anomaly.step - ONSET <= fault.delay
-                    for anomaly in anomalies
-                ]
-                found[judge] += any(right)
-                first[judge] += right[:1] == [True]
-                lines.append(len(anomalies))
-                if options.verbose and right[:1] != [True]:
-                    print(fault.name, make.__name__, f"block {place}:", anomalies)
-    return [fault.name, trials, *(" / ".join(map(str, counts)) for counts in (found, first)), max(lines)]
+            task = getattr(models, architecture)()
+            task.setup = setup or "ddp"
+            yield GROUPS[architecture not in TUNED_ON], name, seed, task
 
 
-def healthy(name: str, make: Callable[[], models.Task], seeds: int, steps: int, every: int) -> list[object]:
-    passing, alarms = 0, [0, 0]
-    for seed in range(seeds):
-        torch.manual_seed(seed)
-        ever, *lists = train(make(), steps, every=every)
-        passing += len(set(ever) - set(lists[0]))
-        alarms = [count + len(anomalies) for count, anomalies in zip(alarms, lists, strict=True)]
-        if options.verbose and (ever or any(lists)):
-            print(name, ever, *lists)
-    return [name, seeds, f"{steps:,}", every, " / ".join(map(str, alarms)), passing]
+def judged(failure: Failure) -> Iterator[tuple[str, Counter[str]]]:
+    for group, name, seed, task in tasks_of(failure):
+        failure.plant(task)
+        task.steps = max(failure.steps[-1], 30) + 3
+        found, _ = train(task, seed)
+        is_right = any(
+            first.kind in failure.kinds
+            and first.step in failure.steps
+            and first.rank == failure.rank
+            and getattr(task, failure.place, "") in first.name
+            for first in found[:1]
+        )
+        wrong_ranks = sum(one.rank not in (None, failure.rank) for one in found)
+        report(not is_right or wrong_ranks, failure.name, name, seed, found)
+        yield group, Counter(runs=1, right=is_right, silent=not found, wrong_ranks=wrong_ranks)
 
 
-def digits_example() -> list[object]:
-    import runpy
-    from unittest import mock
-
-    script = str(Path(__file__).parents[1] / "examples" / "digits.py")
-    with tempfile.TemporaryDirectory() as folder, mock.patch("sys.argv", [script, "--logdir", folder, "--steps=3000"]):
-        with contextlib.redirect_stdout(None):
-            runpy.run_path(script, run_name="__main__")
-        return ["`examples/digits.py`", 1, "3,000", 10, f"- / {len(shown_in(folder))}", "-"]
+def alarms(healthy: Healthy) -> Iterator[tuple[str, Counter[str]]]:
+    for group, name, seed, task in tasks_of(healthy):
+        task = healthy.prepare(task) or task
+        task.steps = healthy.steps
+        _, ever = train(task, seed)
+        report(ever, healthy.name, name, seed, ever)
+        yield group, Counter(runs=1, steps=task.steps, alarms=len(ever))
 
 
-def healthy_rows(seeds: int) -> Iterator[list[object]]:
-    tasks = {
-        "Transformer, warm-up and cosine decay": models.transformer,
-        "Perceptron, to a loss near zero": functools.partial(models.perceptron, examples=64),
-        "Convolutions and BatchNorm": models.convolutions,
-        "LoRA on frozen layers": models.lora,
-        "Zero-initialised branches and head": models.zero_initialised,
-        "Layers frozen and thawed": models.thawing,
-        "Experts, some unused": models.experts,
-        "Sparse embeddings, one rarely used": models.embeddings,
-        "float16 with a gradient scaler": models.mixed_precision,
-    }
-    for name, make in tasks.items():
-        yield healthy(name, make, seeds, LONG, 3)
-        yield healthy(name, make, seeds, STEPS, 1)
-    yield digits_example()
-    if options.distilgpt2:
-        yield healthy("distilgpt2, fine-tuned", models.distilgpt2, 1, 40, 1)
+def report(is_wrong: object, trial: str, model: str, seed: int, found: Sequence[Anomaly]) -> None:
+    if is_wrong and options.verbose and dist.get_rank() == 0:
+        print(f"{trial}, {model}, seed {seed}:", [f"{one} {one.evidence}" for one in found], flush=True)
+
+
+def tabulate(title: str, trials: Sequence[Any], run: Any, columns: dict[str, str]) -> None:
+    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for trial in trials:
+        for group, result in run(trial):
+            counts[trial.name][group].update(result)
+    counts["All"] = {group: sum((row[group] for row in list(counts.values())), Counter()) for group in GROUPS}
+    header = [title, *(f"{label}, {group}" for group in GROUPS for label in columns.values())]
+    rows = [[name, *(int(row[group][key]) for group in GROUPS for key in columns)] for name, row in counts.items()]
+    if dist.get_rank() == 0:
+        print_table(f"Seeds {options.seeds}", header, rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--distilgpt2", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[2])
+    parser.add_argument("--models", nargs="+", choices=[*ALL, "distilgpt2"], default=ALL)
     parser.add_argument("--verbose", action="store_true", help="print each miss and each false alarm")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", SummaryWarning)
-    header = ["Fault", "Trials", "Found", "Listed first", "Most lines"]
-    print_table("Planted faults (overview / show)", header, [faulty(fault, options.seeds) for fault in FAULTS])
-    header = ["Healthy run", "Runs", "Steps", "`every`", "False alarms", "Withdrawn"]
-    print_table("Healthy runs (overview / show)", header, list(healthy_rows(options.seeds)))
+    dist.init_process_group("gloo")
+    columns = {"runs": "Runs", "right": "Right", "silent": "Nothing listed", "wrong_ranks": "Wrong ranks"}
+    tabulate("Failure", FAILURES, judged, columns)
+    tabulate("Healthy run", HEALTHY, alarms, {"runs": "Runs", "steps": "Steps", "alarms": "Alarms"})
+    dist.destroy_process_group()

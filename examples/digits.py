@@ -55,14 +55,15 @@ def main() -> None:
         "fc2/bias": np.zeros(10, np.float32),
     }
 
-    with Summary(options.logdir) as summary:
+    with Summary(options.logdir, overview=True) as summary:
         summary.report_text("settings", f"{comm.size} ranks, batch {BATCH}, learning rate {LEARNING_RATE}", 0)
         for step in range(options.steps + 1):
             start = time.perf_counter()
             batch = rng.choice(train, BATCH, replace=False)[mine]
-            hidden, chances = forward(parameters, images[batch])
-            errors = (chances - np.eye(10, dtype=np.float32)[labels[batch]]) / BATCH
-            gradients = backward(parameters, images[batch], hidden, errors)
+            with summary.timer("compute_seconds", step):  # Without the all-reduce, in which ranks wait for each other.
+                hidden, chances = forward(parameters, images[batch])
+                errors = (chances - np.eye(10, dtype=np.float32)[labels[batch]]) / BATCH
+                gradients = backward(parameters, images[batch], hidden, errors)
             for name, gradient in gradients.items():
                 comm.Allreduce(MPI.IN_PLACE, gradient)
                 parameters[name] -= LEARNING_RATE * gradient

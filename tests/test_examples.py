@@ -30,6 +30,7 @@ def test_the_demo_learns_and_tensorboard_serves_it(tmp_path):
         buckets = get("histograms/histograms", run="digits", tag="weights/fc1/weight/histogram")[-1][2]
         assert sum(count for _, _, count in buckets) == 64 * 512
         assert get("images/images", run="digits", tag="test/misclassified")[-1]["step"] == 300
+        assert get("images/images", run="digits", tag="_overview/gradients")[-1]["step"] == 300
 
 
 @pytest.mark.mpi
@@ -57,6 +58,17 @@ def test_fsdp2(tmp_path):
     assert "SummaryWarning" not in on_two_torch_ranks(tmp_path, "fsdp2.py").err
     log = Log(tmp_path / "runs/fsdp2")
     assert log.series("train/loss")[-1][1] < 0.5 and log.histogram("weights/fc1.weight/histogram").num == 64 * 128
+
+
+def test_a_bad_batch(tmp_path):
+    assert "SummaryWarning" not in on_two_torch_ranks(tmp_path, "bad_batch.py").err
+    shown = run(tmp_path, "-m", "lbsummary", "show", "runs/bad_batch", check=False)
+    assert shown.status == 1 and "Anomalies\n  step 57  spike  vitals/loss on rank 1: the loss jumped" in shown.out
+
+
+def test_the_overview_of_a_jax_model(tmp_path):
+    (line,) = run(tmp_path, EXAMPLES / "jax_overview.py", env=WITHOUT_TORCH).out.splitlines()
+    assert line.startswith("Anomaly(step=40, name='activations/Dense_7', kind='exploding')")
 
 
 def test_nan_hunt(tmp_path):
