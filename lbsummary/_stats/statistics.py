@@ -1,4 +1,4 @@
-"""The table of statistics, and the percentiles. A new statistic is a new row."""
+"""The table of statistics, and those that are read from the histogram. A new statistic is a new row."""
 
 import functools
 import math
@@ -9,10 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .histogram import Histogram
-from .keys import Integers, lower_edges
+from .keys import Integers, bins_of, lower_edges
 from .measurement import Measurement, Need
 
 _PERCENTILE = re.compile(r"p([0-9]{1,3}(?:\.[0-9]{1,12})?)")
+# Rounding to nearest even gives 0 up to and including half the least subnormal, and Inf from half a step past the
+# greatest number on. A float8 type's range is its greatest number over the greatest that gives 0.
+_FP16_ZERO, _FP16_FINITE = 2.0**-25, math.nextafter(65520, 0)
+_E4M3_RANGE, _E5M2_RANGE = 448 / 2.0**-10, 57344 / 2.0**-17
 
 
 class Statistic(NamedTuple):
@@ -38,6 +42,10 @@ DEFAULT = {
 OFFERED = DEFAULT | {
     "rms": Statistic(Need.MOMENTS, lambda measured: measured.moments.rms()),
     "absmax": Statistic(Need.RANGE, lambda measured: measured.moments.absmax()),
+    "underflow_fp16": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _FP16_ZERO)),
+    "overflow_fp16": Statistic(Need.HISTOGRAM, lambda measured: _share_above(measured, _FP16_FINITE)),
+    "underflow_e4m3": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _peak(measured) / _E4M3_RANGE)),
+    "underflow_e5m2": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _peak(measured) / _E5M2_RANGE)),
 }
 # Also those that only a call of their own writes.
 STATISTICS = OFFERED | {
@@ -87,3 +95,30 @@ def _element(measurement: Measurement, totals: Integers, index: int) -> float:
     # The known end comes first, as a very wide bin may reach into the keys of NaN.
     start, end = max(float(moments.least), start), min(float(moments.greatest), end)
     return float(start + (end - start) * ((before + 0.5) / count))
+
+
+def _peak(measurement: Measurement) -> float:
+    """The greatest magnitude of the finite elements."""
+    return max(measurement.moments.greatest, -measurement.moments.least)
+
+
+def _share_up_to(measurement: Measurement, limit: float) -> float | None:
+    above = _share_above(measurement, limit)
+    return None if above is None else 1 - above
+
+
+def _share_above(measurement: Measurement, limit: float) -> float | None:
+    """The share of the finite elements other than zeros whose magnitude exceeds `limit`, or None if there are none.
+
+    A bin that the limit cuts is taken to be evenly filled. docs/calls.md has the accuracy.
+    """
+    moments, (shift, bins, counts) = measurement.moments, measurement.histogram.arrays()
+    if moments.finite == moments.zeros:
+        return None
+    # These are keys, of which ~highest is that of -limit. The outer bins end at the known range, and the counts are
+    # rounded up, so the share is 0 exactly if no element exceeds the limit.
+    least, greatest, highest = bins_of(np.array([moments.least, moments.greatest, limit], np.float64))
+    first, last = np.maximum(bins << shift, least), np.minimum((bins << shift) + ((1 << shift) - 1), greatest)
+    width, within = last - first + 1, np.maximum(np.minimum(last, highest) - np.maximum(first, ~highest) + 1, 0)
+    above = np.ceil((counts - moments.zeros * (bins == 0)) * ((width - within) / width))
+    return float(above.sum() / (moments.finite - moments.zeros))
