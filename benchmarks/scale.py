@@ -3,9 +3,12 @@
 The simulation runs the real decoding, merging and encoding along the longest path of the real tree. Siblings would
 run at the same time, so one's message stands for them all. It leaves out the network, and each rank's measuring.
 
+It also counts the bytes that the busiest process of a torchrun job carries in a step, over the store and over links.
+
 Given the folder of another checkout, it holds the largest simulation against that checkout's own, and does no more.
 """
 
+import functools
 import os
 import statistics
 import subprocess
@@ -19,14 +22,19 @@ import numpy as np
 from lbsummary import Summary
 from lbsummary._backends import measure
 from lbsummary._base.notices import Notices
+from lbsummary._exchange.messages import Report, Verdict, pack
 from lbsummary._exchange.tree import place_in_tree
 from lbsummary._kernels import note_histogram
 from lbsummary._records import Batch, Key, merge_batches, wire
 from lbsummary._records.tensors import Shards
+from lbsummary._records.vitals import VITALS, Leaders, Vitals
 from lbsummary._stats import Need
 from timing import best_of, duration, print_table, seconds
 
 TENSORS, SHARD = 300, 2**15
+SIGNS = (
+    40  # The most local signs that `watch` takes: two at each of 16 boundaries, 6 gradients, the loss and the batch.
+)
 
 
 def shards(seed: int) -> np.ndarray:
@@ -50,16 +58,56 @@ def simulate(ranks: Sequence[int], batches: list[Batch]) -> tuple[Batch, int, fl
     return merge(), sum(map(len, messages)), time_below + sum(best_of(3, lambda: wire.encode(below), merge)), depth + 1
 
 
+def tensors(rank: int, name: str = "tensor") -> Batch:
+    return {
+        Key("stats", f"{name}/{i}", 0): Shards(0.0, measure(shard, Need.HISTOGRAM), ())
+        for i, shard in enumerate(shards(rank))
+    }
+
+
+def vital_signs(rank: int) -> Batch:
+    """What `watch` sends at every step of a sharded model. The names have gone with the first step."""
+    rng = np.random.default_rng(rank)
+    norms, signs = rng.random(TENSORS), Leaders.of_rank(rng.random(SIGNS).tolist(), rank)
+    return {Key(VITALS, VITALS, 0): Vitals(0.0, (1.0, 1), {(None, 1): norms}, True, {2: signs}, {}, 1.0, False)}
+
+
+def busiest(size: int, batches: list[Batch]) -> tuple[int, int]:
+    """The bytes of one round, in and out: of a server that relays every message, and of the busiest rank."""
+    verdict = len(pack(Verdict(2, 1, {}, {})))
+
+    @functools.cache
+    def subtree(ranks: int, seed: int) -> tuple[Batch, int, int, int]:
+        """Its merged records, the bytes between its root and the parent, those of all its pairs, and of its busiest."""
+        children = place_in_tree(range(ranks), 0).children.values()
+        below = [subtree(len(child), index) for index, child in enumerate(children, 1)]
+        merged = merge_batches([batches[seed], *(child[0] for child in below)])
+        upwards = 0 if ranks == size else len(pack(Report(2, False, [wire.encode(merged)], (), b""))) + verdict
+        own = upwards + sum(child[1] for child in below)
+        return merged, upwards, upwards + sum(child[2] for child in below), max([own, *(child[3] for child in below)])
+
+    _, _, everything, most = subtree(size, 0)
+    return 2 * everything, most
+
+
+def traffic() -> None:
+    plain = [vital_signs(rank) for rank in range(9)]
+    recorded = [
+        signs | tensors(rank, "weights") | tensors(rank, "gradients") | tensors(rank, "activations")
+        for rank, signs in enumerate(plain)
+    ]
+    rows = [
+        [f"{size:,}", *(f"{count / 1e6:,.2f} MB" for batches in (plain, recorded) for count in busiest(size, batches))]
+        for size in (16, 64, 256, 1024, 10_000)
+    ]
+    header = ["Ranks", "Vital signs, store", "Vital signs, links", "With 900 tensors, store", "With 900 tensors, links"]
+    print_table("SIMULATED bytes into and out of the busiest process, in one step under torchrun.", header, rows)
+
+
 def simulated() -> None:
     from lbsummary._events import Writer
 
-    batches: list[Batch] = [
-        {
-            Key("stats", f"tensor/{i}", 0): Shards(0.0, measure(shard, Need.HISTOGRAM), ())
-            for i, shard in enumerate(shards(seed))
-        }
-        for seed in range(9)
-    ]
+    batches = [tensors(rank) for rank in range(9)]
     for _ in range(TENSORS):  # As the recording calls do, after which a flush's loops are compiled.
         note_histogram()
     rows = []
@@ -122,4 +170,5 @@ if __name__ == "__main__":
         against(Path(sys.argv[1]).resolve())
     else:
         simulated()
+        traffic()
         real()

@@ -18,6 +18,7 @@ JOBS = ROOT / "tests" / "jobs"
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 MPI = pytest.param("mpirun", marks=pytest.mark.mpi)
 LAUNCHERS = [MPI, "torchrun"]
+LINKED = "linked"  # torchrun, with the transport of a large job.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # Hundreds of processes would each compile the package.
@@ -55,7 +56,7 @@ def free_port():
 def launcher_command(launcher, ranks, preload=None):
     if launcher == "mpirun":
         return [MPIRUN, *(["--allow-run-as-root", "--oversubscribe"] * is_open_mpi()), "-n", str(ranks), sys.executable]
-    if launcher == "torchrun":
+    if launcher in ("torchrun", LINKED):
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
         program = [str(JOBS / "forking_torchrun.py"), preload] if preload else ["-m", "torch.distributed.run"]
         return [sys.executable, *program, *address, "--nproc-per-node", str(ranks)]
@@ -69,7 +70,7 @@ def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=180, check
     """
     command = [*launcher_command(launcher, ranks, preload), *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    environment = os.environ | ENVIRONMENT | (env or {})
+    environment = os.environ | ENVIRONMENT | (env or {}) | ({"JOB_IS_LARGE": "1"} if launcher == LINKED else {})
     with subprocess.Popen(command, cwd=folder, env=environment, text=True, start_new_session=True, **pipes) as process:
         try:
             out, err = process.communicate(stdin, timeout)

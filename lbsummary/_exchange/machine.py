@@ -39,7 +39,7 @@ import abc
 import enum
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .._base.errors import name_ranks
@@ -113,6 +113,10 @@ class Machine(abc.ABC):
     @property
     def automatic(self) -> bool:
         return self._period is not None and self._round >= OPENING_ROUNDS
+
+    @property
+    def children(self) -> Collection[int]:
+        return self._place.children.keys()
 
     def fetching(self) -> None:
         """A flush was called, but its records are still on a device."""

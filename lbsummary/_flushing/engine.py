@@ -99,6 +99,8 @@ class Engine:
         self._connected = self._connected or transport.connect()
         while self._connected and (arrival := transport.receive()) is not None:
             self._unread.append(arrival)
+        if transport.warning:
+            self._notices.warn_once("transport", transport.warning)
         # A rank that is not flushing answers nothing, so that the others can tell that it is missing.
         if self._unsettled or self._endings or self._collector.sealed or not self.is_at_rest:
             for sender, data in drained(self._unread):
@@ -194,6 +196,8 @@ class Engine:
 
     def _settle(self, settled: effects.Settled) -> None:
         self._note(settled.blame)
+        if self.machine.state is not State.ENDED:
+            self.transport.link_to(self.machine.children)
         for reply in settled.replies.values():
             try:
                 self.plugins.learn(reply)

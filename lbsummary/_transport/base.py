@@ -1,6 +1,6 @@
 """What the exchange needs from a network. No method ever waits for another rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 
 class Transport:
@@ -12,6 +12,7 @@ class Transport:
     wakes = True  # Whether it calls `wake` when a message arrives. Otherwise it must be polled often.
     thread_problem = ""  # Why only the user's own thread may use it, if that is so.
     broken = False  # Whether nothing more can be carried.
+    warning = ""  # What the user should know, though messages get through.
 
     def start(self, wake: Callable[[], None]) -> None:
         """Call this before anything else. `wake` may be called on any thread."""
@@ -19,6 +20,9 @@ class Transport:
     def connect(self) -> bool:
         """Whether the link is ready. Poll this before sending or receiving."""
         return True
+
+    def link_to(self, children: Collection[int]) -> None:
+        """A hint, after each round: these ranks will send here in the next."""
 
     def send(self, rank: int, message: bytes) -> None:
         raise ValueError(f"a single process has no rank {rank}")

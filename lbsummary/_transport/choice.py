@@ -11,6 +11,8 @@ from .._base.notices import warn_now
 from . import mpi_library, remedies
 from .base import Transport
 
+LARGEST_SMALL_JOB = 64  # Up to so many ranks, the group's store carries all messages, and no port is opened.
+
 
 def open_transport(comm: Any) -> Transport:
     """`comm` is what the user gave: None or "world", "self", a communicator or a process group."""
@@ -24,9 +26,10 @@ def open_transport(comm: Any) -> Transport:
         from .mpi import MpiTransport
 
         return MpiTransport(comm)
+    from .linked import LinkedTransport
     from .store import StoreTransport
 
-    return StoreTransport(comm)
+    return LinkedTransport(comm) if comm.size() > LARGEST_SMALL_JOB else StoreTransport(comm)
 
 
 def place_in(comm: Any) -> tuple[int, int]:

@@ -215,13 +215,14 @@ class Connection:
         # Holding this also keeps a server in this process alive after the group is destroyed.
         self._store = self._shared = _store_of(group)
         self._spares = _spares.setdefault(group, [])
-
-    def open(self) -> None:
         inner = self._shared
         while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store
+        self.server_address = (inner.host, inner.port) if type(inner).__name__ == "TCPStore" else None
+
+    def open(self) -> None:
         # Other stores poll inside their wait(), and older versions of torch cannot open another connection.
-        if not self._switch() and type(inner).__name__ == "TCPStore" and hasattr(self._shared, "clone"):
+        if not self._switch() and self.server_address and hasattr(self._shared, "clone"):
             opener = threading.Thread(target=self._clone, name="lbsummary store opener", daemon=True)
             _openers.add(opener)
             opener.start()

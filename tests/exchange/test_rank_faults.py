@@ -2,14 +2,14 @@
 
 import pytest
 
-from launching import JOBS, LAUNCHERS, MPI, run
+from launching import JOBS, LAUNCHERS, LINKED, MPI, run
 from reading import Log
 
 ALL = 31
 ROLES = pytest.mark.parametrize("faulty", [0, 1, 2], ids=["root", "inner", "leaf"])
 
 
-@pytest.fixture(scope="module", params=LAUNCHERS)
+@pytest.fixture(scope="module", params=[*LAUNCHERS, LINKED])
 def job(request, tmp_path_factory):
     return run(tmp_path_factory.mktemp("faults"), JOBS / "faults.py", launcher=request.param, ranks=5, preload="torch")
 
@@ -171,6 +171,7 @@ def test_what_was_flushed_survives_kill_9(tmp_path, launcher, faulty):
     [
         *(pytest.param("mpirun", fault, marks=MPI.marks) for fault in ("unclosed", "finalized")),
         ("torchrun", "unclosed"),
+        (LINKED, "unclosed"),
     ],
 )
 def test_ending_without_close_writes_what_is_pending(tmp_path, launcher, fault):
@@ -184,9 +185,9 @@ def test_a_restart_by_torchrun_finds_no_stale_state(tmp_path):
     assert Log(tmp_path / "log").series("ranks") == [(0, 2)]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [*LAUNCHERS, LINKED])
 def test_summaries_leave_nothing_behind(tmp_path, launcher):
-    count = 2100 if launcher == "mpirun" else 300
+    count = {"mpirun": 2100, "torchrun": 300, LINKED: 30}[launcher]
     finished = run(tmp_path, JOBS / "many.py", count, launcher=launcher, ranks=2, preload="torch")
     for rank in range(2):
         before, after = finished.result("many", rank)["counts"]

@@ -13,9 +13,12 @@ from pathlib import Path
 from lbsummary import SummaryWarning
 from lbsummary._base.notices import Notices
 from lbsummary._exchange import tree
+from lbsummary._transport import choice
 
 # On 5 ranks, rank 0 has the inner nodes 1 and 3, and they have the leaves 2 and 4.
 tree.FAN_IN = 2
+if "JOB_IS_LARGE" in os.environ:
+    choice.LARGEST_SMALL_JOB = 1
 
 
 def _let_bug_through(_notices, _topic, _consequence, error):

@@ -1,0 +1,77 @@
+"""A large job under torchrun, in which parents and children talk past the store. test_rank_faults.py runs on it too."""
+
+import pytest
+
+from launching import JOBS, LINKED, run
+from reading import Log
+
+ALL = 31
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("links"), JOBS / "links.py", launcher=LINKED, ranks=5, preload="torch")
+
+
+def facts(job, name, field):
+    assert [job.result(name, rank).get("message") for rank in range(5)] == [None] * 5
+    return [job.result(name, rank).get(field) for rank in range(5)]
+
+
+def assert_whole_and_quiet(job, name, counts):
+    assert facts(job, name, "warnings") == [[]] * 5
+    assert Log(job.folder / name).series("ranks") == list(enumerate(counts))
+
+
+def test_a_small_job_uses_the_store_and_opens_no_port(job):
+    assert_whole_and_quiet(job, "small", [ALL] * 3)
+    assert facts(job, "small", "listening") == [[]] * 5 and min(facts(job, "small", "posted")[1:]) > 3000
+
+
+def test_in_a_large_job_the_store_carries_nothing_and_only_parents_listen(job):
+    assert_whole_and_quiet(job, "large", [ALL] * 3)
+    assert facts(job, "large", "posted") == [0] * 5
+    hosts = [[host for host, _ in addresses] for addresses in facts(job, "large", "listening")]
+    assert hosts == [["127.0.0.1"] * count for count in (2, 2, 0, 2, 0)]  # One port for each Summary.
+    assert facts(job, "large", "second") == [ALL] * 5
+    assert next((job.folder / "second").iterdir()).read_bytes().count(b"x" * 9_000_000) == 3
+
+
+def test_the_links_follow_the_tree_when_a_parent_leaves(job):
+    assert_whole_and_quiet(job, "new_tree", [ALL, ALL - 2, ALL - 2])
+    assert facts(job, "new_tree", "posted") == [0, None, 0, 0, 0]
+
+
+def test_links_that_are_cut_lose_nothing_and_are_made_again(job):
+    assert_whole_and_quiet(job, "cut", [ALL] * 43)
+    assert facts(job, "cut", "posted") == [0] * 5
+
+
+@pytest.mark.parametrize("name", ["unheard", "unconfirmed"])
+def test_a_silent_link_is_given_up_long_before_a_roll_call(job, name):
+    assert_whole_and_quiet(job, name, [ALL] * 2)
+    assert max(facts(job, name, "seconds")) < 25
+
+
+@pytest.mark.parametrize("name", ["stranger", "forked"])
+def test_other_processes_disturb_no_link(job, name):
+    assert_whole_and_quiet(job, name, [ALL] * 3)
+    assert facts(job, name, "posted") == [0] * 5
+
+
+def test_a_forked_child_keeps_no_port_open(job):
+    assert facts(job, "forked", "refused") == [True, True, None, True, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("cannot_listen", "cannot listen for other ranks (not allowed)"),
+        ("cannot_connect", "Connection refused"),
+        ("other_machine", "the name of the store's host stands for this address"),
+    ],
+)
+def test_without_links_the_store_carries_everything_with_one_warning(job, name, words):
+    (warning,), *others = facts(job, name, "warnings")
+    assert words in warning and "through the torch.distributed store" in warning and others == [[]] * 4
+    assert Log(job.folder / name).series("ranks") == list(enumerate([ALL] * 3))
