@@ -19,7 +19,11 @@ from ._transport import open_transport, place_in
 _Self = TypeVar("_Self", bound="Summary")
 
 
-_WRITER_CALLS = "scalar scalars histogram image images figure text audio video graph embedding hparams pr_curve"
+_WRITER_CALLS = """
+    scalar scalars histogram histogram_raw image images image_with_boxes figure video audio text tensor pr_curve
+    pr_curve_raw mesh custom_scalars custom_scalars_multilinechart custom_scalars_marginchart graph onnx_graph
+    openvino_graph embedding hparams
+"""
 
 
 class _Hint:

@@ -1,4 +1,4 @@
-"""Two tools for background work: a way to wake a thread, and a thread that runs jobs."""
+"""Tools for background work: a way to wake a thread, and a thread that runs jobs."""
 
 import contextlib
 import queue
@@ -27,6 +27,12 @@ class Wakeup:
         self._unset.acquire(timeout=-1 if seconds is None else seconds)
 
 
+def await_end(thread: threading.Thread, seconds: float) -> None:
+    """Wait for a thread that was told to end, since a test suite may count threads right after `close()`."""
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join(seconds)
+
+
 class Worker:
     """A thread for jobs that may stall. It runs them in order and calls `wake` after each. A job must not raise."""
 
@@ -48,6 +54,7 @@ class Worker:
 
     def stop(self) -> None:
         self._jobs.put(None)
+        await_end(self._thread, 0.5)
 
     @subnormals.keeping
     def _work(self) -> None:

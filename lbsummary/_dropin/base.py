@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
-from .._session import arguments
+from .._base.notices import warn_now
+from .._session import Recorder, arguments
 from .._summary import Summary
 from . import inputs
 from .handle import Settings, SummaryHandle, When
@@ -21,8 +22,11 @@ _Self = TypeVar("_Self", bound="WriterBase")
 class WriterBase:
     """The base of SummaryWriter, which documents the arguments."""
 
+    default_bins = inputs.DEFAULT_BINS
     _default_step = 0
     _default_time: float | None = None
+    _all_writers: dict[str, Any] | None = None  # Made when asked for, as its cycle keeps a dropped writer alive.
+    _was_closed = False
 
     def __init__(
         self,
@@ -49,22 +53,45 @@ class WriterBase:
         step = None if purge_step is None else inputs.step_of(purge_step)
         self.scalar_dict: dict[str, list[list[Any]]] = {}
         self._handle = SummaryHandle(Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk))
+        self.purge_step, self.max_queue, self.filename_suffix = purge_step, max_queue, filename_suffix
+        self.flush_secs = self._handle.settings.period if flush_secs is None else flush_secs
         self._open(comm)
 
     @property
     def summary(self) -> Summary:
         """The Summary behind this writer, for `reduce_*` and `watch`. After `close()` it is a new one."""
-        return self._handle.summary()
+        summary: Summary = vars(self)["summary"] if "summary" in vars(self) else self._handle.summary()
+        return summary
+
+    @summary.setter
+    def summary(self, own: Any) -> None:  # A subclass that was written for another writer may use the name.
+        vars(self)["summary"] = own
 
     @property
-    def file_writer(self) -> FileWriter:
-        """For scripts that build protos of their own."""
-        return FileWriter(self)
+    def file_writer(self) -> Any:
+        """For scripts that build protos of their own. It is None from `close()` until the next call."""
+        return None if self._was_closed and not self._handle.is_open else WriterBase._get_file_writer(self)
+
+    @file_writer.setter
+    def file_writer(self, writer: Any) -> None:
+        self._was_closed = writer is None
+        if writer is not None:
+            self.all_writers[self.logdir] = writer
+            if not isinstance(writer, FileWriter):
+                warn_now(
+                    "the add_* calls write into the writer's own file, and not through the file_writer that is set"
+                )
 
     @property
-    def all_writers(self) -> dict[str, FileWriter]:
-        """For scripts that flush each of them. One flushes all runs."""
-        return {self.logdir: self.file_writer}
+    def all_writers(self) -> dict[str, Any]:
+        """The `file_writer`, which serves all runs, and any that you add. `flush()` and `close()` reach them all."""
+        if self._all_writers is None:
+            self._all_writers = {self.logdir: FileWriter(self)}
+        return self._all_writers
+
+    @all_writers.setter
+    def all_writers(self, writers: dict[str, Any] | None) -> None:
+        self._all_writers = writers
 
     def get_logdir(self) -> str:
         """The run's folder. With several ranks, it is rank 0's on all."""
@@ -84,10 +111,12 @@ class WriterBase:
     def flush(self) -> None:
         """In one process, all is written when this returns. With several ranks it only raises what has gone wrong."""
         self._handle.flush()
+        for writer in self._added_writers():
+            writer.flush()
 
     def close(self) -> None:
         """Write all that is left. A later call begins a new file, in which only rank 0's values are written."""
-        self._handle.close()
+        self._close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -98,16 +127,29 @@ class WriterBase:
         if error is None:
             self.close()
         else:
+            self._close(error)
+
+    def _close(self, error: BaseException | None = None) -> None:
+        added, self._all_writers, self._was_closed = self._added_writers(), None, True
+        try:
             self._handle.close(error)
+        finally:
+            for writer in added:
+                writer.flush()
+                writer.close()
+
+    def _added_writers(self) -> list[Any]:
+        writers = (self._all_writers or {}).values()
+        return [one for one in writers if not (isinstance(one, FileWriter) and one._writer is self)]
 
     def _open(self, comm: Any) -> None:
         self._handle.open(comm)
         if self._handle.rank > 0:
             self.logdir = self.log_dir = self._handle.settings.folder
 
-    def _get_file_writer(self) -> FileWriter:
+    def _get_file_writer(self) -> Any:
         """Private in the other writers too, but Lightning and many scripts call it."""
-        return self.file_writer
+        return self.all_writers.setdefault(self.logdir, FileWriter(self))
 
     def _when(self, step: Any, walltime: Any) -> When:
         if type(step) is not int or not 0 <= step < 2**63:
@@ -119,6 +161,13 @@ class WriterBase:
     def _is_rank_0(self) -> bool:
         recorder = self._handle.recorder()
         return recorder is not None and recorder.rank == 0
+
+    def _record(self, recorder: Recorder, call: Callable[..., None], tag: Any, *others: Any) -> None:
+        """Run one of the calls in `points`."""
+        try:
+            recorder.call(call, tag, self._handle, *others)
+        except TypeError as error:
+            raise inputs.UnsupportedType(*error.args) from None
 
     def _add_built(self, build: Callable[[ModuleType], Any], step: Any = None, walltime: Any = None) -> None:
         """On rank 0, `build` is given the module `protos`, and returns a summary or a list of events."""
@@ -136,7 +185,20 @@ class FileWriter:
 
     def __init__(self, writer: WriterBase) -> None:
         self._writer = writer
-        self.get_logdir, self.flush, self.close = writer.get_logdir, writer.flush, writer.close
+
+    @property
+    def event_writer(self) -> FileWriter:
+        """The layer below has the same calls."""
+        return self
+
+    def get_logdir(self) -> str:
+        return self._writer.logdir
+
+    def flush(self) -> None:
+        self._writer._handle.flush()
+
+    def close(self) -> None:
+        self._writer._handle.close()
 
     def add_summary(self, summary: Any, global_step: Any = None, walltime: float | None = None) -> None:
         self._writer._add_built(lambda _protos: summary, global_step, walltime)

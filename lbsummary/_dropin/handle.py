@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import socket
+import sys
 import threading
 import weakref
 from typing import Any
@@ -26,6 +27,10 @@ _BUCKET_SECS = 120.0  # Each write is an upload or a new file.
 _LEAST_SECS = 0.1
 _UNAWAITED_BYTES = 2**27  # A script that logs faster than it can be written waits after this much.
 _EVENTS = "events"
+_UNSEEN_BY_WANDB = (
+    "wandb's sync_tensorboard does not see lbsummary's event files, so it uploads nothing of this log. Send those "
+    "values with wandb.log(), or keep tensorboardX's or torch's writer for them"
+)
 
 When = tuple[int, float]  # A step and a wall time.
 
@@ -57,7 +62,7 @@ class SummaryHandle:
         self._at_once = at_once  # Nothing may ever close the Summary, so each call writes its own record.
         self._summary: Summary = DummySummary(settings.folder, "self")
         self._recorder: Recorder | None = None
-        self._is_open = self._has_warned = False
+        self.is_open = self._has_warned = self._warned_of_wandb = False
         self._lock = threading.RLock()  # Never held in a flush or a close, whose warnings a script may log.
         self._serials = itertools.count(1)
         self._latest: dict[Series, Position] = {}
@@ -85,7 +90,7 @@ class SummaryHandle:
         if recorder is not None and not recorder.closed:
             return recorder
         with self._lock:
-            if not self._is_open or (self._recorder is not None and self._recorder.closed):
+            if not self.is_open or (self._recorder is not None and self._recorder.closed):
                 self._reopen()
             return self._recorder
 
@@ -95,7 +100,7 @@ class SummaryHandle:
             if (recorder := self._recorder or self.recorder()) is None:
                 return
             if recorder.size == 1 or call == _EVENTS:
-                key = Key(call, tag, step, None, run, 0, 0, next(self._serials))
+                key = tuple.__new__(Key, (call, tag, step, None, run, 0, 0, next(self._serials)))  # Key() is slower.
             else:
                 lap, last, repeat = self._latest.get((call, tag, run), (0, step, -1))
                 key = Key(call, tag, step, None, run, lap + (step < last), repeat + 1 if step == last else 0)
@@ -133,12 +138,12 @@ class SummaryHandle:
 
     def close(self, error: BaseException | None = None) -> None:
         with self._lock:
-            summary, self._recorder, self._is_open = self._summary, None, False
+            summary, self._recorder, self.is_open = self._summary, None, False
         summary.__exit__(None if error is None else type(error), error, None)
 
     def after_fork(self) -> None:
         """A pool ends its workers by a signal, and another thread of the parent may have held the lock."""
-        self._lock, self._recorder, self._is_open, self._at_once = threading.RLock(), None, False, True
+        self._lock, self._recorder, self.is_open, self._at_once = threading.RLock(), None, False, True
 
     def _start(self, comm: Any, flush_secs: float | None) -> None:
         settings = self.settings
@@ -147,8 +152,12 @@ class SummaryHandle:
             self._summary = Summary(
                 folder, comm, resume_step=settings.purge_step, flush_secs=flush_secs, append=settings.append
             )
-        self._recorder, self._is_open, self._latest = recorder_of(self._summary), True, {}
+        self._recorder, self.is_open, self._latest = recorder_of(self._summary), True, {}
         self.settings = dataclasses.replace(settings, folder=self._summary.logdir or "", purge_step=None)
+        is_synced = getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard")
+        if is_synced and settings.writes and self._summary.rank == 0 and not self._warned_of_wandb:
+            self._warned_of_wandb = True
+            warn_now(_UNSEEN_BY_WANDB)
 
     def _reopen(self) -> None:
         """Never with other ranks, which may not come."""

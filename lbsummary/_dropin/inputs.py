@@ -1,5 +1,7 @@
 """The conversions of SummaryWriter's arguments, which are as lenient as those of the other writers."""
 
+import itertools
+import operator
 import posixpath
 import sys
 from typing import Any
@@ -12,6 +14,12 @@ from .._records import pixels
 
 _BLOCK = 2**18
 _NUMBERS = (int, np.floating, np.integer, str)  # torch's writer takes a number that is spelled out.
+_EDGES = [*itertools.accumulate([1.1] * 773, operator.mul, initial=1e-12)]  # Each is a tenth more, up to 1e20.
+DEFAULT_BINS = [*(-edge for edge in reversed(_EDGES)), 0, *_EDGES]  # Those of the other writers.
+
+
+class UnsupportedType(TypeError, NotImplementedError):
+    """The error for a value that is no number. Callers of the other writers catch NotImplementedError."""
 
 
 def tag_of(tag: object) -> str:
@@ -52,7 +60,19 @@ def named_run(name: Any, logdir: str) -> str:
 
 def array_of(value: Any) -> NDArray[Any]:
     """On the host, in a type that NumPy has."""
-    return as_array(value).widen()
+    array = as_array(value)
+    if array.mask is not None:
+        raise ValueError("this call cannot leave out masked elements: remove them, or pass array.filled(value)")
+    return array.widen()
+
+
+def unmasked(*values: Any) -> list[NDArray[Any]]:
+    """Arrays whose elements belong together, as vectors without the places that any of them masks."""
+    arrays = [*map(as_array, values)]
+    columns = np.broadcast_arrays(*(array.widen() for array in arrays))
+    if not (masks := [np.broadcast_to(one.mask, columns[0].shape) for one in arrays if one.mask is not None]):
+        return [column.ravel() for column in columns]
+    return [column[~np.any(masks, 0)] for column in columns]
 
 
 def levels_of(value: Any) -> NDArray[np.uint8]:
@@ -88,9 +108,10 @@ def batch_of(images: Any, dataformats: str) -> NDArray[np.uint8]:
     shape, axes = shape_of(images), dataformats.upper()
     if len(axes) != len(shape) or "".join(sorted(axes)) not in ("HW", "CHW", "HNW", "CHNW"):
         raise ValueError(f"shape {shape} does not fit dataformats={dataformats!r}")
-    if dict(zip(axes, shape, strict=True)).get("C", 1) not in (1, 3, 4):
-        raise ValueError(f"shape {shape} with dataformats={dataformats!r} does not have 1, 3 or 4 channels")
+    if dict(zip(axes, shape, strict=True)).get("C", 1) not in (1, 2, 3, 4):
+        raise ValueError(f"shape {shape} with dataformats={dataformats!r} does not have 1 to 4 channels")
     pixels.check_size(shape, axes)
     levels = np.stack([*map(levels_of, images)]) if isinstance(images, list) else levels_of(images)
     missing = "".join(axis for axis in "NC" if axis not in axes)
-    return levels.reshape(shape + (1,) * len(missing)).transpose([(axes + missing).index(axis) for axis in "NHWC"])
+    batch = levels.reshape(shape + (1,) * len(missing)).transpose([(axes + missing).index(axis) for axis in "NHWC"])
+    return batch[..., [0, 0, 0, 1]] if batch.shape[3] == 2 else batch  # Two channels are grey and alpha.

@@ -21,15 +21,21 @@ _FLOAT32_MAX = 3.4e38
 _ALL_TILES = 2**31
 
 
+def add_number(tag: Any, handle: SummaryHandle, value: Any, when: When, run: str = "") -> bool:
+    """Add the most common call, a single process's float under a plain tag, and say whether this was one."""
+    is_plain = type(value) is float and abs(value) < _FLOAT32_MAX and type(tag) is str and tag.isascii()
+    if is_plain and handle.is_single:
+        handle.add("scalar", tag, when[0], Number(when[1], value), OVERHEAD, run)
+        return True
+    return False
+
+
 def scalar(
     recorder: Recorder, tag: Any, handle: SummaryHandle, value: Any, when: When, form: ScalarForm | None, run: str = ""
 ) -> None:
     tag, (step, wall_time) = inputs.tag_of(tag), when
-    if type(value) is not float:
-        value = inputs.plain_if_cheap(value)
-    if type(value) is float and abs(value) < _FLOAT32_MAX and form is None and handle.is_single:
-        handle.add("scalar", tag, step, Number(wall_time, value), OVERHEAD, run)
-    else:
+    value = inputs.plain_if_cheap(value)
+    if form is not None or not add_number(tag, handle, value, when, run):
         to_record = functools.partial(Mean.of_number, wall_time, recorder.rank, form)
         handle.add("scalar", tag, step, then(calls.number_of(value), to_record), 2 * OVERHEAD, run)
 

@@ -12,7 +12,7 @@ from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.utils import figure_to_image
 
 from .._records import pixels
-from .inputs import array_of, batch_of, check_size, levels_of, tag_of
+from .inputs import array_of, batch_of, check_size, levels_of, tag_of, unmasked
 
 _EXPERIMENT = 0  # The place of the experiment among the three summaries of hyperparameters.
 
@@ -29,26 +29,25 @@ def copy_of(event: Any) -> Any:
 
 
 def histogram(tag: str, values: Any, bins: Any, max_bins: int | None) -> Any:
-    if isinstance(bins, str) and bins == "tensorflow":
-        edges = 1e-12 * 1.1 ** np.arange(774)  # Each bucket is a tenth wider than the last, up to 1e20.
-        bins = np.concatenate([-edges[::-1], [0], edges])
-    return _tagged(tag, build.histogram(tag, array_of(values), bins, max_bins))
+    return _tagged(tag, build.histogram(tag, *unmasked(values), bins, max_bins))
 
 
 def histogram_raw(tag: str, totals: Sequence[Any], limits: Any, counts: Any) -> Any:
     if len(limits) != len(counts):
         raise ValueError(f"there are {len(limits)} bucket_limits for {len(counts)} bucket_counts")
-    return build.histogram_raw(tag, *map(float, totals), array_of(limits).tolist(), array_of(counts).tolist())
+    numbers = [float(array_of(total).item()) for total in totals]
+    return build.histogram_raw(tag, *numbers, array_of(limits).tolist(), array_of(counts).tolist())
 
 
 def image(tag: str, images: Any, dataformats: str) -> Any:
     return _tagged(tag, build.image(tag, batch_of(images, dataformats), dataformats="NHWC"))
 
 
-def figure(tag: str, figures: Any, close: bool) -> Any:
+def drawn(figures: Any, close: bool) -> tuple[Any, str]:
+    """The pixels of a figure or of a list of them, and their `dataformats`."""
     sizes = [one.get_size_inches() * one.dpi for one in (figures if isinstance(figures, list) else [figures])]
     pixels.check_size((len(sizes), *map(int, np.max(sizes, 0)[::-1])), "NHW")
-    return image(tag, figure_to_image(figures, close), "NCHW" if isinstance(figures, list) else "CHW")
+    return figure_to_image(figures, close), "NCHW" if isinstance(figures, list) else "CHW"
 
 
 def image_with_boxes(
@@ -90,7 +89,8 @@ def tensor(tag: str, value: Any) -> Any:
 
 
 def pr_curve(tag: str, labels: Any, predictions: Any, thresholds: int, weights: Any) -> Any:
-    return build.pr_curve(tag, array_of(labels), array_of(predictions), thresholds, _optional(weights))
+    labels, predictions, weights = unmasked(labels, predictions, 1.0 if weights is None else weights)
+    return build.pr_curve(tag, labels, predictions, thresholds, weights)
 
 
 def pr_curve_raw(tag: str, rows: Sequence[Any], thresholds: int) -> Any:
@@ -155,4 +155,4 @@ def _plain(value: Any) -> Any:
     """tensorboardX drops the value of anything but Python's own numbers, strings and functions."""
     if value is None or isinstance(value, str | int | float) or callable(value):
         return value
-    return value.item() if np.prod(getattr(value, "shape", 0)) == 1 else str(value)
+    return value.item() if np.prod(getattr(value, "shape", 0)) == 1 and not np.ma.is_masked(value) else str(value)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._backends import as_number
-from .._base import dynamo
+from .._base import dynamo, subnormals
 from . import inputs, points
 from .base import WriterBase
 
@@ -52,7 +52,11 @@ class SummaryWriter(WriterBase):
                 new_style, double_precision = bool(display_name), bool(summary_description) or double_precision
                 display_name = summary_description = ""
             form = display_name, summary_description, (64 if double_precision else 32) if new_style else 0
-        recorder.call(points.scalar, tag, self._handle, scalar_value, self._when(global_step, walltime), form)
+        when = self._when(global_step, walltime)
+        if type(scalar_value) is not float and not isinstance(scalar_value, str) and not subnormals.are_flushed():
+            scalar_value = inputs.plain_if_cheap(scalar_value)
+        if form is not None or not points.add_number(tag, self._handle, scalar_value, when):
+            self._record(recorder, points.scalar, tag, scalar_value, when, form)
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Mapping[str, Any], global_step: Any = None, walltime: float | None = None
@@ -62,7 +66,7 @@ class SummaryWriter(WriterBase):
         for tag, value in tag_scalar_dict.items():
             run = inputs.run_of(main_tag, tag)
             if recorder is not None:
-                recorder.call(points.scalar, main_tag, self._handle, value, when, None, run)
+                self._record(recorder, points.scalar, main_tag, value, when, None, run)
             row = [when[1], None if global_step is None else when[0], float(as_number(inputs.plain_if_cheap(value)))]
             self.scalar_dict.setdefault(os.path.join(self.get_logdir(), run), []).append(row)
 
@@ -84,7 +88,9 @@ class SummaryWriter(WriterBase):
         """The default buckets follow the data. Other `bins` are NumPy's, and need a single process."""
         if (recorder := self._handle.recorder()) is None:
             return
-        if not (isinstance(bins, str) and bins == "tensorflow" and max_bins is None):
+        if isinstance(bins, str) and bins == "tensorflow":
+            bins = self.default_bins
+        if bins is not inputs.DEFAULT_BINS or max_bins is not None:
             if recorder.size == 1:
                 self._add_built(lambda protos: protos.histogram(tag, values, bins, max_bins), global_step, walltime)
                 return
@@ -92,7 +98,7 @@ class SummaryWriter(WriterBase):
                 with recorder.notices.delivered():
                     message = f"'{tag}' gets the default buckets: bins= and max_bins= need a single process"
                     recorder.notices.warn_once("bins", message)
-        recorder.call(points.histogram, tag, self._handle, values, self._when(global_step, walltime))
+        self._record(recorder, points.histogram, tag, values, self._when(global_step, walltime))
 
     def add_histogram_raw(
         self,
@@ -145,7 +151,13 @@ class SummaryWriter(WriterBase):
         self, tag: str, figure: Any, global_step: Any = None, close: bool = True, walltime: float | None = None
     ) -> None:
         """A matplotlib figure, or a list of them."""
-        self._add_built(lambda protos: protos.figure(tag, figure, close), global_step, walltime)
+        if (recorder := self._handle.recorder()) is not None and recorder.size == 1:
+            from .protos import drawn
+
+            pixels, dataformats = drawn(figure, close)
+            self.add_image(tag, pixels, global_step, walltime, dataformats=dataformats)  # A subclass may override it.
+        else:
+            self._add_built(lambda protos: protos.image(tag, *protos.drawn(figure, close)), global_step, walltime)
         if close and (pyplot := sys.modules.get("matplotlib.pyplot")):  # Also on the ranks that have not drawn it.
             for one in figure if isinstance(figure, list) else [figure]:
                 pyplot.close(one)
@@ -308,7 +320,7 @@ class SummaryWriter(WriterBase):
 
     def _add_picture(self, tag: str, images: Any, dataformats: str, step: Any, walltime: Any) -> None:
         if (recorder := self._handle.recorder()) is not None and recorder.size > 1:
-            recorder.call(points.tiles, tag, self._handle, images, self._when(step, walltime), dataformats)
+            self._record(recorder, points.tiles, tag, images, self._when(step, walltime), dataformats)
         else:
             self._add_built(lambda protos: protos.image(tag, images, dataformats), step, walltime)
 

@@ -48,6 +48,8 @@ class RemoteFolder:
     def __init__(self, system: Any, path: str, file_suffix: str = "") -> None:
         self._system, self._path, self.file_suffix = system, path.rstrip("/"), file_suffix
         self.path: str = system.unstrip_protocol(self._path)  # Without any password that the URL holds.
+        # GCS refuses to write one name twice in a second.
+        self.seconds_between_puts = 1.0 if self.path.startswith(("gs:", "gcs:")) else 0.0
         # The asynchronous drivers serve object stores, which need no folders. They would create a misspelt bucket.
         if not system.async_impl:
             with _as_os_error():

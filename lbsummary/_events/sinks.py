@@ -5,6 +5,7 @@ Records are appended to a file, put in a new file each time, or uploaded as obje
 
 import contextlib
 import errno
+import math
 import os
 import time
 from typing import Protocol
@@ -232,7 +233,8 @@ class ClosedFiles:
 class Objects:
     """A sink for a URL. An object cannot grow, so a longer one replaces it until it is large or was uploaded often.
 
-    A failed upload may have arrived all the same. So the next one has the same name, and begins with the same bytes.
+    If the store would refuse that so soon, the next object begins early. A failed upload may have arrived all the same.
+    So the next one has the same name, and begins with the same bytes.
     """
 
     def __init__(self, folder: RemoteFolder, append: bool, notices: Notices) -> None:
@@ -244,7 +246,8 @@ class Objects:
 
     def write(self, held: bytearray) -> None:
         while held:
-            if self._uploads >= (OBJECT_UPLOADS if self._append else 1) or len(self._stored) >= OBJECT_BYTES:
+            is_full = self._uploads >= (OBJECT_UPLOADS if self._append else 1) or len(self._stored) >= OBJECT_BYTES
+            if is_full or time.monotonic() < self._replaceable_at:
                 self._begin()
             self._upload(held)
 
@@ -253,8 +256,8 @@ class Objects:
 
     def _begin(self) -> None:
         self._name, self._stored, self._uploads = next(self._names), _first_record(), 0
-        self._files += 1
-        if not self._append:
+        self._files, self._replaceable_at = self._files + 1, -math.inf
+        if not self._append or self._folder.seconds_between_puts:
             _warn_of_many(self._files, self.path, self._notices)
 
     def _upload(self, held: bytearray) -> None:
@@ -262,6 +265,7 @@ class Objects:
         longer = self._stored + held[:count]
         self._folder.put(self._name, longer)
         self._stored, self._uploads = longer, self._uploads + 1
+        self._replaceable_at = time.monotonic() + self._folder.seconds_between_puts
         del held[:count]
 
 
@@ -280,6 +284,7 @@ def _warn_of_loss(path: str, notices: Notices) -> None:
 def _warn_of_many(files: int, folder: str, notices: Notices) -> None:
     if files == MANY_FILES + 1:
         notices.warn(
-            f"this run has written over {MANY_FILES:,} files to {folder}, which slows TensorBoard down. With "
-            "append=False each write is a new file, so write seldom: pass flush_secs=60 or more in place of flush()"
+            f"this run has written over {MANY_FILES:,} files to {folder}, which slows TensorBoard down. A write is a "
+            "new file with append=False, and on GCS within a second of the last. So write seldom: pass flush_secs=60 "
+            "or more in place of flush()"
         )

@@ -57,18 +57,19 @@ class Writer:
     def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
         """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
         canvas, records = self._canvas, with_pieces_joined(batch)
-        keys = sorted([key for key in records if key.serial], key=operator.attrgetter("serial"))
-        # The Rust loader drops what is followed by an earlier step.
-        keys += sorted([key for key in records if key.call and not key.serial], key=_BY_POSITION)
-        if keys:
+        points = sorted([point for point in records.items() if point[0].serial], key=lambda point: point[0].serial)
+        if len(points) < len(records):  # The Rust loader drops what is followed by an earlier step.
+            keys = sorted([key for key in records if key.call and not key.serial], key=_BY_POSITION)
+            points += [(key, records[key]) for key in keys]
+        if points:
             self._hide_earlier_runs(records)
         values = canvas.watch_for(asked)
-        for start in range(0, len(keys), AT_ONCE):
-            some = keys[start : start + AT_ONCE]
-            canvas.prepare(map(records.__getitem__, some))
-            for key in some:
+        for start in range(0, len(points), AT_ONCE):
+            some = points[start : start + AT_ONCE]
+            canvas.prepare(record for _, record in some)
+            for key, record in some:
                 if file := self._files.get(key.run or "") or self._open_subfolder(key.run or ""):
-                    for event in canvas.draw(key, records[key]):
+                    for event in canvas.draw(key, record):
                         file.add(event)
                     if key.run is None and canvas.values:
                         self._check_order(key)

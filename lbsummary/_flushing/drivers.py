@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Protocol
 
 from .._base.notices import Notices
+from .._base.threads import await_end
 from .._exchange import State
 from .engine import Engine
 from .pending import Request
@@ -54,7 +55,8 @@ class BackgroundDriver:
     def __init__(self, engine: Engine, notices: Notices) -> None:
         self._engine, self._notices = engine, notices
         self._awaited: Request | None = None
-        threading.Thread(target=self._run, name="lbsummary", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="lbsummary", daemon=True)
+        self._thread.start()
 
     def make_room(self) -> None:
         self._engine.wake()
@@ -65,6 +67,8 @@ class BackgroundDriver:
         while not (request.done or self._engine.ended or give_up()):
             request.wakeup.wait(_SHOW_EVERY)
             self._notices.show()
+        if self._engine.ended:
+            await_end(self._thread, 1.0)
 
     def _run(self) -> None:
         engine = self._engine

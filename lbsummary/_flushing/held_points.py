@@ -90,8 +90,9 @@ class HeldPoints:
         if write.complete:  # A rank that has left may have handed in its progress before its last records.
             known = progress if isinstance(progress, Progress) and not write.deserted else None
             self._steps, self._absent = (known.steps, known.absent) if known else ({}, {})
-        whole = {key: record for key, record in batch.items() if key.serial}
-        self._hold({key: record for key, record in batch.items() if key.call and not key.serial}, now)
+        whole = batch.copy()  # Unlike building a dict, this hashes no key again.
+        others = {key: whole.pop(key) for key in batch if not key.serial}
+        self._hold({key: record for key, record in others.items() if key.call}, now)
         hasty = write.urgent or write.last or (write.complete and progress is None)
         for series, history in self._histories.items():
             if history.held and (hasty or (write.complete and not self._may_gain_a_rank(series, now))):

@@ -32,7 +32,7 @@ class StageWriter(SummaryWriter):
 
     def _hurry(self) -> None:
         """A job that resumes from a checkpoint does not log the steps before it again, so those are written now."""
-        if (recorder := recorder_of(self.summary)) is not None:
+        if (recorder := recorder_of(self._handle.summary())) is not None:
             recorder.hurry()
 
     def _leave(self, error: BaseException | None = None) -> None:

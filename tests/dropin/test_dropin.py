@@ -3,7 +3,10 @@
 import inspect
 import io
 import json
+import sys
 import wave
+from types import SimpleNamespace
+from unittest.mock import Mock, call
 
 import numpy as np
 import onnx
@@ -13,10 +16,12 @@ import torch
 import torch.utils.tensorboard
 from matplotlib.figure import Figure
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from torch.utils.tensorboard.summary import scalar
 
 import lbsummary
-from reading import read_runs
+from reading import Log, read_runs
 
 WRITERS = {"ours": lbsummary, "tensorboardX": tensorboardX, "torch": torch.utils.tensorboard}
 PEERS = ["tensorboardX", "torch"]
@@ -40,10 +45,14 @@ def common_script(writer, folder):
     for name, options in {"auto": {"bins": "auto"}, "seven": {"bins": 7}, "most": {"max_bins": 60}}.items():
         writer.add_histogram(f"bins/{name}", values, 1, **options)
     writer.add_histogram("bins/edges", torch.from_numpy(values), 1, np.linspace(-4, 4, 9))
+    usual, writer.default_bins = writer.default_bins, [-5, 0, 1, 5]
+    writer.add_histogram("bins/own_default", values, 1)
+    writer.default_bins = usual
     writer.add_histogram_raw("bins/raw", 0, 3, 4, 6, 14, [1, 2, 3], [1, 1, 2], 2)
     writer.add_image("image/chw", torch.from_numpy(rng.random((3, 5, 7), np.float32)), 1)
     writer.add_image("image/hw", rng.integers(0, 256, (5, 7), np.uint8), 1, dataformats="HW")
     writer.add_image("image/rgba", rng.integers(0, 256, (5, 7, 4), np.uint8), 1, 400.0, "HWC")
+    writer.add_image("image/grey_and_alpha", rng.integers(0, 256, (2, 5, 7), np.uint8), 1)
     writer.add_image("image/cwh", rng.integers(0, 256, (3, 5, 7), np.uint8), dataformats="CWH")
     writer.add_images("image/batch", rng.random((11, 1, 4, 6), np.float32), 2)
     picture, boxes = np.zeros((3, 40, 40), np.uint8), torch.tensor([[5.0, 5, 30, 30]])
@@ -214,3 +223,90 @@ def test_every_call_and_parameter_is_there_of(peer):
             ours = inspect.signature(getattr(lbsummary.SummaryWriter, name)).parameters
             missing = set(inspect.signature(theirs).parameters) - {*ours, "kwargs"}
             assert missing <= ({"rescale", "dataformats", "labels"} if "options" in ours else set()), name
+
+
+@pytest.mark.parametrize("name", ["ours", "torch"])
+def test_a_subclass_and_the_code_around_a_writer_find_what_they_look_for(tmp_path, name):
+    class Own(WRITERS[name].SummaryWriter):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.summary, self.images = {"best": 1}, []
+
+        def add_image(self, tag, image, *more, **options):
+            self.images.append((tag, image.shape))
+            super().add_image(tag, image, *more, **options)
+
+        def close(self):
+            for one in (self.all_writers or {}).values():
+                one.flush()
+            super().close()
+
+    with Own(str(tmp_path), "", 3, 4, 5, ".end") as writer:
+        assert (writer.max_queue, writer.flush_secs, writer.filename_suffix) == (4, 5, ".end")
+        assert writer.purge_step == (3 if name == "ours" else None)  # torch forgets it once it is written.
+        with torch.utils.tensorboard.SummaryWriter(tmp_path / "peer") as peer:
+            assert writer.default_bins == peer.default_bins
+        assert writer.summary == {"best": 1} and writer.all_writers == {str(tmp_path): writer.file_writer}
+        writer.add_figure("figure", Figure(figsize=(1, 1)), 3)
+        assert writer.images == [("figure", (3, 100, 100))]
+        for add in (writer.add_scalar, writer.add_histogram, lambda tag, one: writer.add_scalars(tag, {"a": one})):
+            with pytest.raises(NotImplementedError) as caught:
+                add("none", None)
+            assert name != "ours" or isinstance(caught.value, TypeError)
+        writer.file_writer.event_writer.add_event(Event(step=4, summary=scalar("below", 2.0)))
+        writer.file_writer.event_writer.flush()
+        assert Log(tmp_path).series("below") == [(4, 2.0)]
+    assert writer.file_writer is None
+    writer.file_writer = writer.all_writers = None
+    writer.add_scalar("again", 1.0, 5)
+    assert writer.file_writer.get_logdir() == str(tmp_path)
+    writer.close()
+
+
+def test_writers_that_a_script_adds_are_flushed_and_closed(tmp_path):
+    added, replacement = Mock(), Mock()
+    with lbsummary.SummaryWriter(tmp_path) as writer:
+        writer.all_writers["more"] = added
+        with pytest.warns(lbsummary.SummaryWarning, match="not through the file_writer"):
+            writer.file_writer = replacement
+        assert writer.file_writer is replacement
+        writer.flush()
+    writer.close()
+    assert added.mock_calls == replacement.mock_calls == [call.flush(), call.flush(), call.close()]
+
+
+def test_masked_elements_are_left_out_or_refused(tmp_path):
+    values = np.ma.array([0.1, 0.9, 0.5, 0.6], mask=[0, 0, 1, 0])
+    labels, weights = np.ma.array([0, 1, 1, 1], mask=[0, 0, 0, 1]), np.array([1, 2, 3, 4])
+    with lbsummary.SummaryWriter(tmp_path / "masked") as writer:
+        writer.add_histogram("bins/edges", values, bins=[0, 0.55, 1])
+        writer.add_histogram("bins/most", values, max_bins=9)
+        writer.add_pr_curve("pr", labels, values, weights=weights)
+        for refused in [
+            lambda: writer.add_audio("a", values),
+            lambda: writer.add_embedding(values.reshape(2, 2)),
+            lambda: writer.add_mesh("a", values[1:].reshape(1, 1, 3)),
+            lambda: writer.add_pr_curve_raw("a", *[values] * 6),
+            lambda: writer.add_histogram_raw("a", 0, 1, 4, 2, 2, [1, 2, 3, 4], values),
+            lambda: writer.add_histogram_raw("a", values[2], 1, 4, 2, 2, [1], [4]),
+            lambda: writer.add_image_with_boxes("a", np.zeros((3, 4, 4)), values[None]),
+            lambda: writer.add_hparams({"lr": 1}, {"score": values[2]}),
+        ]:
+            with pytest.raises(ValueError, match="masked"):
+                refused()
+    with tensorboardX.SummaryWriter(str(tmp_path / "plain")) as writer:
+        writer.add_histogram("bins/edges", values.compressed(), bins=[0, 0.55, 1])
+        writer.add_histogram("bins/most", values.compressed(), max_bins=9)
+        writer.add_pr_curve("pr", labels.data[:2], values.data[:2], weights=weights[:2])
+    assert_same(tmp_path / "masked", tmp_path / "plain", "tensorboardX")
+
+
+def test_wandbs_sync_draws_one_warning(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := SimpleNamespace(patched={"tensorboard": []}))
+    lbsummary.SummaryWriter(tmp_path).close()
+    wandb.patched["tensorboard"].append(["tensorboardX.writer", "EventFileWriter"])
+    with pytest.warns(lbsummary.SummaryWarning, match="sync_tensorboard .* uploads nothing"):
+        writer = lbsummary.SummaryWriter(tmp_path)
+    for _ in range(2):
+        writer.add_scalar("a", 1.0)
+        writer.close()

@@ -247,6 +247,14 @@ def test_threads_lose_nothing_and_leave_no_thread(tmp_path, closes):
     threads_end(before)
 
 
+def test_no_thread_is_left_when_close_returns(tmp_path):
+    before = set(threading.enumerate())
+    for number in range(20):
+        with SummaryWriter(tmp_path / str(number)) as writer:
+            writer.add_scalar("a", 1.0)
+        assert set(threading.enumerate()) <= before
+
+
 def test_a_dropped_writer_writes_its_points_and_stops_unless_its_summary_is_kept(tmp_path):
     before = set(threading.enumerate())
     for number in range(20):

@@ -1,15 +1,19 @@
 """Logs behind a URL, and logs whose files are never appended to."""
 
+import json
 import os
+import re
 import shutil
 import sys
+import time
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from events.test_file_faults import script
-from launching import JOBS, run
+from launching import JOBS, ROOT, run
 from lbsummary import Summary, SummaryError, SummaryWarning
 from lbsummary._events import sinks
 from reading import Log, tensorboard
@@ -93,6 +97,41 @@ def test_ten_thousand_flushes_stay_within_the_bounds(tmp_path, url, monkeypatch)
     assert copy_of(url, tmp_path / "copy").series("s") == [(step, step) for step in range(10_000)]
     sizes = [path.stat().st_size for path in (tmp_path / "copy").iterdir()]
     assert len(sizes) == 101 and len(uploads) == 10_001 and sum(uploads) < 52 * sum(sizes)
+
+
+def test_no_object_on_gcs_is_written_twice_in_a_second(tmp_path, url, monkeypatch):
+    now, uploads, pipe = [0.0], {}, MemoryFileSystem.pipe_file
+
+    def put(system, path, data):
+        uploads.setdefault(path, []).append(now[0])
+        pipe(system, path, data)
+
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", put)
+    monkeypatch.setattr(MemoryFileSystem, "unstrip_protocol", lambda _, path: "gs:/" + path)
+    monkeypatch.setattr(sinks, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    with Summary(url) as summary:
+        for step, now[0] in enumerate([0.5, 2, 3, 3.25, 3.5, 60]):
+            train(summary, [step])
+    assert [*uploads.values()] == [[0], [0.5, 2, 3], [3.25], [3.5, 60]]
+    assert copy_of(url, tmp_path / "copy").series("s") == [(step, step) for step in range(6)]
+
+
+def test_tensorboard_follows_a_bucket_with_the_manuals_setup(tmp_path, monkeypatch):
+    from bucket import Bucket
+
+    (setting,) = re.findall(r"^FSSPEC_S3='(.*)' tensorboard", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE)
+    (tmp_path / "boto3.py").write_text("raise ImportError")  # TensorBoard would prefer it to s3fs.
+    with Bucket(tmp_path).running() as bucket:
+        environment = bucket.environment() | {"PYTHONPATH": str(tmp_path)}
+        environment["FSSPEC_S3"] = json.dumps(json.loads(environment["FSSPEC_S3"]) | json.loads(setting))
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setitem(fsspec.config.conf, "s3", json.loads(environment["FSSPEC_S3"]))
+        monkeypatch.setattr(sinks, "OBJECT_UPLOADS", 4)
+        with Summary("s3://logs/live/run") as summary, tensorboard("s3://logs/live", "false") as get:
+            for first, end in [(0, 1), (1, 3), (3, 9)]:  # The object grows, and then others follow it.
+                train(summary, range(first, end))
+                get("scalars/scalars", lambda points, end=end: len(points) == end, run="run", tag="s")
 
 
 def test_an_object_ends_with_the_event_that_fills_it(tmp_path, url, monkeypatch):
