@@ -192,7 +192,7 @@ class Overview(Plugin[Record]):
             for name, norm in zip(self._layouts.get(layout, ()), vector.tolist(), strict=False):
                 norms[name] = math.hypot(norms[name], norm) if name in norms else norm
         scale, column = vitals.scale or 1.0, np.full((len(values), 1), ABSENT)
-        column[0] = NAN if math.isnan(total) else min(total / scale, INF)
+        column[0] = NAN if math.isnan(total) else min(total, INF)
         return signs._replace(
             names=(*names, GRADIENT_NORM),
             values=np.hstack([values, column]),

@@ -58,10 +58,11 @@ class Vitals(NamedTuple):
 
     @property
     def gradient_norm(self) -> float | None:
+        """Without the loss scale."""
         if not (self.is_whole and self.norms):
             return None
         norms = np.concatenate(list(self.norms.values()))
-        return math.nan if np.isnan(norms).any() else math.hypot(*norms.tolist())
+        return math.nan if np.isnan(norms).any() else math.hypot(*norms.tolist()) / (self.scale or 1.0)
 
     @classmethod
     def merge(cls, parts: Sequence[Vitals]) -> Vitals:

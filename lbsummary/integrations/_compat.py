@@ -1,11 +1,39 @@
-"""Every private name of the trainers that is used, each with what is lost if a release drops it."""
+"""The trainers' versions and package names, and each private name that is used, with what is lost if it is gone."""
 
+import importlib
 import operator
+import re
+import sys
 from typing import Any, NamedTuple
 
 from .._base.notices import warn_now
 
+OLDEST_LIGHTNING, OLDEST_TRANSFORMERS = "2.0", "4.46"
 _missed: set[str] = set()
+
+
+def require(name: str, version: str, oldest: str) -> None:
+    """Refuse a version of a trainer that is too old."""
+    if [*map(int, re.findall(r"\d+", version))] < [*map(int, oldest.split("."))]:
+        raise ImportError(f"lbsummary needs {name} {oldest} or later, and found {version}")
+
+
+def lightning_packages() -> list[Any]:
+    """Lightning comes under two names, each with classes of its own. A script may yet import either one."""
+    packages, errors = [], []
+    for name in sorted(["lightning.pytorch", "pytorch_lightning"], key=lambda name: name not in sys.modules):
+        is_in_use = name in sys.modules
+        try:
+            package = importlib.import_module(name)
+            require(name, package.__version__, OLDEST_LIGHTNING)
+            packages.append(package)
+        except Exception as error:  # A leftover that no longer imports must not keep the other from being used.
+            if is_in_use:
+                raise
+            errors.append(f"{name}: {error}")
+    if not packages:
+        raise ImportError(f"neither package of Lightning can be used ({'; '.join(errors)})")
+    return packages
 
 
 class Private(NamedTuple):
@@ -41,7 +69,9 @@ TAG_PREFIX = Private("TensorBoardLogger", "_prefix", "prefix= is ignored")
 WRITER_OPTIONS = Private("TensorBoardLogger", "_kwargs", "keywords for the SummaryWriter are ignored")
 
 # Transformers
-RUN_EPOCH = Private("Trainer", "_run_epoch", "an exception outside training_step leaves the log open until the exit")
+_STAYS_OPEN = "an exception outside training_step may leave the log open until the exit"
+RUN_EPOCH = Private("Trainer", "_run_epoch", _STAYS_OPEN)
+LOG_SAVE_EVALUATE = Private("Trainer", "_maybe_log_save_evaluate", _STAYS_OPEN)
 CALLBACK_STATES = Private(
     "TrainerState", "stateful_callbacks", "a resumed run gets a new folder unless it has a logdir"
 )

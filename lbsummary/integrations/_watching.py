@@ -31,7 +31,7 @@ class Watching:
     def start(self, model: nn.Module, summary: Summary, scaler: Any, scaled: bool = False) -> None:
         """`scaled` says that the gradients are never unscaled in place."""
         self.stop()
-        options: dict[str, Any] = {"scaler": scaler, **self._options}
+        options: dict[str, Any] = self._options | {"scaler": self._options.get("scaler") or scaler}
         if scaled and options.get("gradients", True):
             options["gradients"] = False
             if summary.rank == 0:
@@ -43,12 +43,25 @@ class Watching:
         if self._watcher is not None:
             self._watcher._options.gradients_are_ready = are_ready
 
+    def leave_out_scaled_gradients(self) -> None:
+        """Of a block that is still open, for a trainer that shows only now that it does not unscale them."""
+        if self._watcher is not None and self._block is not None:
+            self.take_gradients(False)
+            if self._watcher._summary.rank == 0:
+                self._watcher._notices.warn_once("scaled", _STILL_SCALED)
+
     def begin(self, step: int) -> None:
         """Does nothing while a block is open."""
         if self._watcher is not None and self._block is None:
             block = self._watcher.step(step)
             block.__enter__()
             self._block = block
+
+    def loss(self, loss: Any) -> None:
+        """Tell this rank's loss, if a block is open and it is one number. A trainer may take other forms too."""
+        if self._watcher is not None and self._block is not None:
+            with contextlib.suppress(TypeError, ValueError):
+                self._watcher.loss(loss)
 
     def end(self) -> None:
         """Records the gradients as they are now."""

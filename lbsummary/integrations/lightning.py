@@ -6,13 +6,11 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import torch
 from fsspec.core import url_to_fs
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import rank_zero_only
 
 from .._base.notices import warn_now
 from .._dropin import SummaryWriter
@@ -21,16 +19,34 @@ from . import _compat
 from ._watching import Watching
 from ._writer import StageWriter
 
+try:  # The class of a TensorBoardLogger's `experiment`.
+    from torch.utils.tensorboard import SummaryWriter as UsualWriter
+except ImportError:
+    from tensorboardX import SummaryWriter as UsualWriter  # type: ignore[no-redef]
+
+_PACKAGES = _compat.lightning_packages()
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.loggers import TensorBoardLogger
+else:  # Each package's Trainer takes only what is derived from its own classes.
+    Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
+    TensorBoardLogger = _PACKAGES[0].loggers.TensorBoardLogger
+
 __all__ = ["SummaryLogger", "WatchCallback"]
 
 _OWN_STEPS = "own_steps.txt"
 _OWN_STEPS_TEXT = b"Some tags of this run count other steps than the trainer's, so resuming it hides no points.\n"
+_NO_TRAINER = (
+    "SummaryLogger writes only rank 0's metrics until a Trainer runs it, as its ranks cannot meet before. Under "
+    'Fabric, log to SummaryWriter(logdir, comm="world") for the mean over the ranks'
+)
 
 
-class _LoggerWriter(StageWriter):
+class _LoggerWriter(StageWriter, UsualWriter):  # type: ignore[misc]
     """A writer that leaves a note in its folder if a point lies beyond the trainer's step, as one by samples does.
 
     TensorBoard can forget only all tags from one step on, which on resuming would hide that tag's earlier curve.
+    It uses nothing of the usual writer, but much code logs images only if `isinstance` finds that.
     """
 
     _trainer_step = math.inf  # That of the batch under way, or of the last one. It is infinite outside training.
@@ -56,6 +72,7 @@ class SummaryLogger(TensorBoardLogger):
 
     _writer: _LoggerWriter | None = None
     _has_saved = False
+    _knows_trainer = _has_warned = False
     _hides_placeholder = False
 
     @property
@@ -66,6 +83,9 @@ class SummaryLogger(TensorBoardLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Never waits for another rank or for the disk."""
         writer, prefix = self.experiment, _compat.TAG_PREFIX.of(self, "")
+        if writer._handle.rank == 1 and not (self._knows_trainer or self._has_warned):
+            self._has_warned = True
+            warn_now(_NO_TRAINER)
         for name, value in metrics.items():
             tag = f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name
             if isinstance(value, Mapping):
@@ -78,7 +98,7 @@ class SummaryLogger(TensorBoardLogger):
         # Each stage logs a placeholder for hp_metric at step 0, at which TensorBoard would forget its real points.
         self._hides_placeholder = metrics is None and self._has_file(self.NAME_HPARAMS_FILE)
         try:
-            super().log_hyperparams(params, metrics, step)
+            super().log_hyperparams(params, metrics, *[] if step is None else [step])  # Older versions have no step.
         finally:
             self._hides_placeholder = False
 
@@ -111,7 +131,7 @@ class SummaryLogger(TensorBoardLogger):
     def _stage_writer(self) -> _LoggerWriter:
         if self._writer is None:
             self._writer = _LoggerWriter(self.log_dir, **_compat.WRITER_OPTIONS.of(self, {}))
-        self._writer._place(rank_zero_only.rank)  # type: ignore[attr-defined]
+        self._writer._place(_PACKAGES[0].utilities.rank_zero_only.rank)
         return self._writer
 
     def _has_file(self, name: str) -> bool:
@@ -119,8 +139,13 @@ class SummaryLogger(TensorBoardLogger):
         return bool(system.isfile(path))
 
     def _follow(self, trainer: Any) -> None:
+        self._knows_trainer = True
         if not any(isinstance(known, _Stages) and known.logger is self for known in trainer.callbacks):
             trainer.callbacks = [_Stages(self), *trainer.callbacks]  # A new list, as Lightning may be going through it.
+
+
+for _package in _PACKAGES[1:]:  # Two loggers' constructors cannot be inherited together.
+    _package.loggers.TensorBoardLogger.register(SummaryLogger)
 
 
 class _Stages(Callback):
@@ -165,12 +190,31 @@ class _Stages(Callback):
 class WatchCallback(Callback):
     """A callback that watches the module into the Trainer's SummaryLogger, at its steps and before clipping.
 
-    Args:
-        watch_options: Those of `lbsummary.torch.watch`.
+    Its keywords are those of `lbsummary.torch.watch`. They are spelled out because LightningCLI reads them here.
     """
 
-    def __init__(self, **watch_options: Any) -> None:
-        self._watching = Watching(watch_options)
+    def __init__(
+        self,
+        *,
+        every: int | None = None,
+        weights: bool = True,
+        gradients: bool = True,
+        activations: bool = True,
+        include: Sequence[str] | None = None,
+        find_nan: bool = False,
+        replicated: bool | None = None,
+        prefix: str = "",
+        stats: Iterable[str] | None = None,
+        histogram_every: int | None = None,
+        updates: bool = False,
+        optimizer_state: bool = False,
+        overview: bool = True,
+        stop_on_nan: bool = False,
+        scaler: Any = None,
+        compiled: str = "skip",
+        spikes: bool = True,
+    ) -> None:
+        self._watching = Watching({name: value for name, value in locals().items() if name != "self"})
         self._is_scaled = self._ran_backward = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -183,16 +227,23 @@ class WatchCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begins to watch."""
         if (logger := _logger_of(trainer)) is not None:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            scaler = _scaler_of(trainer)
             fused = any(map(_compat.unscales_by_itself, trainer.optimizers))
-            self._watching.start(pl_module, logger.experiment.summary, scaler, fused and scaler is not None)
             self._is_scaled = scaler is not None and scaler.is_enabled()
+            self._watching.start(pl_module, logger.experiment.summary, scaler, fused and self._is_scaled)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Each batch is a block, so that a validation between two micro-batches is not recorded."""
         self._end_batch(pl_module)  # A module may skip the rest of its epoch, and Lightning then ends no batch.
         self._ran_backward = False
         self._watching.begin(_logger_step(trainer))
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        """Lightning has divided the loss by the number of micro-batches, and a gradient scaler has multiplied it."""
+        loss = loss.detach().float() * trainer.accumulate_grad_batches
+        if (scaler := _scaler_of(trainer)) is not None:  # Its get_scale() would wait for the device.
+            loss = loss / scaler.scale(torch.ones_like(loss))
+        self._watching.loss(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """If `training_step` returns None, Lightning runs no backward pass, and unscales nothing."""
@@ -225,6 +276,10 @@ class WatchCallback(Callback):
 
 def _logger_of(trainer: Trainer) -> SummaryLogger | None:
     return next((logger for logger in trainer.loggers if isinstance(logger, SummaryLogger)), None)
+
+
+def _scaler_of(trainer: Trainer) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _logger_step(trainer: Trainer) -> int:

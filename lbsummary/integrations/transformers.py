@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import numbers
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import transformers
 from accelerate.utils.memory import should_reduce_batch_size
 from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import rewrite_logs
@@ -21,6 +23,8 @@ from ._watching import Watching
 from ._writer import StageWriter
 
 __all__ = ["SummaryCallback"]
+
+_compat.require("transformers", transformers.__version__, _compat.OLDEST_TRANSFORMERS)
 
 _STATE_KEY = "lbsummary"  # In the Trainer's state, which each checkpoint holds.
 _COUNTS = ("train/epoch", "train/num_input_tokens_seen")  # The Trainer adds them to each log, so often twice a step.
@@ -41,6 +45,7 @@ class SummaryCallback(TrainerCallback):
         self._writer: StageWriter | None = None
         self._name = _new_name()
         self._has_run = self._will_retry = False
+        self._loss_weight: Any = 1.0
         self._patches = contextlib.ExitStack()
         self._latest: dict[str, tuple[int, Any]] = {}
 
@@ -63,10 +68,17 @@ class SummaryCallback(TrainerCallback):
             if hasattr(config := getattr(trainer.model, "config", None), "to_json_string"):
                 writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
         self._watching.start(trainer.model, writer.summary, trainer.accelerator.scaler)
-        self._patch(trainer, "training_step", self._guarded(args, self._watched(trainer, trainer.training_step)))
-        if run_epoch := _compat.RUN_EPOCH.of(trainer):  # It also covers the data, the optimizer and the evaluations.
-            self._patch(trainer, _compat.RUN_EPOCH.path, self._guarded(args, run_epoch))
+        self._patch(trainer, "training_step", self._watched(trainer, trainer.training_step))
+        if getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss:  # Another may ignore the counts.
+            self._patch(trainer, "get_batch_samples", self._weighing(trainer.accelerator, trainer.get_batch_samples))
+        for owner, name in _calls_of_the_loop(trainer):
+            self._patch(owner, name, self._guarded(args, getattr(owner, name)))
         self._patch(trainer.accelerator, "unscale_gradients", self._ending(trainer.accelerator.unscale_gradients))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        """Without clipping, Transformers 4 has not unscaled the gradients by now."""
+        if _compat.unscales_by_itself(getattr(optimizer, "optimizer", optimizer)):
+            self._watching.leave_out_scaled_gradients()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Ends the block of a step whose gradients only the scaler's own step has unscaled."""
@@ -107,21 +119,46 @@ class SummaryCallback(TrainerCallback):
 
     def _watched(self, trainer: Any, training_step: Callable[..., Any]) -> Callable[..., Any]:
         """No hook of a callback runs between the last backward pass and the clipping."""
+        losses = []
 
         def watched_step(*arguments: Any, **options: Any) -> Any:
             is_last = trainer.accelerator.sync_gradients
             self._watching.take_gradients(is_last)
             self._watching.begin(trainer.state.global_step + 1)
             loss = training_step(*arguments, **options)
+            losses.append(loss.detach().float())
+            if is_last:  # Each is its micro-batch's share of the step's loss, by tokens or in equal parts.
+                self._watching.loss(sum(losses) / self._loss_weight)
+                losses.clear()
             if not is_last or trainer.accelerator.scaler is None:  # An evaluation may come between micro-batches.
                 self._watching.end()
             return loss
 
         return watched_step
 
+    def _weighing(self, accelerator: Any, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
+        """With `average_tokens_across_devices`, the Trainer gathers the ranks' counts of tokens to weigh their losses.
+
+        The weight is noted, to be taken out again. Else a short batch on one rank would be a spike on the other.
+        """
+        gather = accelerator.gather
+
+        def gather_counts(count: Any) -> Any:
+            counts = gather(count)
+            if getattr(count, "ndim", None) == 0:
+                self._loss_weight = count.clamp(min=1) / counts.float().mean()
+            return counts
+
+        def weighing_call(*arguments: Any, **options: Any) -> Any:
+            with _patched(accelerator, "gather", gather_counts):
+                return get_batch_samples(*arguments, **options)
+
+        return weighing_call
+
     def _guarded(self, args: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         """No hook of a callback runs on an exception."""
 
+        @functools.wraps(call)
         def guarded_call(*arguments: Any, **options: Any) -> Any:
             try:
                 return call(*arguments, **options)
@@ -142,17 +179,38 @@ class SummaryCallback(TrainerCallback):
         return unscale_and_end
 
     def _patch(self, owner: Any, name: str, replacement: Any) -> None:
-        if name in vars(owner):
-            self._patches.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self._patches.callback(delattr, owner, name)
-        setattr(owner, name, replacement)
+        self._patches.enter_context(_patched(owner, name, replacement))
 
     def _stop(self, error: BaseException | None = None) -> None:
         self._patches.close()
+        self._loss_weight = 1.0
         self._watching.stop(error)
         if self._writer is not None:
             self._writer._leave(error)
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+def _calls_of_the_loop(trainer: Any) -> list[tuple[Any, str]]:
+    """The methods in which training may fail. The loop itself is already running when a callback is first called."""
+    calls = [(trainer, "training_step")]
+    if hasattr(trainer, _compat.RUN_EPOCH.path):  # It covers the data, the optimizer and the evaluations.
+        return [*calls, (trainer, _compat.RUN_EPOCH.path)]
+    if _compat.LOG_SAVE_EVALUATE.of(trainer):
+        calls.append((trainer, _compat.LOG_SAVE_EVALUATE.path))
+    calls += [(trainer, "get_batch_samples"), (trainer.callback_handler, "call_event")]
+    return [*calls, (trainer.accelerator, "clip_grad_norm_"), (trainer.optimizer, "step")]
 
 
 def _new_name() -> str:

@@ -1,10 +1,15 @@
 """SummaryLogger and WatchCallback in a real Trainer on two ranks."""
 
+import importlib.metadata
+
 import numpy as np
 import pytest
 
 from launching import JOBS, run
 from reading import Log, assert_stats, read_runs
+
+# The oldest version counts the step of a checkpoint twice, for any logger.
+RESUMED_STEPS = [0, 1, 1, 2, 3] if importlib.metadata.version("pytorch_lightning")[:4] == "2.0." else [0, 1, 2, 3, 4]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +32,9 @@ def test_the_numbers_are_those_from_before_clipping(job, name):
         assert (job.result(name, rank)["error"], job.result(name, rank)["warnings"]) == (None, [])
     log = log_of(job, name)
     assert log.series("gradients/total_2norm") == norms_of(job, name) and min(job.result(name, 0)["norms"]) > 0.02
+    assert log.series("vitals/gradient_2norm") == norms_of(job, name)
+    losses = np.reshape([job.result(name, rank)["losses"] for rank in range(2)], (2, 6, 2)).mean((0, 2))
+    assert log.series("vitals/loss") == [(step, pytest.approx(loss, 1e-5)) for step, loss in enumerate(losses)]
     assert log.series("own") == [(step, 10 * step + 0.5) for step in range(6)]
     assert_stats(log, "weights/net.0.weight", np.load(job.folder / f"{name}.npy"))
     ranks, micro_batches, batch, width = 2, 2, 2, 8
@@ -34,20 +42,38 @@ def test_the_numbers_are_those_from_before_clipping(job, name):
     assert counts == [ranks * micro_batches * batch * width] * 6
 
 
-def test_training_is_unchanged_and_the_weights_are_sharded(job):
+def test_training_is_unchanged(job):
     assert job.result("ddp", 0)["norms"] == job.result("unwatched", 0)["norms"]
+
+
+def test_fsdp_does_shard(job):
     assert job.result("fsdp", 0)["shard"] == 4 * 8 / 2
+
+
+def test_the_defaults_record_from_the_first_step_and_name_a_bad_batch(job):
+    assert job.result("defaults", 0)["found"][0] == [25, "spike", 1]
+    assert [step for step, _ in log_of(job, "defaults").series("gradients/total_2norm")] == [0, 1, 2, 4, 8, 16]
+
+
+def test_under_fabric_the_logger_warns_and_its_remedy_works(job):
+    assert [job.result("fabric", rank)["error"] for rank in range(2)] == [None, None]
+    assert ["only rank 0's" in warning for warning in job.result("fabric", 1)["warnings"]] == [True]
+    log = log_of(job, "fabric")
+    assert log.scalar("loss") == 2 and log.scalar("gradients/0.bias/2norm") == pytest.approx(2**0.5)
+    assert "activations/0/mean" in log.tags and not any("_module" in tag for tag in log.tags)
 
 
 def test_gradients_that_stay_scaled_are_left_out(job):
     assert ["fused optimizer" in warning for warning in job.result("fused", 0)["warnings"]] == [True]
     assert {tag.split("/")[0] for tag in log_of(job, "fused").tags} & {"weights", "gradients"} == {"weights"}
+    assert log_of(job, "fused").series("vitals/gradient_2norm")[0] == norms_of(job, "fp16")[0]
 
 
 @pytest.mark.parametrize("name", ["skipping", "every_other"])
 def test_gradients_that_no_optimizer_got_are_not_recorded(job, name):
     assert (job.result(name, 0)["error"], job.result(name, 0)["warnings"]) == (None, [])
     assert log_of(job, name).series("gradients/total_2norm") == [(1, norms_of(job, name)[-1][1])]
+    assert [step for step, _ in log_of(job, name).series("vitals/gradient_2norm")] == [1]
 
 
 def test_evaluations_hyperparameters_and_metrics_of_one_rank(job):
@@ -64,8 +90,8 @@ def test_evaluations_hyperparameters_and_metrics_of_one_rank(job):
 def test_a_resumed_run_has_each_point_once(job):
     log = log_of(job, "resumed")
     assert job.result("resumed", 0)["warnings"] == []
-    assert log.series("own") == [(step, 10 * step + 0.5) for step in range(5)]
-    assert [step for step, _ in log.series("gradients/total_2norm")] == list(range(5))
+    assert log.series("own") == [(step, 10 * count + 0.5) for count, step in enumerate(RESUMED_STEPS)]
+    assert [step for step, _ in log.series("gradients/total_2norm")] == RESUMED_STEPS
     assert log.series("hp_metric") == [(0, -1)]
 
 
@@ -83,7 +109,7 @@ def test_a_finder_is_no_resume(job):
 def test_manual_optimization_with_two_optimizers_and_a_resume_by_the_logger_alone(job):
     log = log_of(job, "manual")
     assert (job.result("manual", 0)["error"], job.result("manual", 0)["warnings"]) == (None, [])
-    assert log.series("batch") == [(step, step) for step in range(5)]
+    assert log.series("batch") == [(step, count) for count, step in enumerate(RESUMED_STEPS)]
     assert log.series("gradients/total_2norm") == norms_of(job, "manual")[:2]
 
 

@@ -37,6 +37,7 @@ def test_each_private_name_is_there(tmp_path):
         _compat.TAG_PREFIX: (logger, "p"),
         _compat.WRITER_OPTIONS: (logger, {"flush_secs": 3}),
         _compat.RUN_EPOCH: (transformers.Trainer, vars(transformers.Trainer).get("_run_epoch")),
+        _compat.LOG_SAVE_EVALUATE: (transformers.Trainer, vars(transformers.Trainer).get("_maybe_log_save_evaluate")),
         _compat.CALLBACK_STATES: (transformers.TrainerState(), {}),
     }
     assert [name.of(found[name][0], "gone") for name in PRIVATE] == [found[name][1] for name in PRIVATE]

@@ -20,8 +20,9 @@ def log_of(job, name):
     return Log(folder)
 
 
-def logged(job, name, key):
-    return [(row["step"], pytest.approx(row[key], 1e-5)) for row in job.result(name, 0)["history"] if key in row]
+def logged(job, name, key, **tolerance):
+    rows = [row for row in job.result(name, 0)["history"] if key in row]
+    return [(row["step"], pytest.approx(row[key], 1e-5, **tolerance)) for row in rows]
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "bf16", "fp16"])
@@ -31,6 +32,8 @@ def test_the_numbers_are_the_trainers_own_from_before_clipping(job, name):
         assert (result["error"], result["warnings"], result["patched"]) == (None, [], False)
     log = log_of(job, name)
     assert log.series("gradients/total_2norm") == logged(job, name, "grad_norm")
+    assert log.series("vitals/gradient_2norm") == logged(job, name, "grad_norm")
+    assert log.series("vitals/loss") == logged(job, name, "loss", abs=1e-4)  # Older versions round theirs.
     assert min(norm for _, norm in log.series("gradients/total_2norm")) > 0.1
     assert log.series("train/loss") == logged(job, name, "loss") and len(log.series("train/loss")) == 4
     assert_stats(log, f"weights/{UP}.weight", np.load(job.folder / f"{name}.npy"))
@@ -38,8 +41,22 @@ def test_the_numbers_are_the_trainers_own_from_before_clipping(job, name):
     assert log.histogram(f"activations/{UP}/histogram").num == ranks * micro_batches * batch * tokens * width
 
 
-def test_the_scenarios_do_shard_and_scale(job):
-    assert job.result("fsdp", 0)["shard"] == 16 * 16 / 2 and job.result("fp16", 0)["scaled_steps"] == 4
+def test_fsdp_does_shard(job):
+    assert job.result("fsdp", 0)["shard"] == 16 * 16 / 2
+
+
+def test_gradients_are_unscaled_also_without_clipping(job):
+    assert [job.result(name, 0)["scaled_steps"] for name in ("fp16", "unclipped")] == [4, 1]
+    for tag in ("gradients/total_2norm", "vitals/gradient_2norm"):
+        assert log_of(job, "unclipped").scalar(tag) == pytest.approx(log_of(job, "ddp").series(tag)[0][1], 0.02)
+
+
+def test_the_defaults_record_from_the_first_step_and_name_a_bad_batch_but_no_short_one(job):
+    log, result = log_of(job, "defaults"), job.result("defaults", 0)
+    assert [step for step, _ in log.series("gradients/total_2norm")] == [1, 2, 3, 5, 9, 17, 33]
+    assert log.series("vitals/gradient_2norm") == logged(job, "defaults", "grad_norm")
+    assert (result["found"], result["warnings"]) == ([[35, "spike", 1]], [])
+    assert "rank 1" in log.text("_overview/anomalies")
 
 
 def test_training_is_unchanged(job):

@@ -7,7 +7,6 @@ import time
 import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
-from transformers.distributed import DistributedConfig
 
 from job import barrier, rank, scenario
 from lbsummary.integrations.transformers import SummaryCallback
@@ -15,6 +14,8 @@ from lbsummary.integrations.transformers import SummaryCallback
 CONFIG = LlamaConfig(vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 TOKENS = torch.randint(32, (24, 5), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+# On CPU ranks, Transformers 4 loads a checkpoint to "cpu:0", which an older torch does not know.
+torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
 
 
 class Probe(TrainerCallback):
@@ -39,7 +40,7 @@ class Searching(TrainerCallback):
         state.is_hyper_param_search = True
 
 
-def trainer_of(name, callback, action=lambda *_: None, model=None, **changes):
+def trainer_of(name, callback, action=lambda *_: None, model=None, data=DATA, **changes):
     torch.manual_seed(0)
     options = {"max_steps": 4, "logging_steps": 1, "save_strategy": "no", "max_grad_norm": 0.01, "learning_rate": 0.01}
     options |= {
@@ -47,10 +48,11 @@ def trainer_of(name, callback, action=lambda *_: None, model=None, **changes):
         "gradient_accumulation_steps": 2,
         "use_cpu": True,
         "disable_tqdm": True,
+        "report_to": [],
     }
     arguments, probe = TrainingArguments(name, **options | changes), Probe(action)
     callbacks = [probe] if callback is None else [probe, callback]
-    probe.trainer = Trainer(model or LlamaForCausalLM(CONFIG), arguments, None, DATA, DATA[:4], callbacks=callbacks)
+    probe.trainer = Trainer(model or LlamaForCausalLM(CONFIG), arguments, None, data, DATA[:4], callbacks=callbacks)
     return probe.trainer
 
 
@@ -115,6 +117,8 @@ with scenario("trials"):
         trainer.train()
 
 with scenario("fsdp") as facts:
+    from transformers.distributed import DistributedConfig
+
     torch.manual_seed(0)
     LlamaForCausalLM(CONFIG).save_pretrained("llama")
     barrier()
@@ -133,10 +137,26 @@ with scenario("nan") as facts:
 
     trainer_of("nan", SummaryCallback("nan/log", stop_on_nan=True), poison, max_steps=2000).train()
 
-for precision in ("bf16", "fp16"):
-    with scenario(precision) as facts:
-        trainer = trainer_of(precision, SummaryCallback(f"{precision}/log", every=1), keep_weight, **{precision: True})
-        if precision == "fp16":  # Accelerate sets this up only for a GPU.
+with scenario("defaults") as facts:
+    # Each text counts up, which is soon learnt. Rank 0 gets a short one at step 25, and rank 1 noise at step 35.
+    texts = [(start + torch.arange(12)) % 32 for start in range(36 * 4)]
+    data = [{"input_ids": text, "labels": text.clone()} for text in texts]
+    for row in data[24 * 4 : 25 * 4 : 2]:
+        row["labels"][2:] = -100
+    for row in data[34 * 4 + 1 : 35 * 4 : 2]:
+        row["labels"] = row["labels"].flip(0)
+    options = {"max_steps": 36, "per_device_train_batch_size": 1, "max_grad_norm": 1.0}
+    trainer = trainer_of("defaults", callback := SummaryCallback(), data=data, **options)
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
+    train(facts, trainer)
+    facts["found"] = [[one.step, one.kind, one.rank] for one in callback._writer._handle._summary.anomalies]
+
+for name in ("bf16", "fp16", "unclipped"):
+    with scenario(name) as facts:
+        options = {"fp16": True, "max_grad_norm": 0, "max_steps": 1, "optim": "adamw_torch"}
+        options = options if name == "unclipped" else {name: True}
+        trainer = trainer_of(name, SummaryCallback(f"{name}/log", every=1), keep_weight, **options)
+        if name != "bf16":  # Accelerate sets this up only for a GPU.
             trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", 256.0)
         train(facts, trainer)
         facts["scaled_steps"] = (

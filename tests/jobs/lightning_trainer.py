@@ -1,20 +1,24 @@
 """SummaryLogger and WatchCallback on two ranks. The last scenario ends the job with an exception on rank 1."""
 
+import importlib
 import time
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
-from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 from job import barrier, rank, scenario
 from lbsummary import SummaryWriter
 from lbsummary.integrations.lightning import SummaryLogger, WatchCallback
+from lbsummary.torch import watch
 
+try:
+    import lightning.pytorch as pl
+except ImportError:  # The oldest version is tried under the other name.
+    import pytorch_lightning as pl
+
+Mixed = getattr(pl.plugins, "MixedPrecision", None) or pl.plugins.MixedPrecisionPlugin
 DATA = torch.utils.data.DataLoader(torch.randn(24, 4, generator=torch.Generator().manual_seed(0)), 2)
 
 
@@ -24,11 +28,12 @@ class Module(pl.LightningModule):
         self.save_hyperparameters()
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
-        self.norms, self.sharded = [], False
+        self.norms, self.losses, self.sharded = [], [], False
 
     def configure_model(self):
-        if self.device_mesh is not None and not self.sharded:
-            self.sharded = fully_shard(self.net, mesh=self.device_mesh["data_parallel"]) is not None
+        if self.hparams.name == "fsdp" and not self.sharded:
+            torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+            self.sharded = True
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01, fused=self.hparams.fused)
@@ -37,7 +42,9 @@ class Module(pl.LightningModule):
         self.log("own", float(10 * self.global_step + rank))
         if rank == 0:
             self.log("of_rank_0", 3.0, rank_zero_only=True)
-        return self.net(batch).square().mean()
+        loss = self.net(batch).square().mean()
+        self.losses.append(loss.item())
+        return loss
 
     def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
         self.norms.append(float(whole(nn.utils.clip_grad_norm_(self.parameters(), 0.01))))
@@ -64,7 +71,7 @@ class TwoOptimizers(Module):
     def training_step(self, batch, index):
         self.log("batch", float(index))
         self.manual_backward(self.net(batch).square().mean())
-        self.norms.append(float(nn.utils.get_total_norm([weight.grad for weight in self.parameters()])))
+        self.norms.append(norm_of(self))
         for optimizer in self.optimizers():
             optimizer.step()
             optimizer.zero_grad()
@@ -84,7 +91,7 @@ class EveryOther(TwoOptimizers):
         self.manual_backward(self.net(batch).square().mean())
         if index % 2:
             self.optimizers()[1].step()
-            self.norms.append(float(nn.utils.get_total_norm([weight.grad for weight in self.net[2].parameters()])))
+            self.norms.append(norm_of(self.net[2]))
             self.zero_grad()
 
 
@@ -96,6 +103,10 @@ class BySamples(Module):
         elif index % 2:
             self.logger.experiment.add_scalar("by_hand", 1, samples)
         return super().training_step(batch, index)
+
+
+def norm_of(module):
+    return float(torch.cat([weight.grad.ravel() for weight in module.parameters()]).norm())
 
 
 def whole(tensor):
@@ -113,7 +124,7 @@ def trainer_of(name, *callbacks, watch=None, **changes):
 def fit(name, facts, trainer, module=None, **options):
     module = module or Module(name=name)
     trainer.fit(module, DATA, DATA, **options)
-    facts["norms"] = module.norms
+    facts["norms"], facts["losses"] = module.norms, module.losses
     return module
 
 
@@ -128,7 +139,7 @@ def at_batch(action):
 
 
 with scenario("unwatched") as facts:
-    fit("unwatched", facts, trainer_of("unwatched", watch=False))
+    fit("unwatched", facts, trainer_of("unwatched", watch=False, val_check_interval=3))
 
 with scenario("ddp") as facts:
     trainer = trainer_of("ddp", val_check_interval=3)
@@ -177,14 +188,35 @@ for name, module, changes in [
     ("every_other", EveryOther("every_other"), {"accumulate_grad_batches": 1, "max_steps": 1}),
 ]:
     with scenario(name) as facts:
-        scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+        scaling = Mixed("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
         if rank < changes.get("devices", 2):
             fit(name, facts, trainer_of(name, plugins=[scaling], **changes), module)
 
 with scenario("fsdp") as facts:
-    module = fit("fsdp", facts, trainer_of("fsdp", strategy=ModelParallelStrategy(2, 1)))
+    module = fit("fsdp", facts, trainer_of("fsdp", strategy=pl.strategies.ModelParallelStrategy(2, 1)))
     module.net.reshard()
     facts["shard"] = module.net[0].weight.to_local().numel()
+
+with scenario("defaults") as facts:
+    batches = torch.rand(60, 8, 4, generator=torch.Generator().manual_seed(rank))
+    batches[2 * 25] *= 1 + 99 * rank
+    logger, options = SummaryLogger(".", "defaults", "log"), {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+    options |= {"max_epochs": 1, "accumulate_grad_batches": 2, "limit_val_batches": 0, "use_distributed_sampler": False}
+    options |= {"enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = pl.Trainer(logger=logger, callbacks=[WatchCallback()], **options)
+    trainer.fit(Module(name="defaults"), torch.utils.data.DataLoader(batches, None))
+    facts["found"] = [[one.step, one.kind, one.rank] for one in logger.experiment._handle._summary.anomalies]
+
+with scenario("fabric"):
+    package = importlib.import_module("lightning_fabric" if pl.__name__ == "pytorch_lightning" else "lightning.fabric")
+    fabric = package.Fabric(accelerator="cpu", strategy="ddp", devices=2, loggers=SummaryLogger(".", "fabric", "alone"))
+    fabric.launch()
+    fabric.log("loss", 1.0 + 2 * rank, 0)
+    model = fabric.setup_module(nn.Sequential(nn.Linear(4, 2)))
+    with SummaryWriter("fabric/log", comm="world") as writer, watch(model, writer.summary) as watcher:
+        writer.add_scalar("loss", 1.0 + 2 * rank, 0)
+        with watcher.step(0):
+            fabric.backward(model(torch.ones(1, 4)).sum())
 
 with scenario("nan") as facts:
 

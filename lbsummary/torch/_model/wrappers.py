@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     CHECKPOINT = "ActivationWrapper", "_checkpoint_wrapped_module"
     FSDP1 = "FullyShardedDataParallel", "_fsdp_wrapped_module"
     DEEPSPEED = "DeepSpeedEngine", "module"
+    FABRIC = "_FabricModule", "_forward_module"
 
 
 _KINDS = {kind.value[0]: kind for kind in Kind}

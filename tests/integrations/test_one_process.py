@@ -1,0 +1,141 @@
+"""Both trainers in this process: their packages and versions, their keywords, and failures."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+import pytorch_lightning
+import torch
+import torch.utils.tensorboard
+import transformers
+from accelerate.state import AcceleratorState
+
+from lbsummary.integrations import _compat
+from lbsummary.integrations.lightning import SummaryLogger, WatchCallback
+from lbsummary.integrations.transformers import SummaryCallback
+from lbsummary.torch import watch
+from reading import Log
+
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+SIZES = {"vocab_size": 32, "hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOKENS = torch.randint(1, 32, (4, 5), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def forget_accelerates_state(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def module_of(pl):
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.Tanh())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(TOKENS / 32)
+
+        def training_step(self, batch, _index):
+            return self.net(batch).sum()
+
+    return Module
+
+
+def llama():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+
+
+def trainer_of(folder, model, batches, watching=None, kind=transformers.Trainer, **changes):
+    """Each step is all the batches, and changes no weight."""
+    options = {"max_steps": 1, "learning_rate": 0.0, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(batches), "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(str(folder), remove_unused_columns=False, **options | changes)
+    callbacks = [SummaryCallback(folder, **watching or {})]
+    return kind(model, arguments, lambda rows: dict(rows[0]), batches, callbacks=callbacks)
+
+
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_either_package_takes_the_logger_and_the_callback(tmp_path, name):
+    pl, logger = pytest.importorskip(name), SummaryLogger(tmp_path, "", "log")
+    trainer = pl.Trainer(logger=logger, callbacks=[WatchCallback()], max_steps=2, **QUIET)
+    trainer.fit(module_of(pl)())
+    assert isinstance(logger, pl.loggers.TensorBoardLogger) and trainer.log_dir == logger.log_dir
+    assert isinstance(logger.experiment, torch.utils.tensorboard.SummaryWriter)
+    assert [step for step, _ in Log(tmp_path / "log").series("vitals/loss")] == [0, 1]
+
+
+def test_the_callback_has_each_keyword_of_watch():
+    ours, theirs = (inspect.signature(one).parameters.values() for one in (WatchCallback, watch))
+    assert {one.name: one.default for one in ours} == {one.name: one.default for one in [*theirs][2:]}
+
+
+def test_lightning_cli_takes_the_keywords(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from pytorch_lightning.cli import LightningCLI
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    folder, ours = {"save_dir": str(tmp_path), "name": "", "version": "log"}, "lbsummary.integrations.lightning"
+    callback = {"class_path": f"{ours}.WatchCallback", "init_args": {"every": 3, "stats": ["mean"], "include": ["*"]}}
+    options = {"logger": {"class_path": f"{ours}.SummaryLogger", "init_args": folder}, "callbacks": [callback]}
+    LightningCLI(module_of(pytorch_lightning), args={"fit": {"trainer": options | QUIET | {"max_steps": 4}}})
+    assert [step for step, _ in Log(tmp_path / "log").series("weights/net.0.bias/mean")] == [0, 3]
+
+
+def test_a_fused_optimizer_without_clipping_gives_unscaled_gradients_or_a_warning(tmp_path, recwarn):
+    options, batch = {"fp16": True, "max_grad_norm": 0}, {"input_ids": TOKENS, "labels": TOKENS}
+    trainer = trainer_of(tmp_path, model := llama(), [batch], **options)
+    trainer.optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True)
+    # Accelerate sets this up only for a GPU.
+    trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", 256.0)
+    trainer.train()
+    (model := llama())(**batch).loss.backward()
+    norm, log = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)), Log(tmp_path)
+    norms = [log.scalar(tag) for tag in ("gradients/total_2norm", "vitals/gradient_2norm") if tag in log.tags]
+    has_warned = any("fused optimizer" in str(warning.message) for warning in recwarn)
+    assert norms == ([] if has_warned else [pytest.approx(norm, 0.02)] * 2)
+    assert has_warned == transformers.__version__.startswith("4.")
+
+
+def test_versions_that_are_too_old_are_refused(monkeypatch):
+    monkeypatch.setattr(pytorch_lightning, "__version__", "1.9.5")
+    with pytest.raises(ImportError, match=r"needs pytorch_lightning 2\.0 or later, and found 1\.9\.5"):
+        _compat.lightning_packages()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.9.2")
+    monkeypatch.delitem(sys.modules, "lbsummary.integrations.transformers")
+    with pytest.raises(ImportError, match=r"needs transformers 4\.46 or later, and found 4\.9\.2"):
+        importlib.import_module("lbsummary.integrations.transformers")
+
+
+@pytest.mark.parametrize("has_run_epoch", [True, False])
+@pytest.mark.parametrize("place", ["data", "optimizer", "callback", "checkpoint"])
+def test_an_exception_between_steps_closes_the_log_and_leaves_no_patch(tmp_path, monkeypatch, place, has_run_epoch):
+    def fail(given=None, *_, **__):
+        if trainer.state.global_step > 0:
+            raise KeyError(place)
+        return given
+
+    if not has_run_epoch:
+        monkeypatch.setattr(_compat, "RUN_EPOCH", _compat.RUN_EPOCH._replace(path="gone"))
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+    trainer = trainer_of(tmp_path, llama(), [{"input_ids": TOKENS, "labels": TOKENS}], **options)
+    if place == "data":
+        trainer.data_collator = lambda rows: fail(rows[0])
+    elif place == "optimizer":
+        trainer.create_optimizer().register_step_pre_hook(lambda *_: fail())
+    elif place == "callback":
+        trainer.add_callback(type("Failing", (transformers.TrainerCallback,), {"on_step_end": lambda *_, **__: fail()}))
+    else:
+        trainer.save_model = fail
+    with pytest.raises(KeyError, match=place):
+        trainer.train()
+    assert Log(tmp_path).series("vitals/loss")[0][0] == 1
+    owners = trainer, trainer.accelerator, trainer.optimizer, trainer.callback_handler
+    values = [value for owner in owners for value in vars(owner).values()]
+    assert not [one for one in values if inspect.isfunction(one) and "lbsummary/integ" in one.__code__.co_filename]
