@@ -47,6 +47,9 @@ class TensorKernel(Kernel[Any], Protocol):
 
     device_type: str | None  # The only one whose tensors it takes, if it does not take all.
 
+    def measure_each(self, tensors: Sequence[Any], need: Need, /) -> list[Soon[Measurement]]:
+        """The same for several tensors, which share their device and type, in as few launches as the kernel can."""
+
     def screen(self, tensors: Sequence[Any], /) -> Later[list[int]]:
         """The `Flaw` of each of these float tensors, which share their device and type, and are not empty."""
 
@@ -115,6 +118,7 @@ def values_by_pattern(dtype: np.dtype[Any]) -> NDArray[np.float32]:
 def warn_of_fallback(name: str, cause: str) -> None:
     """Say that a device's kernel cannot be used."""
     warn_of_loss(
-        f"the {name.capitalize()} kernel cannot be used ({cause.strip()[:500]}). Torch's own operations measure GPU "
-        f"tensors instead, with the same results but more slowly. {VARIABLE}=torch chooses them without this warning"
+        f"the {name.capitalize()} kernel cannot be used ({cause.strip()[:500]}). Torch's own operations measure the "
+        f"tensors that it cannot, with the same results but more slowly. {VARIABLE}=torch chooses them for all, "
+        "without this warning"
     )

@@ -113,12 +113,12 @@ class _Result:
     """One result, as bytes: on its device until it is copied, and on the host from then on."""
 
     def __init__(self, tensor: Tensor, queue: Queue) -> None:
-        self.item_size, self.queue = tensor.element_size(), queue
+        self.size, self.item_size, self.queue = tensor.nbytes, tensor.element_size(), queue
         self.content: Any = tensor.view(-1).view(torch.uint8)
         # Drawn after the work is queued and before the event is. So on each stream, the event of the highest number
         # follows the work of all lower ones, however the threads were interleaved.
         self.number = next(_numbers)
-        self.event = queue.mark()
+        self.event: Any = None
 
     @property
     def is_on_host(self) -> bool:
@@ -151,12 +151,15 @@ class _Waiting:
 _waiting_on: dict[torch.device, _Waiting] = {}
 
 
-def fetch_later(tensor: Tensor, queue: Queue) -> Later[NDArray[np.uint8]]:
-    """The bytes of a plain, contiguous tensor that `queue` is computing, and that nothing will write afterwards."""
+def fetch_each_later(tensors: Sequence[Tensor], queue: Queue) -> list[Later[NDArray[np.uint8]]]:
+    """The bytes of plain, contiguous tensors that `queue` is computing, and that nothing will write afterwards."""
     waiting = _waiting_on.get(queue.device) or _waiting_on.setdefault(queue.device, _Waiting())
-    result = _Result(tensor, queue)
-    waiting.results.append(weakref.ref(result))
-    return Later(lambda: waiting.fetch(result), tensor.nbytes)
+    results = [_Result(tensor, queue) for tensor in tensors]
+    event = queue.mark() if results else None
+    for result in results:
+        result.event = event
+        waiting.results.append(weakref.ref(result))
+    return [Later(functools.partial(waiting.fetch, result), result.size) for result in results]
 
 
 def is_plain(tensor: Tensor) -> bool:

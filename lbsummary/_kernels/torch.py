@@ -15,7 +15,7 @@ from .._base.internals import peaks_and_maxima
 from .._stats import MOST_BINS, Histogram, Measurement, Moments, Need
 from .._stats.keys import MAGNITUDE_BITS, reordered
 from .interface import Later, Soon
-from .streams import current_queue, fetch_later, is_plain
+from .streams import current_queue, fetch_each_later, is_plain
 
 _BLOCK = 2**21  # Bounds the scratch memory, at about 100 bytes an element.
 _EXPONENT_BITS = 0x7FF << 52
@@ -38,6 +38,9 @@ class TorchKernel:
         current_queue(tensor.device)  # Refuses a graph capture before anything is queued.
         return _start_measuring(tensor, need)
 
+    def measure_each(self, tensors: Sequence[Tensor], need: Need) -> list[Soon[Measurement]]:
+        return [self.measure(tensor, need) for tensor in tensors]
+
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
         current_queue(tensors[0].device)
         # Torch has no multi-tensor minimum. The greatest magnitude tells as well whether all is finite.
@@ -59,7 +62,7 @@ def hold(tensor: Tensor) -> Later[Tensor]:
     kept = tensor.to_dense().clone(memory_format=torch.contiguous_format)
     if not is_plain(kept):
         return Later(lambda: _after_all_work(kept).cpu(), kept.numel() * kept.element_size())
-    stored = fetch_later(kept, queue)
+    (stored,) = fetch_each_later([kept], queue)
     return Later(lambda: torch.from_numpy(stored.fetch()).view(dtype).view(shape), stored.size)
 
 

@@ -156,7 +156,7 @@ def test_a_refusal_is_no_fault_of_the_triton_kernel(cuda, interpreted):
     cuda.is_capturing = True
     with pytest.raises(ValueError, match="graph capture"):
         interpreted.measure(torch.ones(9000), Need.MOMENTS)
-    assert cuda.events == [] and not interpreted._has_failed
+    assert cuda.events == [] and not interpreted._verdicts
 
 
 def test_a_screen_gathers_on_the_streams_that_computed(cuda):
@@ -188,6 +188,15 @@ def test_the_portable_kernel_measures_until_the_trial_has_passed(cuda, interpret
     assert later.fetch().moments.center == pytest.approx(
         resolved(TorchKernel().measure(tensor, Need.MOMENTS)).moments.center
     )
+
+
+@pytest.mark.parametrize("need", [Need.MOMENTS, Need.HISTOGRAM])
+def test_tensors_that_are_measured_together_share_one_event(cuda, interpreted, need):
+    tensors, cuda.is_idle = [torch.full((size,), 2.0).half() for size in (9000, 3, 9001)], True
+    interpreted.measure_each(tensors, need)
+    cuda.events.clear()
+    found = interpreted.measure_each(tensors, need)
+    assert cuda.events == ["default"] and [later.fetch().moments.total() for later in found] == [18000, 6, 18002]
 
 
 def test_two_streams_never_share_scratch_memory(cuda, interpreted):

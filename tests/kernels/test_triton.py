@@ -19,7 +19,7 @@ from lbsummary._stats.keys import bins_of
 
 pytest.importorskip("triton")
 
-from lbsummary._kernels.triton import TritonKernel, launch, reading, screening, tables
+from lbsummary._kernels.triton import TritonKernel, launch, reading, tables
 from lbsummary._kernels.triton import kernel as deciding
 
 DEVICE = torch.device("cpu") if launch.INTERPRETED else torch.device("cuda", 0)
@@ -133,9 +133,10 @@ def test_places_past_32_bits():
     tensor = base.as_strided((3, 8192), (2**31, 1)).copy_(bell(3, 8192))
     assert_as_on_the_host(launched(tensor, False), tensor, Need.MOMENTS)
     # The same three tiles, as a single program's share of the whole.
-    options = {"COUNTING": False, "MANTISSA": 0, "LEAST_EXPONENT": 0, "TILE": 8192, "GROUP": 8, **launch.OPTIONS}
-    places = (scratch.state, scratch.counts, scratch.partials)
-    reading.sweep[(1,)](base, len(base), 2**31 // 8192, None, None, None, *places, **options)
+    options = {"STORED": "float16", "GAPS": False, "SUMMING": True, "COUNTING": False, "TILE": 8192, "GROUP": 8}
+    source = (base.data_ptr(), 0, len(base), 1, 1, 0, 0, 0, 2**31 // 8192)
+    places = (None, scratch.state, scratch.counts, scratch.partials)
+    reading.sweep[(1,)](*source, *places, MANTISSA=0, LEAST_EXPONENT=0, **options, **launch.OPTIONS)
     share = launch.measurement_of(scratch.partials[:10].cpu().numpy(), base.dtype, tensor.numel())
     assert_as_on_the_host(share, tensor, Need.MOMENTS)
 
@@ -230,7 +231,7 @@ def fresh(monkeypatch):
         (torch.float32, SIZE, Need.HISTOGRAM, 8),
         (torch.float32, SIZE, Need.MOMENTS, 2),
         (torch.bfloat16, SIZE, Need.HISTOGRAM, 4),
-        (torch.float8_e5m2, SIZE, Need.HISTOGRAM, 6),
+        (torch.float8_e5m2, SIZE, Need.HISTOGRAM, 4),
         (torch.bfloat16, deciding.SMALL, Need.HISTOGRAM, 1),
         (torch.int32, 5, Need.HISTOGRAM, 1),
     ],
@@ -249,8 +250,32 @@ def test_few_launches_and_one_scratch(fresh, monkeypatch, dtype, size, need, cou
     assert_as_on_the_host(later.fetch(), expected, need)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_many_tensors_take_two_launches(fresh, monkeypatch, dtype):
+    sizes = [1, 3, SIZE * 4, 5, 8192, 8193, *range(1, 9)]
+    values = bell(sum(sizes)) * 3 + 1
+    values[4], values[-1], values[-9] = math.nan, math.inf, 0
+    tensors = list(values.to(dtype).split(sizes))
+    tensors[4] = tensors[4].view(64, 128).T
+    twice(lambda: fresh.measure_each(tensors[:2], Need.MOMENTS)[0])
+    with no_waiting(), Launches(monkeypatch) as launches:
+        found = fresh.measure_each(tensors, Need.MOMENTS)
+    assert [name for name in launches.names if name != "_to_copy"] == ["sweep_each", "finish_each"]
+    for later, tensor in zip(found, tensors, strict=True):
+        assert_as_on_the_host(later.fetch(), tensor, Need.MOMENTS)
+
+
+@pytest.mark.parametrize("need", [Need.MOMENTS, Need.HISTOGRAM])
+def test_tensors_of_any_layout_are_measured_together(fresh, need):
+    base = bell(12, 12, 12, 12, dtype=torch.bfloat16)
+    tensors = [base[1:, 1:, 1:, 1:], base[0], base[:0], base[:, 1:], base[:, 0, 0, 0], base]
+    for later, tensor in zip(fresh.measure_each(tensors, need), tensors, strict=True):
+        assert_as_on_the_host(resolved(later), tensor, need)
+
+
 def test_the_scratch_memory_is_bounded():
-    storages = {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in vars(scratch).values()}
+    parts = [part.untyped_storage() for part in vars(scratch).values() if isinstance(part, torch.Tensor)]
+    storages = {part.data_ptr(): part.nbytes() for part in parts}
     assert sum(storages.values()) < 16 * 2**20
 
 
@@ -289,6 +314,17 @@ def test_a_fault_falls_back_with_one_warning(fresh, monkeypatch, fault, cause):
         assert_as_on_the_host(measured, tensor)
 
 
+def test_a_variant_that_fails_leaves_the_others_in_use(fresh, monkeypatch):
+    tensors, tries = [bell(SIZE, dtype=torch.float16)] * 2, []
+    monkeypatch.setattr(deciding, "start_measuring_each", lambda *_: tries.append(1) or 1 / 0)
+    with pytest.warns(SummaryWarning, match="on many tensors of torch.float16, ZeroDivisionError"):
+        twice(lambda: fresh.measure_each(tensors, Need.MOMENTS)[0])
+    with Launches(monkeypatch) as launches:
+        found = fresh.measure_each(tensors, Need.MOMENTS)
+    assert launches.names == ["sweep", "finish"] * 2 and len(tries) == 1
+    assert_as_on_the_host(found[1].fetch(), tensors[1], Need.MOMENTS)
+
+
 def test_warnings_as_errors_lose_no_record(fresh, monkeypatch, capsys):
     fail_to_compile(monkeypatch)
     tensor = bell(SIZE)
@@ -305,7 +341,7 @@ def test_forcing_it_on_the_cpu_needs_the_interpreter(fresh):
 
 
 @pytest.mark.parametrize("name", ["triton", "torch"])
-@pytest.mark.parametrize("dtype", screening.PATTERNS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_many_tensors_are_screened_in_a_few_launches(fresh, monkeypatch, dtype, name):
     monkeypatch.setenv("LBSUMMARY_KERNEL", name)
     # Views of one buffer start at any address, and have NaN on both sides.
@@ -321,7 +357,7 @@ def test_many_tensors_are_screened_in_a_few_launches(fresh, monkeypatch, dtype, 
         screen.add(tensors, 10)
         flagged = screen.take()
     assert resolved(flagged) == {10: True, 12: False, 14: False, 15: True, 17: False}
-    assert len(launches.names) <= 4 and ("screen" in launches.names) == (name == "triton")
+    assert len(launches.names) <= 4 and ("sweep_each" in launches.names) == (name == "triton" and dtype.itemsize < 8)
 
 
 def test_a_screen_takes_mixed_types_and_strides(fresh):

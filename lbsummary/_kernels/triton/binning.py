@@ -15,25 +15,37 @@ from .tables import (
     LEVELS,
     MERGES,
     MOST_BINS,
-    MOST_PROGRAMS,
+    MOST_PARTIALS,
     OCCUPIED,
     SPAN_BITS,
     WRITTEN,
     plan_of,
     room_for_bins,
     table_of,
+    value_of,
 )
 
 _INF = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize=["level"])
+@triton.jit(do_not_specialize=["level", "programs"])
 def survey(
-    state: tl.tensor, counts: tl.tensor, rows: tl.tensor, row_codes: tl.tensor, level: tl.int32, CHUNK: tl.constexpr
+    state: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    row_codes: tl.tensor,
+    level: tl.int32,
+    partials: tl.tensor,
+    programs: tl.int32,
+    SUMMING: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Count a level's occupied bins at each merge, and give each occupied slot a row of the next level.
 
     The counts are replaced by their running sums within the chunk, so that any merged count is one subtraction.
+    If SUMMING, each slot is one value, and the chunk's moments follow those of the `programs` that read the tensor.
     """
     slots, column_bits, bits_below = plan_of(state, level)
     if tl.program_id(0) * CHUNK < slots:
@@ -43,6 +55,9 @@ def survey(
         if level == 0:
             for copy in tl.static_range(1, COPIES):
                 count += tl.load(table + copy * COARSE_SLOTS + slot, mask=exists, other=0)
+        if SUMMING:
+            partial = partials + (programs + tl.program_id(0)) * FIELDS
+            _store_counted(partial, value_of(slot, MANTISSA, LEAST_EXPONENT), count)
         tl.store(table + slot, tl.cumsum(count, 0), mask=exists)
         tl.atomic_add(state + COUNTED + level, tl.sum(count), sem="relaxed")
         occupied, totals = (count > 0).to(tl.int32), state + OCCUPIED + level * MERGES
@@ -76,8 +91,23 @@ def finish(
 
 
 @triton.jit
+def finish_each(table: tl.tensor, partials: tl.tensor, results: tl.tensor) -> None:
+    """Write the moments of each tensor that `sweep_each` has read."""
+    entry, fields = table + 5 * tl.program_id(0), results.to(tl.pointer_type(tl.float64)) + tl.program_id(0) * FIELDS
+    _pool_partials(partials + tl.load(entry) * FIELDS, tl.load(entry + 1), fields)
+
+
+@triton.jit
+def _store_counted(row: tl.tensor, values: tl.tensor, count: tl.tensor) -> None:
+    nothing = tl.zeros_like(values)
+    least, greatest = tl.where(count > 0, values, _INF), tl.where(count > 0, values, -_INF)
+    store_pooled(row, count.to(tl.float64), values, nothing, nothing, least, greatest)
+    tl.store(row + 6 + tl.arange(0, 4), tl.zeros([4], tl.float64))
+
+
+@triton.jit
 def _pool_partials(partials: tl.tensor, programs: tl.tensor, fields: tl.tensor) -> None:
-    row, ran = partials + tl.arange(0, MOST_PROGRAMS) * FIELDS, tl.arange(0, MOST_PROGRAMS) < programs
+    row, ran = partials + tl.arange(0, MOST_PARTIALS) * FIELDS, tl.arange(0, MOST_PARTIALS) < programs
     store_pooled(
         fields,
         tl.load(row, mask=ran, other=0.0),

@@ -1,15 +1,18 @@
-"""Decides for each tensor whether the Triton programs take it, and falls back for good if they fail.
+"""Decides for each tensor whether the Triton programs take it.
 
 Before a variant of the programs gets a user's tensor, a trial holds it against the portable kernel on a small sample.
+A variant that fails is never used again, and the others go on.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +22,53 @@ from torch import Tensor
 from ..._stats import Measurement, Need
 from ..interface import Array, Later, Soon, resolved, warn_of_fallback
 from ..numpy import NumpyKernel
-from ..streams import Queue, current_queue, fetch_later, is_plain, polled
-from ..torch import TorchKernel, hold
-from .launch import INTERPRETED, TYPES, Scratch, axes_of, measurement_of, start_measuring
-from .screening import PATTERNS, start_screening
+from ..streams import Queue, current_queue, fetch_each_later, is_plain, polled
+from ..torch import TorchKernel, flaws_between
+from .launch import (
+    INTERPRETED,
+    MOST_AXES,
+    TYPES,
+    Scratch,
+    axes_of,
+    measurement_of,
+    start_measuring,
+    start_measuring_each,
+)
 
 SMALL = 2**13  # A copy of this many float32 is no larger than a result, and takes one launch.
 _NUMPY_TYPES = {torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 # Whether the programs were right, or None while the device has yet to say. Asking never waits.
 Trial = Callable[[], bool | None]
 
-_ROWS = 91
-_LENGTH = _ROWS * 99  # Several programs, and a last tile that is not full.
+_SHAPE = (7, 13, 99)
+_LENGTH = math.prod(_SHAPE)  # Several programs, and a last tile that is not full.
+
+
+class Layout(enum.Enum):
+    DENSE = "a tensor"
+    GAPS = "a tensor with gaps"
+    MANY = "many tensors"
+
+
+class Variant(NamedTuple):
+    """All that decides which compiled code runs. Addresses, lengths and strides do not."""
+
+    dtype: torch.dtype
+    need: Need
+    layout: Layout
+
+    def start(self, tensors: Sequence[Tensor], queue: Queue, scratch: Scratch) -> Tensor:
+        """A row of results for each tensor."""
+        if self.layout is Layout.MANY:
+            return start_measuring_each(tensors, self.need, queue, scratch)
+        return start_measuring(tensors[0], self.need == Need.HISTOGRAM, scratch)
+
+
+class _Started(NamedTuple):
+    """Work that is queued: its result on the device, and by each tensor's place, how to read that on the host."""
+
+    result: Tensor
+    readers: dict[int, Callable[[NDArray[np.uint8]], Measurement]]
 
 
 class TritonKernel:
@@ -40,62 +78,85 @@ class TritonKernel:
 
     def __init__(self) -> None:
         self._portable = TorchKernel()
-        self._has_failed = False
-        self._trials: dict[Hashable, Trial] = {}
-        self._passed: set[Hashable] = set()
+        self._has_warned = False
+        self._trials: dict[tuple[torch.device, Variant], Trial] = {}
+        self._verdicts: dict[tuple[torch.device, Variant], bool] = {}
         self._idle_scratch: dict[torch.device, tuple[Queue, Scratch]] = {}
         self._lock = threading.RLock()  # Triton's interpreter keeps its state in globals.
 
     def measure(self, tensor: Tensor, need: Need) -> Soon[Measurement]:
-        size, dtype, counting = tensor.numel(), tensor.dtype, need == Need.HISTOGRAM
-        if is_plain(tensor) and size <= SMALL and (dtype in TYPES or dtype in _NUMPY_TYPES):
-            copy = hold(tensor)
-            return Later(lambda: _measure_on_host(copy.fetch(), need), copy.size)
-        if is_plain(tensor) and dtype in TYPES and not self._has_failed:
-            queue, has_gaps = current_queue(tensor.device), axes_of(tensor)[0] is not None
-            with self._launching(queue), self._scratch(queue) as scratch:
-                variant = (dtype, counting, has_gaps)
-                if self._is_proven((queue.device, *variant), lambda: measuring_trial(queue, *variant, scratch)):
-                    result = fetch_later(start_measuring(tensor, counting, scratch), queue)
-                    return Later(lambda: measurement_of(result.fetch(), dtype, size), result.size)
-        return self._portable.measure(tensor, need)
+        return self.measure_each([tensor], need)[0]
+
+    def measure_each(self, tensors: Sequence[Tensor], need: Need) -> list[Soon[Measurement]]:
+        queue, waiting = current_queue(tensors[0].device), dict(enumerate(tensors))
+        started, found = [], dict[int, Soon[Measurement]]()
+        if need < Need.HISTOGRAM and len(tensors) > 1:
+            dense = {place: tensor for place, tensor in waiting.items() if _is_dense(tensor)}
+            if len(dense) > 1 and (many := self._start(Variant(tensors[0].dtype, need, Layout.MANY), dense, queue)):
+                started.append(many)
+                waiting = {place: tensor for place, tensor in waiting.items() if place not in dense}
+        for place, tensor in waiting.items():
+            if one := self._start_alone(place, tensor, need, queue):
+                started.append(one)
+            else:
+                found[place] = self._portable.measure(tensor, need)
+        found |= _read_later(started, queue)
+        return [found[place] for place in range(len(tensors))]
 
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
-        queue, dtype = current_queue(tensors[0].device), tensors[0].dtype
-        if dtype in PATTERNS and all(is_plain(tensor) and tensor.is_contiguous() for tensor in tensors):
-            with self._launching(queue):
-                if self._is_proven((queue.device, dtype), lambda: screening_trial(queue, dtype)):
-                    flaws = fetch_later(start_screening(tensors, queue), queue)
-                    return Later(lambda: flaws.fetch().view(np.int64).tolist(), flaws.size)
-        return self._portable.screen(tensors)
+        queue, variant = current_queue(tensors[0].device), Variant(tensors[0].dtype, Need.RANGE, Layout.MANY)
+        if not (all(map(_is_dense, tensors)) and (many := self._start(variant, dict(enumerate(tensors)), queue))):
+            return self._portable.screen(tensors)
+        parts = _read_later([many], queue).values()
 
-    def _is_proven(self, variant: Hashable, start_trial: Callable[[], Trial]) -> bool:
-        """No record rests on a variant that has not passed, so a failed trial leaves nothing to take back."""
-        if self._has_failed:
-            return False
-        if variant not in self._passed:
-            if variant not in self._trials:
-                self._trials[variant] = start_trial()
-            outcome = self._trials[variant]()
-            if outcome is None:
-                return False
-            if not outcome:
-                raise ArithmeticError("its result for a sample is wrong")
-            self._passed.add(variant)
-        return True
+        def flaws() -> list[int]:
+            moments = [part.fetch().moments for part in parts]
+            return flaws_between((one.minimum() or 0, one.maximum() or 0) for one in moments)
 
-    @contextlib.contextmanager
-    def _launching(self, queue: Queue) -> Iterator[None]:
-        """If the block fails, the caller goes on after it, and no block launches anything again."""
+        return Later(flaws, many.result.nbytes)
+
+    def _start_alone(self, place: int, tensor: Tensor, need: Need, queue: Queue) -> _Started | None:
+        dtype = tensor.dtype
+        if not (tensor.numel() and is_plain(tensor) and (dtype in TYPES or dtype in _NUMPY_TYPES)):
+            return None
+        if tensor.numel() <= SMALL:
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            return _Started(copy, {place: functools.partial(_measure_on_host, dtype, need)})
+        if dtype not in TYPES or len(axes := axes_of(tensor)) > MOST_AXES:
+            return None
+        variant = Variant(dtype, max(need, Need.MOMENTS), Layout.GAPS if axes else Layout.DENSE)
+        return self._start(variant, {place: tensor}, queue)
+
+    def _start(self, variant: Variant, tensors: dict[int, Tensor], queue: Queue) -> _Started | None:
+        """None unless the variant has passed its trial. So a failed trial leaves no record to take back."""
+        if self._verdicts.get(key := (queue.device, variant)) is False:
+            return None
         with self._lock, queue.entered(), np.errstate(all="ignore"):  # The interpreter computes in NumPy.
             try:
-                yield
+                with self._scratch(queue) as scratch:
+                    if key not in self._verdicts and not self._has_passed(variant, queue, scratch):
+                        return None
+                    result = variant.start(list(tensors.values()), queue, scratch)
             except torch.cuda.OutOfMemoryError:  # No fault of the programs, and the portable kernel needs more.
                 raise
             except Exception as error:  # A missing C compiler, an old GPU and an old Triton each raise their own kind.
-                if not self._has_failed:
-                    self._has_failed = True
-                    warn_of_fallback("triton", f"{type(error).__name__}: {error}")
+                self._verdicts[key], has_warned, self._has_warned = False, self._has_warned, True
+                if not has_warned:
+                    warn_of_fallback("triton", f"on {variant.layout.value} of {variant.dtype}, {error!r}")
+                return None
+        read = functools.partial(_read_row, variant.dtype, len(tensors))
+        sizes = enumerate((place, tensor.numel()) for place, tensor in tensors.items())
+        return _Started(result, {place: functools.partial(read, row, size) for row, (place, size) in sizes})
+
+    def _has_passed(self, variant: Variant, queue: Queue, scratch: Scratch) -> bool:
+        if (key := (queue.device, variant)) not in self._trials:
+            self._trials[key] = start_trial(variant, queue, scratch)
+        if (outcome := self._trials[key]()) is None:
+            return False
+        if not outcome:
+            raise ArithmeticError("its result for a sample is wrong")
+        self._verdicts[key] = True
+        return True
 
     @contextlib.contextmanager
     def _scratch(self, queue: Queue) -> Iterator[Scratch]:
@@ -110,42 +171,63 @@ class TritonKernel:
         self._idle_scratch[queue.device] = (queue, scratch)
 
 
-def _measure_on_host(copy: Tensor, need: Need) -> Measurement:
-    array = Array((copy.float() if copy.dtype in TYPES else copy).numpy(), str(copy.dtype).removeprefix("torch."))
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether `start_measuring_each` takes it."""
+    return tensor.dtype in TYPES and is_plain(tensor) and tensor.numel() > 0 and not axes_of(tensor)
+
+
+def _read_later(started: Sequence[_Started], queue: Queue) -> dict[int, Later[Measurement]]:
+    """By place. All wait for one event."""
+
+    def later(stored: Later[NDArray[np.uint8]], read: Callable[..., Measurement], shares: int) -> Later[Measurement]:
+        return Later(lambda: read(stored.fetch()), stored.size // shares)
+
+    results = zip(fetch_each_later([result for result, _ in started], queue), started, strict=True)
+    return {at: later(stored, read, len(readers)) for stored, (_, readers) in results for at, read in readers.items()}
+
+
+def _read_row(dtype: torch.dtype, rows: int, row: int, size: int, result: NDArray[np.uint8]) -> Measurement:
+    return measurement_of(result.reshape(rows, -1)[row], dtype, size)
+
+
+def _measure_on_host(dtype: torch.dtype, need: Need, stored: NDArray[np.uint8]) -> Measurement:
+    copy = torch.from_numpy(stored).view(dtype)
+    array = Array((copy.float() if dtype in TYPES else copy).numpy(), str(dtype).removeprefix("torch."))
     return NumpyKernel().measure(array, need)
 
 
-def measuring_trial(queue: Queue, dtype: torch.dtype, counting: bool, has_gaps: bool, scratch: Scratch) -> Trial:
-    trials = []
+def start_trial(variant: Variant, queue: Queue, scratch: Scratch) -> Trial:
+    """Queue the variant's work on samples. They start at an odd address, among other values."""
+    dtype, need, layout = variant
+    cuts = [1, 9, 5000] if layout is Layout.MANY else []
+    pending = []
     for sample in _samples(dtype):
-        expected = resolved(TorchKernel().measure(sample, Need.HISTOGRAM if counting else Need.MOMENTS))
-        rows = sample.view(torch.uint8).view(_ROWS, -1)
-        uploaded = queue.upload(torch.cat([rows, ~rows], 1) if has_gaps else rows).view(dtype)
-        result = start_measuring(uploaded[:, : _LENGTH // _ROWS], counting, scratch)
-
-        def is_right(words: NDArray[Any], expected: Measurement = expected) -> bool:
-            return _agree(measurement_of(words, dtype, _LENGTH), expected)
-
-        trials.append(_trial(queue, result, is_right))
+        padded = torch.full((*(n + 1 for n in _SHAPE), dtype.itemsize), 0x3C, dtype=torch.uint8, device="cpu")
+        place = _with_gaps if layout is Layout.GAPS else _without_gaps
+        place(padded).copy_(sample.view(torch.uint8).view(*_SHAPE, -1))
+        uploaded = place(queue.upload(padded)).view(dtype)
+        result = variant.start(uploaded.view(-1).tensor_split(cuts) if cuts else [uploaded], queue, scratch)
+        expected = [resolved(TorchKernel().measure(part, need)) for part in sample.tensor_split(cuts)]
+        pending.append((polled(queue, result), expected))
 
     def outcome() -> bool | None:
-        outcomes = [trial() for trial in trials]
-        return None if None in outcomes else all(outcomes)
+        is_right = True
+        for arrived, expected in pending:
+            if (copy := arrived()) is None:
+                return None
+            for words, one in zip(copy.numpy().reshape(len(expected), -1), expected, strict=True):
+                is_right &= _agree(measurement_of(words, dtype, int(one.moments.size)), one, need)
+        return is_right
 
     return outcome
 
 
-def screening_trial(queue: Queue, dtype: torch.dtype) -> Trial:
-    sample = torch.ones(5 * _LENGTH, dtype=dtype, device="cpu")
-    sample[_LENGTH], sample[3 * _LENGTH - 1], sample[3 * _LENGTH + 5000] = -math.inf, math.nan, math.inf
-    expected = TorchKernel().screen(sample.split(_LENGTH)).fetch()
-    result = start_screening(queue.upload(sample).split(_LENGTH), queue)
-    return _trial(queue, result, lambda flaws: flaws.tolist() == expected)
+def _with_gaps(padded: Tensor) -> Tensor:
+    return padded[1:, 1:, 1:]
 
 
-def _trial(queue: Queue, result: Tensor, is_right: Callable[[NDArray[Any]], bool]) -> Trial:
-    arrived = polled(queue, result)
-    return lambda: None if (copy := arrived()) is None else is_right(copy.numpy())
+def _without_gaps(padded: Tensor) -> Tensor:
+    return padded.flatten(0, 2)[1 : _LENGTH + 1].unflatten(0, _SHAPE)
 
 
 def _samples(dtype: torch.dtype) -> list[Tensor]:
@@ -161,8 +243,10 @@ def _samples(dtype: torch.dtype) -> list[Tensor]:
     return samples
 
 
-def _agree(found: Measurement, expected: Measurement) -> bool:
+def _agree(found: Measurement, expected: Measurement, need: Need) -> bool:
     mine, theirs = found.moments, expected.moments
+    if need == Need.RANGE:
+        return mine[4:9] == theirs[4:9]
     return (
         mine._replace(origin=theirs.origin, offset=theirs.offset, spread=theirs.spread) == theirs
         and abs(mine.center - theirs.center) <= 1e-9 * theirs.root_mean_square

@@ -1,8 +1,9 @@
-"""Queues the programs that measure one tensor, and reads their result on the host."""
+"""Queues the programs that measure tensors, and reads their results on the host."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._base.errors import SummaryError
-from ..._stats import Histogram, Measurement, Moments
+from ..._stats import Histogram, Measurement, Moments, Need
 from ..._stats.keys import bins_of
+from ..streams import Queue
 from . import tables
-from .binning import finish, survey
-from .reading import refine, sweep
+from .binning import finish, finish_each, survey
+from .reading import refine, sweep, sweep_each
 
 INTERPRETED = not isinstance(sweep, triton.JITFunction)
 TYPES = {torch.float32, torch.bfloat16, torch.float16} | {
@@ -26,6 +28,8 @@ TYPES = {torch.float32, torch.bfloat16, torch.float16} | {
 OPTIONS = {"enable_fp_fusion": True}  # Either way is accurate enough, but Triton 3.9 warns unless it is told.
 
 _COARSE, _FINE = tables.COARSE_SLOTS.value, tables.FINE_SLOTS.value
+_PROGRAMS_FOR_MANY = 2**14  # About this many share the work on several tensors, by their sizes.
+MOST_AXES = 3
 
 
 class Geometry(NamedTuple):
@@ -36,7 +40,7 @@ class Geometry(NamedTuple):
     chunk: int  # The slots that one program bins: at least the widest merge.
 
 
-ON_GPU = Geometry(1024, tables.MOST_PROGRAMS.value, 1024)
+ON_GPU = Geometry(1024, tables.MOST_PARTIALS.value - _COARSE // 1024, 1024)
 # The interpreter takes its time for each operation, hardly for each element.
 GEOMETRY = Geometry(8192, 3, 2**17) if INTERPRETED else ON_GPU
 
@@ -52,48 +56,64 @@ class Scratch:
             self.state, self.counts = self.all_levels[: tables.STATE_WORDS], self.all_levels[tables.STATE_WORDS :]
             self.rows = torch.empty(_COARSE + _FINE, dtype=torch.int32, device=device)
             self.row_codes = torch.empty(2 * tables.MOST_BINS.value, dtype=torch.int64, device=device)
-            self.partials = torch.empty(ON_GPU.programs * tables.FIELDS.value, dtype=torch.float64, device=device)
+            self.partials = _new_partials(tables.MOST_PARTIALS.value, device)
+        self._byte_values: dict[torch.dtype, Tensor] = {}
+
+    def byte_values(self, dtype: torch.dtype) -> Tensor | None:
+        """For float8, the value of each byte."""
+        if dtype.itemsize == 1 and dtype not in self._byte_values:
+            self._byte_values[dtype] = (
+                torch.arange(256, dtype=torch.uint8, device=self.state.device).view(dtype).float()
+            )
+        return self._byte_values.get(dtype)
 
 
 def start_measuring(tensor: Tensor, counting: bool, scratch: Scratch) -> Tensor:
     """The result, which the current stream will fill. Without `counting`, it has no histogram."""
-    size, (tile, most_programs, chunk) = tensor.numel(), GEOMETRY
-    programs = min(math.ceil(size / (4 * tile)), most_programs)
-    elements, byte_values = _as_triton_reads(tensor)
-    lengths, strides = axes_of(tensor)
-    source = (elements, size, programs, lengths, strides)
+    dtype, axes, (tile, most_programs, chunk) = tensor.dtype, axes_of(tensor), GEOMETRY
+    programs = partials = min(math.ceil(tensor.numel() / (4 * tile)), most_programs)
+    (length0, stride0), (length1, stride1), (_, stride2) = (*axes, *[(1, 0)] * (MOST_AXES - len(axes)))
+    span = (tensor.data_ptr(), 0, tensor.numel()) if axes else _aligned_span(tensor)
+    source = (*span, length0, length1, stride0, stride1, stride2, programs)
     state, counts, rows, row_codes = scratch.state, scratch.counts, scratch.rows, scratch.row_codes
-    coding, is_wide = coding_of(tensor.dtype), tensor.dtype == torch.float32
-    # A thread's share of a tile. Without gaps it is one load: of 16 bytes, or 8 of float8.
-    share = 4 if is_wide or strides else 8
-    group = 1 if strides else share
-    reading = {"MANTISSA": coding.mantissa_bits, "LEAST_EXPONENT": coding.least_exponent, "TILE": tile, **OPTIONS}
-    reading["num_warps"] = ON_GPU.tile // share // (64 if torch.version.hip else 32)
-    result = torch.empty(
-        tables.RESULT_WORDS if counting else tables.FIELDS.value, dtype=torch.int64, device=tensor.device
-    )
+    is_wide, (mantissa, least_exponent) = dtype == torch.float32, coding_of(dtype)
+    coding = {"MANTISSA": mantissa, "LEAST_EXPONENT": least_exponent}
+    stored, group, reading = _way_to_read(dtype, bool(axes))
+    reading |= {"GAPS": bool(axes), **coding}
+    binning = {"CHUNK": chunk, "num_warps": 8, **OPTIONS}
+    words = tables.RESULT_WORDS if counting else tables.FIELDS.value
+    result = torch.empty(words, dtype=torch.int64, device=tensor.device)
     if counting:
         (scratch.all_levels if is_wide else scratch.first_level).zero_()
-    sweep[(programs,)](*source, byte_values, state, counts, scratch.partials, COUNTING=counting, GROUP=group, **reading)
+    summing = is_wide or not counting  # Else the exact counts give the moments.
+    outputs = (scratch.byte_values(dtype), state, counts, scratch.partials)
+    sweep[(programs,)](*source, *outputs, STORED=stored, SUMMING=summing, COUNTING=counting, GROUP=group, **reading)
     chunks = 1
     for level in range((tables.LEVELS.value if is_wide else 1) if counting else 0):
         if level:
             refine[(programs,)](*source, state, counts, rows, level, **reading)
         chunks = math.ceil((_FINE if level else _COARSE) / chunk)
-        survey[(chunks,)](state, counts, rows, row_codes, level, CHUNK=chunk, num_warps=8, **OPTIONS)
-    finish[(chunks,)](
-        state,
-        counts,
-        row_codes,
-        scratch.partials,
-        programs,
-        result,
-        COUNTING=counting,
-        CHUNK=chunk,
-        num_warps=8,
-        **OPTIONS,
-    )
+        survey[(chunks,)](
+            state, counts, rows, row_codes, level, scratch.partials, programs, SUMMING=not summing, **coding, **binning
+        )
+        partials += 0 if summing else chunks
+    finish[(chunks,)](state, counts, row_codes, scratch.partials, partials, result, COUNTING=counting, **binning)
     return result
+
+
+def start_measuring_each(tensors: Sequence[Tensor], need: Need, queue: Queue, scratch: Scratch) -> Tensor:
+    """A row of moments for each, by one upload and two launches. They are of one type, not empty, and have no gaps."""
+    spans, dtype = np.array([_aligned_span(tensor) for tensor in tensors], np.int64), tensors[0].dtype
+    share = max(int(spans[:, 2].sum()) // _PROGRAMS_FOR_MANY, 4 * GEOMETRY.tile)
+    programs = np.minimum(-(-spans[:, 2] // share), GEOMETRY.programs)
+    table = queue.upload(torch.from_numpy(np.column_stack((programs.cumsum() - programs, programs, spans))))
+    total, (stored, group, reading) = int(programs.sum()), _way_to_read(dtype, has_gaps=False)
+    partials = _new_partials(total, queue.device)
+    results = torch.empty(len(tensors), tables.FIELDS.value, dtype=torch.int64, device=queue.device)
+    reading |= {"STORED": stored, "SUMMING": need > Need.RANGE, "GROUP": group}
+    sweep_each[(total,)](table, len(tensors), scratch.byte_values(dtype), partials, **reading)
+    finish_each[(len(tensors),)](table, partials, results, num_warps=8, **OPTIONS)
+    return results
 
 
 def measurement_of(result: NDArray[Any], dtype: torch.dtype, size: int) -> Measurement:
@@ -119,28 +139,37 @@ def coding_of(dtype: torch.dtype) -> tables.Coding:
     return tables.FLOAT16_CODING if dtype == torch.float16 else tables.FLOAT32_CODING
 
 
-def axes_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]] | tuple[None, None]:
-    """The lengths and strides of as few axes as reach all elements, the finest first. None if there are no gaps."""
+def axes_of(tensor: Tensor) -> list[tuple[int, int]]:
+    """The length and stride of as few axes as reach all elements, the finest first. Empty if there are no gaps."""
+    axes: list[tuple[int, int]] = []
     if tensor.is_contiguous():
-        return None, None
-    lengths: list[int] = []
-    strides: list[int] = []
+        return axes
     # Axes that only repeat come last, so that neighbouring lanes still read neighbouring elements.
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True), key=lambda axis: axis[0] or math.inf):
-        if strides and stride == strides[-1] * lengths[-1]:
-            lengths[-1] *= length
+    for length, stride in sorted(zip(tensor.shape, tensor.stride(), strict=True), key=lambda axis: axis[1] or math.inf):
+        if axes and stride == math.prod(axes[-1]):
+            axes[-1] = (axes[-1][0] * length, axes[-1][1])
         elif length > 1:
-            lengths.append(length)
-            strides.append(stride)
-    return (None, None) if strides == [1] else (tuple(lengths), tuple(strides))
+            axes.append((length, stride))
+    return [] if axes == [(tensor.numel(), 1)] else axes
 
 
-def _as_triton_reads(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The elements, and for float8 the value of each byte."""
-    if tensor.element_size() == 1:
-        patterns = torch.arange(256, dtype=torch.uint8, device=tensor.device)
-        return tensor.view(torch.uint8), patterns.view(tensor.dtype).float()
-    return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor, None
+def _aligned_span(tensor: Tensor) -> tuple[int, int, int]:
+    """The start rounded down to a multiple of 16, and the places after it of the first and the end."""
+    address = tensor.data_ptr()
+    first = address % 16 // tensor.element_size()
+    return address - address % 16, first, first + tensor.numel()
+
+
+def _way_to_read(dtype: torch.dtype, has_gaps: bool) -> tuple[str, int, dict[str, Any]]:
+    """The programs' name for the type, the elements that a thread loads at once, and the options of the launch."""
+    # A thread's share of a tile. Without gaps it is one load: of 16 bytes, or 8 of float8.
+    share = 4 if dtype == torch.float32 or has_gaps else 8
+    options = {"TILE": GEOMETRY.tile, "num_warps": ON_GPU.tile // share // (64 if torch.version.hip else 32), **OPTIONS}
+    return "float8" if dtype.itemsize == 1 else str(dtype).removeprefix("torch."), 1 if has_gaps else share, options
+
+
+def _new_partials(rows: int, device: torch.device) -> Tensor:
+    return torch.empty(rows * tables.FIELDS.value, dtype=torch.float64, device=device)
 
 
 def _histogram_of(words: NDArray[np.int64], dtype: torch.dtype, zeros: int) -> Histogram:

@@ -1,9 +1,9 @@
 """The tables in which the programs count, and what a place in them means.
 
-A finite value other than zero has a code: its binade and sign, then its mantissa. Codes are cut from the float64 bit
-pattern, as the host's keys are, so a subnormal needs no case of its own. Level 0 counts the codes without their last
-16 bits, which are zero in all types but float32. While few enough slots are occupied, each becomes a row of the next
-level, whose columns are further bits: as many as fit, and at least 8. So level 2 reaches the last bit.
+A finite value other than zero has a code: its binade and sign, then its mantissa. A subnormal has the code of its
+float64 form, as with the host's keys, so its binades are cut as finely as any. Level 0 counts the codes without their
+last 16 bits, which are zero in all types but float32. While few enough slots are occupied, each becomes a row of the
+next level, whose columns are further bits: as many as fit, and at least 8. So level 2 reaches the last bit.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ COARSE_SLOTS = tl.constexpr(40 * 2 * 2**10)  # Of level 0. float16 needs the mos
 FINE_SLOTS = tl.constexpr(_MOST_BINS << 8)  # Of each further level.
 COPIES = tl.constexpr(8)  # Of level 0, since atomic additions to one address take turns.
 MERGES = tl.constexpr(10)  # Merging 2**9 neighbours brings any level within MOST_BINS.
-MOST_PROGRAMS = tl.constexpr(1024)
+MOST_PARTIALS = tl.constexpr(1024)  # Rows of moments that are pooled into one result.
 
 # The state: the count of zeros, the bins written so far, and for each level and merge the number of occupied bins.
 ZEROS, WRITTEN, OCCUPIED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -62,10 +62,23 @@ FLOAT16_CODING = Coding(10 + 16, 1023 - 24)
 
 
 @triton.jit
-def code_of(wide: tl.tensor, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
-    bits = wide.to(tl.int64, bitcast=True)
-    signed_binade = (((bits >> 52) & 0x7FF) - LEAST_EXPONENT) * 2 + ((bits >> 63) & 1)
-    return (signed_binade << MANTISSA) | ((bits >> (52 - MANTISSA)) & ((1 << MANTISSA) - 1))
+def code_of(values: tl.tensor, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    """The codes of float32 values in two parts: the slots of level 0, and the last 16 bits."""
+    UPPER: tl.constexpr = MANTISSA - 16
+    is_tiny = tl.abs(values) < 2.0**-100  # Scaled by 2^24, which is exact, no value is subnormal.
+    bits = tl.where(is_tiny, values * 2.0**24, values).to(tl.int32, bitcast=True)
+    exponent = ((bits >> 23) & 0xFF) + tl.where(is_tiny, 1023 - 127 - 24, 1023 - 127)
+    signed_binade = (exponent - LEAST_EXPONENT) * 2 + ((bits >> 31) & 1)
+    return (signed_binade << UPPER) | ((bits >> (23 - UPPER)) & ((1 << UPPER) - 1)), bits & 0xFFFF
+
+
+@triton.jit
+def value_of(slot: tl.tensor, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    """The float64 that a slot of level 0 counts, for a type of 16 bits or less."""
+    UPPER: tl.constexpr = MANTISSA - 16
+    signed_binade, mantissa = (slot >> UPPER).to(tl.int64), (slot & ((1 << UPPER) - 1)).to(tl.int64)
+    bits = (signed_binade << 63) | (((signed_binade >> 1) + LEAST_EXPONENT) << 52) | (mantissa << (52 - UPPER))
+    return bits.to(tl.float64, bitcast=True)
 
 
 @triton.jit
