@@ -1,5 +1,11 @@
-"""The time that `watch` adds to training a small transformer on one core, with a flush() after every step."""
+"""The CPU time that `watch` adds to training a small Llama on one core, with a flush() after every step.
 
+It is measured in two ways. Whole steps are held against unwatched ones before and after them, which misses nothing but
+is noisy. A clock inside lbsummary's hooks and calls is steady even on a busy machine, but misses what the watching
+costs the training itself, such as its place in the processor's cache.
+"""
+
+import argparse
 import contextlib
 import itertools
 import random
@@ -7,145 +13,158 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import nn
 from torch.utils.tensorboard import SummaryWriter
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from lbsummary import Summary
-from lbsummary._backends.torch import TensorShard
-from lbsummary.torch import watch
+from lbsummary.torch import Watcher, watch
 from lbsummary.torch._nan.tracer import Tracer
+from lbsummary.torch._recording.quantities import Activations
 from lbsummary.torch._steps import StepRunner
-from timing import duration, print_table, seconds
+from lbsummary.torch._vitals import VitalSigns
+from timing import duration, machine, print_table
 
-WIDTH, LAYERS, WORDS, BATCH, LENGTH, ROUNDS = 256, 4, 1000, 16, 128, 50
+WORDS, BATCH, LENGTH, STEPS_A_TURN = 1000, 16, 128, 3
+NEVER = 10**9
+# Every way from the training into lbsummary.
+ENTRIES = {
+    StepRunner: ("move_to", "begin", "_enter", "_leave", "_before_optimizer", "_after_optimizer", "end"),
+    Tracer: ("_check_gradients", "_check_leaving"),
+    VitalSigns: ("_take_gradient",),
+    Activations: ("_measure_gradient",),
+    Watcher: ("loss",),
+    Summary: ("flush",),
+}
+WAYS: dict[str, dict[str, Any]] = {
+    "vitals": {"every": NEVER},
+    "recorded": {"every": 1},
+    "lean": {"every": 1, "stats": ["rms", "absmax"]},
+    "searched": {"every": NEVER, "find_nan": True},
+}
 steps = itertools.count(1)
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
-model = nn.Sequential(
-    nn.Embedding(WORDS, WIDTH),
-    *(nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True) for _ in range(LAYERS)),
-    nn.Linear(WIDTH, WORDS),
-)
+sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
+model = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, use_cache=False, **sizes))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def train(around: contextlib.AbstractContextManager[Any]) -> None:
-    tokens = torch.randint(WORDS, (BATCH, LENGTH + 1))
-    with around:
-        nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+class Shares(NamedTuple):
+    """The added time over that of the training, at each timed step."""
+
+    whole: list[float]
+    inside: list[float]
+
+
+def cpu_seconds(work: Callable[..., object], *arguments: Any) -> float:
+    """Of all threads, as a flush works on one of its own."""
+    start = time.process_time()
+    work(*arguments)
+    return time.process_time() - start
+
+
+def train(around: Any = None, tell: Callable[[torch.Tensor], None] = lambda _: None) -> None:
+    tokens = torch.randint(WORDS, (BATCH, LENGTH))
+    with around or contextlib.nullcontext():
+        tell(loss := model(tokens, labels=tokens).loss)
+        loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
-def watched(summary: Summary, **options: Any) -> Callable[..., float]:
-    def step(watcher: Any) -> None:
-        train(watcher.step(next(steps)))
-        summary.flush()
-
-    def timed(on_start: Callable[[], None] = lambda: None) -> float:
-        """A new watcher each time, so that the plain steps have none. An untimed step takes its one-time work.
-
-        That step is of full size. After a tiny one the allocator returns its memory, and any next step is 2% slower.
-        """
-        with watch(model, summary, **options) as watcher:
-            step(watcher)
-            on_start()
-            return seconds(lambda: step(watcher))
-
-    return timed
+def watched_step(watcher: Watcher, summary: Summary) -> None:
+    train(watcher.step(next(steps)), watcher.loss)
+    summary.flush()
 
 
 @contextlib.contextmanager
-def histogram_hooks(writer: SummaryWriter) -> Iterator[None]:
-    step = next(steps)
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if not list(module.children()):
-                hooks.enter_context(
-                    module.register_forward_hook(
-                        lambda _module, _in, out, name=name: writer.add_histogram(name, out, step)
-                    )
-                )
-        yield
-    for name, parameter in model.named_parameters():
-        writer.add_histogram(f"weights/{name}", parameter, step)
-        writer.add_histogram(f"gradients/{name}", parameter.grad, step)
-    writer.flush()
-
-
-def share_in_hooks(timed: Callable[..., float]) -> float:
-    """The time inside lbsummary's own code, over that of the rest of the step. Drifting speed hardly moves it."""
+def clocked_entries() -> Iterator[list[float]]:
+    """The CPU time of each call into lbsummary."""
     inside: list[float] = []
 
     def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            earlier, start = len(inside), time.perf_counter()
+            earlier, start = len(inside), time.process_time()
             result = function(*arguments, **options)
-            inside[earlier:] = [time.perf_counter() - start]  # In place of the clocked calls within this one.
+            inside[earlier:] = [time.process_time() - start]  # In place of the clocked calls within this one.
             return result
 
         return call
 
-    def share() -> float:
-        total = timed(inside.clear)
-        return sum(inside) / (total - sum(inside))
-
-    names = ("move_to", "begin", "_enter", "_leave", "_before_optimizer", "_after_optimizer", "end")
-    others = [(Tracer, "_check_gradients"), (TensorShard, "measure"), (Summary, "flush")]
     with contextlib.ExitStack() as patches:
-        for owner, name in [*((StepRunner, name) for name in names), *others]:
+        for owner, name in ((owner, name) for owner, names in ENTRIES.items() for name in names):
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
-        return statistics.median(share() for _ in range(9))
+        yield inside
+
+
+def measured(summary: Summary, rounds: int) -> tuple[dict[str, Shares], float]:
+    """The ways take turns. Each turn has a new watcher, so that the plain steps have none."""
+    shares, plain = {way: Shares([], []) for way in WAYS}, [cpu_seconds(train) for _ in range(2)][1:]
+    for way in [*WAYS] * rounds:
+        with clocked_entries() as inside, watch(model, summary, **WAYS[way]) as watcher:
+            watched_step(watcher, summary)  # It takes the work that a watcher does once.
+            totals = []
+            for _ in range(STEPS_A_TURN):
+                inside.clear()
+                totals.append(cpu_seconds(watched_step, watcher, summary))
+                shares[way].inside.append(sum(inside) / (totals[-1] - sum(inside)))
+        plain.append(cpu_seconds(train))
+        shares[way].whole.append(statistics.median(totals) / statistics.mean(plain[-2:]) - 1)
+    return shares, statistics.median(plain)
+
+
+@contextlib.contextmanager
+def histogram_hooks(writer: SummaryWriter) -> Iterator[None]:
+    def log(name: str, output: Any) -> None:
+        writer.add_histogram(name, output if isinstance(output, torch.Tensor) else output[0], step)
+
+    step = next(steps)
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not list(module.children()):
+                hooks.enter_context(module.register_forward_hook(lambda _, __, output, name=name: log(name, output)))
+        yield
+    for name, parameter in model.named_parameters():
+        log(f"weights/{name}", parameter)
+        log(f"gradients/{name}", parameter.grad)
+    writer.flush()
+
+
+def cell(mix: list[tuple[float, list[float]]]) -> str:
+    """A weighted sum of medians, and its standard error."""
+    drawn = [sum(w * statistics.median(random.choices(some, k=len(some))) for w, some in mix) for _ in range(1000)]
+    return f"{sum(weight * statistics.median(some) for weight, some in mix):.1%} ± {statistics.stdev(drawn):.1%}"
 
 
 def main() -> None:
-    def plain() -> float:
-        return seconds(lambda: train(contextlib.nullcontext()))
-
-    def added(timed: Callable[[], float], rounds: int) -> tuple[float, float]:
-        """The median and its standard error. Each step is held against its two plain neighbours, as speed drifts."""
-        timed()
-        times = [step() for _ in range(rounds) for step in (plain, timed)] + [plain()]
-        shares = [2 * times[i] / (times[i - 1] + times[i + 1]) - 1 for i in range(1, len(times), 2)]
-        medians = [statistics.median(random.choices(shares, k=rounds)) for _ in range(1000)]
-        return statistics.median(shares), statistics.stdev(medians)
-
-    def between_records(summary: Summary) -> float:
-        """Such a step has no hooks, so its cost can be timed alone. It would drown in the noise of a whole step."""
-        with watch(model, summary, every=10**9) as watcher:
-
-            def bookkeeping() -> None:
-                with watcher.step(next(steps)):
-                    pass
-                summary.flush()
-
-            return statistics.median(1 / plain() * seconds(bookkeeping) for _ in range(9))
-
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20, help="each takes about 20 steps")
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary, SummaryWriter(f"{folder}/peer") as writer:
-        idle = between_records(summary)
-        searching, searching_error = added(watched(summary, every=10**9, find_nan=True), ROUNDS)
-        inside = share_in_hooks(watched(summary, every=10**9, find_nan=True))
-        recording, error = added(watched(summary, every=1), ROUNDS)
-        recording_inside = share_in_hooks(watched(summary, every=1))
-        peer, peer_error = added(lambda: seconds(lambda: train(histogram_hooks(writer))), ROUNDS // 8)
-    sparse, hunting = idle * 0.99 + recording / 100, searching + recording / 100
+        with mock.patch.dict("os.environ", LBSUMMARY_KERNEL="numba"):  # So that all is compiled before the timing.
+            for options in WAYS.values():
+                with watch(model, summary, **options) as watcher:
+                    watched_step(watcher, summary)
+        shares, step = measured(summary, parser.parse_args().rounds)
+        peer = [cpu_seconds(train, histogram_hooks(writer)) / cpu_seconds(train) - 1 for _ in range(3)]
+    mixes = {  # By default, one step in a hundred gets a full record.
+        "The defaults": {"vitals": 0.99, "recorded": 0.01},
+        "`every=1`": {"recorded": 1},
+        '`every=1, stats=["rms", "absmax"]`': {"lean": 1},
+        "`find_nan=True`": {"searched": 1, "recorded": 0.01, "vitals": -0.01},
+    }
     rows = [
-        ["`every=100`", f"{sparse:.2%} ± {error / 100:.2%}"],
-        ["`every=100, find_nan=True`", f"{hunting:.1%} ± {searching_error:.1%}"],
-        ["The same, clocked inside the hooks", f"{inside + recording / 100:.1%}"],
-        ["`every=1`", f"{recording:.1%} ± {error:.1%}"],
-        ["The same, clocked inside the hooks", f"{recording_inside:.1%}"],
-        ["Hooks with torch's `add_histogram`, every step", f"{peer:.0%} ± {peer_error:.0%}"],
+        [name, *(cell([(weight, shares[way][column]) for way, weight in mix.items()]) for column in (1, 0))]
+        for name, mix in mixes.items()
     ]
+    rows.append(["Hooks with torch's `add_histogram`, every step", "", cell([(1, peer)])])
     size = sum(parameter.numel() for parameter in model.parameters())
-    step = statistics.median(plain() for _ in range(5))
-    title = f"{size:,} parameters, {BATCH} x {LENGTH} tokens, {duration(step)} a step."
-    print_table(title, ["Watching", "Added time"], rows)
+    title = f"{machine()}: {size:,} parameters, {BATCH} x {LENGTH} tokens, {duration(step)} a step."
+    print_table(title, ["Watching", "Clocked inside", "Whole steps"], rows)
 
 
 if __name__ == "__main__":

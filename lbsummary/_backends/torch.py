@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -54,6 +54,26 @@ class TensorShard(Shard):
         """The tensor's memory moves when it is resized, so it is viewed anew each time."""
         once = super().kept()
         return self.fetched if self.tensor.is_cpu and self.tensor.layout == sys.modules["torch"].strided else once
+
+
+def measure_each(tensors: Sequence[torch.Tensor], need: Need) -> list[Soon[Measurement]]:
+    """Of plain tensors that are known together. Those of one device and type share their calls into a kernel."""
+    found: dict[int, Soon[Measurement]] = {}
+    alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor.layout == sys.modules["torch"].strided and (tensor.is_cpu or kernel_for_tensor(tensor)):
+            alike.setdefault((tensor.device, tensor.dtype), {})[place] = tensor
+        else:  # It is sparse, or has to be copied to the host.
+            found[place] = TensorShard(tensor).measure(need)
+    for by_place in alike.values():
+        group = list(by_place.values())
+        if (kernel := kernel_for_tensor(group[0])) is not None:
+            found.update(zip(by_place, kernel.measure_each(group, need), strict=True))
+        else:
+            arrays = [_view(tensor) for tensor in group]
+            on_host = kernel_for_array(max(arrays, key=lambda array: array.data.size))
+            found.update(zip(by_place, on_host.measure_each(arrays, need), strict=True))
+    return [found[place] for place in range(len(tensors))]
 
 
 def takes(value: object) -> TypeGuard[torch.Tensor]:

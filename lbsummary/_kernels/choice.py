@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SummaryError
@@ -21,7 +20,7 @@ from .interface import VARIABLE, Array, TensorKernel, warn_of_fallback
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .numba.kernel import CompiledBatches
+    from .numba.kernel import CompiledBatches, NumbaKernel
 
 
 class _Row(NamedTuple):
@@ -39,11 +38,12 @@ _KERNELS = {
     "triton": _Row("TritonKernel", takes_tensors=True, best_on="cuda"),  # ROCm's devices are "cuda" too.
 }
 _ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
+_NUMBA = f"{__package__}.numba"
 AT_ONCE = 512  # Histograms in one compiled call. It bounds the call's memory, and the time that it shows no progress.
 _MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
 _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
-_histograms = itertools.count(1)
+_histograms: Iterator[int] = itertools.count(1)  # It stays at 0 once the loops have failed to load.
 _batches: CompiledBatches | None = None
 
 
@@ -63,10 +63,12 @@ def forced_kernel() -> str:
 def kernel_for_array(array: Array) -> HostKernel:
     """The kernel for an array on the host. A program that logs only a few small ones never loads Numba."""
     name = forced_kernel()
-    if not name or _KERNELS[name].takes_tensors:
+    kernel: HostKernel
+    if name and not _KERNELS[name].takes_tensors:
+        kernel = _load(name)
+    else:
         gains = array.data.size > SMALL or (_batches is not None and _may_compile())
-        name = "numba" if gains and not isinstance(_load("numba"), str) else "numpy"
-    kernel: HostKernel = _load(name)
+        kernel = _numba_kernel(name) if gains and not isinstance(_load("numba"), str) else _load("numpy")
     return kernel
 
 
@@ -86,6 +88,13 @@ def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
     return kernel
 
 
+def squares_loop() -> Callable[[int, int], float] | None:
+    """A compiled sum of the squares of float32 on the host, by address and length. It never loads Numba for that."""
+    if (name := forced_kernel()) not in ("", "numba") or not (name or _NUMBA in sys.modules):
+        return None
+    return None if isinstance(_load("numba"), str) else _numba_kernel(name).squares_loop()
+
+
 def host_kernel_status() -> tuple[str, str]:
     """The name of the kernel for large arrays, and why Numba's is not in use, if it is not."""
     if forced_kernel() == "numpy":
@@ -96,12 +105,15 @@ def host_kernel_status() -> tuple[str, str]:
 
 def note_histogram() -> None:
     """Count a recorded histogram, on whatever device. After enough, this compiles the loops that flushes use."""
-    global _batches
+    global _batches, _histograms
     if _batches is not None:
         return
-    enough = _SEVERAL_HISTOGRAMS if f"{__package__}.numba" in sys.modules else _MANY_HISTOGRAMS
-    if next(_histograms) >= enough and forced_kernel() != "numpy" and _may_compile():
-        _batches = _prepare_batches()
+    enough = _SEVERAL_HISTOGRAMS if _NUMBA in sys.modules else _MANY_HISTOGRAMS
+    if next(_histograms) >= enough and (name := forced_kernel()) != "numpy" and _may_compile():
+        try:
+            _batches = _numba_kernel(name).prepare_batches()
+        except Exception:  # NumPy gives the same results, and the record must not be lost.
+            _histograms = itertools.repeat(0)
 
 
 def compiled_batches() -> CompiledBatches | None:
@@ -134,18 +146,15 @@ def join_each(measurements: Sequence[Measurement]) -> list[Buckets]:
     return [join_bins(histogram, float(moments.least), float(moments.greatest)) for moments, histogram in measurements]
 
 
+def _numba_kernel(forced: str) -> NumbaKernel:
+    """Only a program that has asked for it waits until all is compiled."""
+    kernel: NumbaKernel = _load("numba")
+    return kernel if forced == "numba" else kernel.gradual
+
+
 def _may_compile() -> bool:
     """Only the program's own threads may, and not once it is exiting."""
     return not threading.current_thread().name.startswith("lbsummary") and threading.main_thread().is_alive()
-
-
-@functools.cache
-def _prepare_batches() -> CompiledBatches | None:
-    batches = None
-    if not isinstance(kernel := _load("numba"), str):
-        with contextlib.suppress(Exception):  # NumPy gives the same results, and the record must not be lost.
-            batches = kernel.prepare_batches()
-    return batches
 
 
 @functools.cache

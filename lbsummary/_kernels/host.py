@@ -7,7 +7,7 @@ import abc
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,10 +53,13 @@ class HostKernel(abc.ABC):
         """The values of 8- or 16-bit floats, in a type that NumPy has."""
         return array.widen()
 
+    def measure_each(self, arrays: Sequence[Array], need: Need) -> list[Measurement]:
+        return [self.measure(array, need) for array in arrays]
+
     @subnormals.keeping
     def measure(self, array: Array, need: Need) -> Measurement:
         data = array.data
-        if self.is_quiet and data.dtype == _FLOAT32 and array.mask is None and _is_one_plain_piece(data):
+        if self.is_quiet and is_one_plain_piece(array):
             return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
             if data.itemsize <= 2 and data.size > self.most_widened:
@@ -74,9 +77,11 @@ def pieces(values: NDArray[Any], length: int) -> list[NDArray[Any]]:
     return [values[at : at + length] for at in range(0, len(values), length)]
 
 
-def _is_one_plain_piece(data: NDArray[Any]) -> bool:
-    flags = data.flags
-    return flags.c_contiguous and flags.aligned and data.size < ELEMENTS_A_THREAD
+def is_one_plain_piece(array: Array) -> bool:
+    """Whether it is float32 that a loop can take as it lies, on one thread."""
+    data, flags = array.data, array.data.flags
+    is_plain = data.dtype == _FLOAT32 and array.mask is None and flags.c_contiguous and flags.aligned
+    return is_plain and data.size < ELEMENTS_A_THREAD
 
 
 def _blocks(array: Array, dtype: str) -> Iterator[NDArray[Any]]:

@@ -21,15 +21,21 @@ class Screen:
 
     def __init__(self) -> None:
         self._batches: list[tuple[list[int], Soon[list[int]]]] = []
-        # The tensors that came alone: their numbers, and the least and greatest value of each.
-        self._singles: dict[Queue, tuple[list[int], list[Tensor]]] = {}
+        # The tensors that came alone: their numbers, and the least and greatest value of each. Only results of one
+        # type can be stacked in a single launch.
+        self._singles: dict[tuple[Queue, torch.dtype], tuple[list[int], list[Tensor]]] = {}
 
-    def add(self, tensors: Sequence[Tensor], first_number: int) -> None:
-        """Look at plain, dense, non-empty tensors of real floats as they are now. They are numbered consecutively."""
+    def add(self, tensors: Sequence[Tensor | None], first_number: int) -> None:
+        """Look at plain, dense, non-empty tensors of real floats as they are now. They are numbered consecutively.
+
+        None stands for one that is known to be finite.
+        """
         alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         for number, tensor in enumerate(tensors, first_number):
-            if not tensor.is_contiguous():  # The order does not matter, and a transposed tensor would be copied.
-                tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+            if tensor is None:
+                continue
+            if not tensor.is_contiguous():
+                tensor = _in_memory_order(tensor)
             if len(tensors) > 1 and tensor.is_contiguous() and tensor.element_size() > 1:
                 alike.setdefault((tensor.device, tensor.dtype), {})[number] = tensor
             else:
@@ -45,7 +51,7 @@ class Screen:
     def take(self) -> Soon[Flagged]:
         """The result for the tensors that were added since the last call."""
         batches, singles, self._batches, self._singles = self._batches, self._singles, [], {}
-        for queue, (numbers, extremes) in singles.items():
+        for (queue, _), (numbers, extremes) in singles.items():
             with queue.entered():  # Only on their own stream are they sure to be computed before they are read.
                 stack = torch.stack(extremes).view(-1, 2)
                 ends: Soon[Tensor] = stack if kernel_for_tensor(stack) is None else hold(stack)
@@ -65,7 +71,16 @@ class Screen:
             tensor = tensor.float()
         # On the host the result can be read at once, so a sum, which is three times quicker, clears most tensors.
         if not (on_host and math.isfinite(tensor.sum())):
-            ends = torch.aminmax(tensor)
-            numbers, extremes = self._singles.setdefault(queue, ([], []))
+            # aminmax would copy a tensor with gaps.
+            ends = torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+            numbers, extremes = self._singles.setdefault((queue, tensor.dtype), ([], []))
             numbers.append(number)
             extremes.extend(ends)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """A view with the same values, without the repeats of an expanded axis. A transposed tensor becomes contiguous."""
+    axes = sorted(
+        ((step, length) for step, length in zip(tensor.stride(), tensor.shape, strict=True) if step), reverse=True
+    )
+    return tensor.as_strided([length for _, length in axes], [step for step, _ in axes])

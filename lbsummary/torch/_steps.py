@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from .._base import dynamo
 from .._base.notices import Notices
 from .._flushing import Plugin
+from .._kernels.norms import shared_reads
 from .._records import Record
 from .._session import Recorder
 from . import _compat
@@ -188,9 +189,10 @@ class StepRunner:
                 self._notices.warn_once(cost, f"torch {torch.__version__} lacks what watch uses ({error}), so {cost}")
 
     def _tell(self, probes: Sequence[Probe], tell: Callable[[Probe], None]) -> None:
-        for probe in probes:
-            with self.omissions.guard(probe.subject):
-                tell(probe)
+        with shared_reads:
+            for probe in probes:
+                with self.omissions.guard(probe.subject):
+                    tell(probe)
 
     def _tell_all(self, tell: Callable[[Probe, Block], None]) -> None:
         """Of something that may happen after the latest block."""

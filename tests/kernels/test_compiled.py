@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_measure import KINDS
 
 from launching import run
+from lbsummary._backends import measure
+from lbsummary._backends.torch import measure_each
 from lbsummary._kernels import Array
 from lbsummary._kernels.numba import NumbaKernel
 from lbsummary._kernels.numpy import NumpyKernel
@@ -168,7 +171,8 @@ else:
 
 
 @pytest.mark.parametrize(("ending", "loaded"), [("exit", "False False"), ("usual", "False False True True")])
-def test_only_a_running_program_with_many_histograms_loads_numba(tmp_path, ending, loaded):
+def test_only_a_running_program_with_many_histograms_loads_numba(tmp_path, batches, ending, loaded):
+    """The fixture has filled the cache, so nothing is put off."""
     assert run(tmp_path, "-c", SWITCHING, ending).out.split() == ["False", "False", *loaded.split()]
     few, many = (Log(tmp_path / "log").histogram(tag) for tag in ("few", "many"))
     assert (few.bucket_limit, few.bucket) == (many.bucket_limit, many.bucket)
@@ -193,3 +197,42 @@ print("numba" in sys.modules)
 def test_a_flush_of_device_images_compiles_nothing(tmp_path):
     assert run(tmp_path, "-c", DEVICE_IMAGES).out.split() == ["False"]
     assert len(Log(tmp_path / "log").tags) == 3
+
+
+@pytest.mark.parametrize("need", Need)
+def test_many_tensors_in_one_call(kernel, need):
+    base = torch.from_numpy(drawn("bell", 40000, "f4"))
+    base[[5, 30000, 30001]] = torch.tensor([np.nan, -np.inf, 0])
+    tensors = [
+        base,
+        base[:0],
+        base[7],
+        base[9:20].half(),
+        base[::2],
+        base[1:],
+        base[:99].relu().to_sparse(),
+        base[6:99],
+    ]
+    assert [one.moments for one in measure_each(tensors, need)] == [measure(tensor, need).moments for tensor in tensors]
+
+
+COLD = """
+import sys, numpy
+sys.modules["torch"] = None
+import lbsummary
+from lbsummary._backends import measure
+from lbsummary._kernels.numba import compiler
+
+compiler._REST, compiler._rest_ends = 10**6, 0
+values = numpy.arange(20000, dtype="f4")
+found = [measure(values, int(need)).moments for need in sys.argv[1:]]
+print(*{(moments.finite, moments.greatest) for moments in found}, *(loop.__name__ for loop, _ in compiler._loops))
+"""
+
+
+def test_a_cold_cache_compiles_one_loop_at_a_time_and_a_warm_one_holds_none_back(tmp_path):
+    def loops(*needs):
+        return run(tmp_path, "-c", COLD, *needs, env={"NUMBA_CACHE_DIR": str(tmp_path)}).out.strip()
+
+    assert loops("0", "2", "1") == "(20000, 19999.0) find_range"
+    assert loops("1", "2", "0") == "(20000, 19999.0) find_moments find_range"

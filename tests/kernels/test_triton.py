@@ -16,6 +16,7 @@ from lbsummary._kernels.screen import Screen
 from lbsummary._kernels.torch import TorchKernel
 from lbsummary._stats import Need
 from lbsummary._stats.keys import bins_of
+from lbsummary.torch import watch
 
 pytest.importorskip("triton")
 
@@ -291,6 +292,23 @@ def test_through_a_summary(fresh, summary, written):
         assert log.histogram(f"{name}/histogram").num == len(tensor)
 
 
+def test_the_launches_for_weights_and_gradients_do_not_grow_with_the_layers(fresh, monkeypatch, summary, written):
+    def launches_for(layers):
+        model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(layers))).to(DEVICE, torch.bfloat16)
+        options = {"every": 1, "stats": "rms", "activations": False, "spikes": False, "prefix": f"{layers}/"}
+        with watch(model, summary, **options) as watcher, monkeypatch.context() as patch:
+            for step in range(2):  # The first has the trial.
+                launches = Launches(patch)  # Not entered, so it sees only the Triton programs.
+                with watcher.step(step):
+                    model(bell(2, 3, dtype=torch.bfloat16)).sum().backward()
+                summary.flush()
+        return launches.names, model[-1].weight.grad.double().square().mean().sqrt().item()
+
+    (few, _), (many, rms) = launches_for(1), launches_for(3)
+    assert few == many == ["sweep_each", "finish_each"] * 2
+    assert written().series("3/gradients/2.weight/rms")[-1][1] == pytest.approx(rms)
+
+
 def miscode(monkeypatch):
     monkeypatch.setattr(tables.Coding, "values", lambda self, codes: codes.astype(np.float64))
 
@@ -367,6 +385,21 @@ def test_a_screen_takes_mixed_types_and_strides(fresh):
     screen.add([*tensors, tensors[2][:, ::2], tensors[2][:, 1::2]], 0)
     assert resolved(screen.take()) == {1: True, 2: False, 3: False, 5: False}
     assert resolved(screen.take()) == {}
+
+
+def test_a_screen_copies_no_tensor_and_stacks_each_type_apart(fresh):
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            name = operation.overloadpacket.__name__
+            assert name != "aminmax" or (arguments[0].is_contiguous() and arguments[0].numel() <= 9)
+            assert name != "stack" or len({part.dtype for part in arguments[0]}) == 1
+            return operation(*arguments, **options or {})
+
+    row, screen = torch.tensor([1, -math.inf, 2, math.nan], device=DEVICE), Screen()
+    with Sizes():
+        for number, tensor in enumerate([row[1:3].expand(10**6, 2), row.half()[1::2], row[3].expand(99), row[::2]]):
+            screen.add([tensor], number)
+        assert resolved(screen.take()) == {0: True, 1: False, 2: False}
 
 
 @pytest.mark.parametrize("base", [2**63 - 3, 2**64 - 9])

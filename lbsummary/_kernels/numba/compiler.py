@@ -1,7 +1,14 @@
-"""Compiles loops that run without the GIL and allocate nothing, and keeps them in Numba's cache."""
+"""Compiles loops that run without the GIL and allocate nothing, and keeps them in Numba's cache.
 
+With a cold cache, all loops together take ten seconds or more. So `is_ready` compiles one at a time, and rests
+before each. A first step then waits for none, and a short program compiles nothing.
+"""
+
+import contextlib
 import functools
 import hashlib
+import math
+import time
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +25,12 @@ if numba.config.DISABLE_JIT:
 
 # Without Numba's runtime, a slice costs no atomic reference count. NumPy's error model checks for no zero divisor.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_REST = 5  # After a compilation, `is_ready` starts no other for this many times as long.
 _loops: dict[tuple[Any, ...], Any] = {}
+_ready: set[tuple[Any, ...]] = set()
+_put_off_until: dict[tuple[Any, ...], float] = {}
+_rest_ends = time.monotonic() + 5
+_may_put_off = False  # Under the compiler's lock.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,17 +54,49 @@ def compiled(function: Any, *signature: Any) -> Any:
         return _loops[function, signature]
 
 
+def is_ready(*call: Any) -> bool:
+    """Whether this function, with these arguments, has all the loops that it asks of `compiled`.
+
+    It loads those that are in the cache. Of the others it compiles one, unless the rest after the last is still on.
+    """
+    global _may_put_off
+    if call not in _ready and time.monotonic() >= _put_off_until.get(call, -math.inf):
+        with global_compiler_lock:
+            try:
+                _may_put_off = True
+                call[0](*call[1:])
+                _ready.add(call)
+            except _PutOffError:
+                _put_off_until[call] = _rest_ends
+            finally:
+                _may_put_off = False
+    return call in _ready
+
+
+class _PutOffError(Exception):
+    pass
+
+
 def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
+    global _rest_ends
     # Numba numbers a function's cache files in order of arrival, so ranks that compile different variants at once
     # can swap them. A name for each signature, processor and source gives every variant files of its own.
     identity = (signature, numba.__version__, llvmlite.binding.get_host_cpu_features().flatten())
     variant = types.FunctionType(function.__code__, function.__globals__)
-    try:
+    start, is_named, is_cached = time.monotonic(), False, False
+    with contextlib.suppress(Exception):  # The sources cannot be read, or there is nowhere to cache.
         digest = hashlib.sha256(repr(identity).encode() + _sources()).hexdigest()
-        variant.__qualname__ = f"{function.__name__}_{digest[:16]}"
-        return numba.njit(signature, nogil=True, cache=True, **_OPTIONS)(variant)
+        variant.__qualname__, is_named = f"{function.__name__}_{digest[:16]}", True
+        is_cached = any(Path(numba.njit(cache=True)(variant).stats.cache_path).glob(f"*{variant.__qualname__}*.nbc"))
+    if _may_put_off and not is_cached and start < _rest_ends:
+        raise _PutOffError
+    try:
+        loop = numba.njit(signature, nogil=True, cache=is_named, **_OPTIONS)(variant)
     except Exception:  # The cache is read-only, full or damaged; a true compile error comes again.
-        return numba.njit(signature, nogil=True, **_OPTIONS)(variant)
+        loop = numba.njit(signature, nogil=True, **_OPTIONS)(variant)
+    if not is_cached:
+        _rest_ends = (now := time.monotonic()) + _REST * (now - start)
+    return loop
 
 
 @functools.cache

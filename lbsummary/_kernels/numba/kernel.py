@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._base import subnormals
 from ..._stats import Histogram, Measurement, Moments, Need
 from ..._stats.buckets import CORE_CELLS, MOST_BUCKETS, Buckets, tail_steps
 from ..._stats.keys import MANTISSA_BITS
-from ..host import HostKernel, pieces
+from ..host import HostKernel, is_one_plain_piece, pieces
 from ..interface import Array, values_by_pattern
+from ..numpy import NumpyKernel
 from . import bins, buckets, counting, scanning
 from .bins import LONGEST_PACKED, ROOM
-from .compiler import compiled, vector
+from .compiler import compiled, is_ready, vector
 from .counting import MARK_BITS
 from .scanning import BLOCK, new_misses
 from .sweep import LANES, QUEUE, SLOTS
@@ -37,15 +39,41 @@ class NumbaKernel(HostKernel):
     is_quiet = True
     most_widened = 2**19
 
-    def prepare_batches(self) -> CompiledBatches:
-        """Compile the loops that do not depend on a tensor's type."""
-        _sorted_loop()
-        return CompiledBatches()
+    def __init__(self, is_gradual: bool = False) -> None:
+        """If it `is_gradual`, NumPy stands in for the loops that are not compiled yet, instead of all waiting."""
+        self._is_ready = is_ready if is_gradual else lambda *_: True
+
+    @functools.cached_property
+    def gradual(self) -> NumbaKernel:
+        return NumbaKernel(is_gradual=True)
+
+    def prepare_batches(self) -> CompiledBatches | None:
+        """Compile the loops that do not depend on a tensor's type. None if that is put off."""
+        return CompiledBatches() if self._is_ready(CompiledBatches) else None
+
+    def squares_loop(self) -> Callable[[int, int], float] | None:
+        """The compiled `scanning.sum_squares`, or None if that is put off."""
+        return _squares_loop() if self._is_ready(_squares_loop) else None
+
+    @subnormals.keeping
+    def measure_each(self, arrays: Sequence[Array], need: Need) -> list[Measurement]:
+        plain = {
+            at: array.data for at, array in enumerate(arrays) if need == Need.MOMENTS and is_one_plain_piece(array)
+        }
+        found = _moments_of_each(plain) if len(plain) > 1 and self._is_ready(_each_loop) else {}
+        return [found.get(at) or self.measure(array, need) for at, array in enumerate(arrays)]
 
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
         if need < Need.HISTOGRAM:
-            return Measurement(Moments._make(_scan_loop(values.dtype, need)(values)))
-        return _measure_short(values) if len(values) <= SORTED else _count_all(values)
+            if self._is_ready(_scan_loop, values.dtype, need):
+                return Measurement(Moments._make(_scan_loop(values.dtype, need)(values)))
+        elif len(values) <= SORTED:
+            if self._is_ready(_sorted_loop):
+                return _measure_short(values)
+        elif self._is_ready(_counting_loops, values.dtype):
+            return _count_all(values)
+        with np.errstate(all="ignore"):
+            return NumpyKernel().measure_floats(values, need)
 
     def widen(self, array: Array) -> NDArray[Any]:
         data, table = array.data, array.pattern_values
@@ -57,11 +85,24 @@ class NumbaKernel(HostKernel):
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         counts = np.zeros(256**patterns.itemsize, np.int64)
+        # Two tables fit the first-level cache. Four are quicker only where one value is frequent, as after a ReLU.
+        sample = patterns[:: len(patterns) // 128 | 1]
+        repeats = np.count_nonzero(sample[1:] == sample[:-1]) > 12
         for run in pieces(patterns, _LONGEST_RUN):
-            tables = np.zeros((4, len(counts) + _PADDING), np.uint32)
+            tables = np.zeros((4 if repeats else 2, len(counts) + _PADDING), np.uint32)
             _pattern_loop(patterns.dtype)(run, tables)
             counts += tables.sum(axis=0, dtype=np.uint32)[: len(counts)]
         return counts
+
+
+def _moments_of_each(arrays: dict[int, NDArray[Any]]) -> dict[int, Measurement]:
+    """By one call, so that the GIL is given up only once."""
+    spans = np.array([(data.ctypes.data, data.size) for data in arrays.values()], np.int64)
+    _each_loop()(spans, results := np.empty((len(spans), len(Moments._fields))))
+    return {
+        at: Measurement(Moments._make((int(row[0]), *row[1:6], *map(int, row[6:]))))
+        for at, row in zip(arrays, results.tolist(), strict=True)
+    }
 
 
 def _measure_short(values: NDArray[Any]) -> Measurement:
@@ -108,6 +149,16 @@ def _scan_loop(dtype: np.dtype[Any], need: Need) -> Any:
 
 
 @functools.cache
+def _squares_loop() -> Any:
+    return compiled(scanning.sum_squares, numba.int64, numba.int64)
+
+
+@functools.cache
+def _each_loop() -> Any:
+    return compiled(scanning.find_moments_of_each, numba.int64[:, ::1], numba.float64[:, ::1])
+
+
+@functools.cache
 def _sorted_loop() -> Any:
     return compiled(counting.measure_sorted, vector("f8"), _WORK, vector("u1", True))
 
@@ -140,6 +191,7 @@ class CompiledBatches:
     """
 
     def __init__(self) -> None:
+        _sorted_loop()  # For the small tensors, which come to this kernel from now on.
         data, numbers, floats, results = vector("u1"), vector("i8"), vector("f8"), vector("i8", True)
         self._merge = compiled(bins.merge_groups, data, numbers, numbers, _WORK, vector("u1", True), results)
         self._join = compiled(

@@ -7,13 +7,14 @@ table is one vector: pairs of (bin, count), then the places of the pairs in use,
 import math
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._stats.keys import MAGNITUDE_BITS
 from .bins import hashed, key_of
 from .compiler import part_of_a_loop
-from .sweep import LANES, NEGATIVE, SLOTS, WIDTH, sweep
+from .sweep import LANES, NEGATIVE, SLOTS, WIDTH, floats_at, squares_of_lines, sweep
 
 NO_WINDOW = (0, 0, 0, 0, 0)
 BLOCK = 2**13  # Small enough to be read again from the cache, and for one origin to serve all of it.
@@ -97,6 +98,24 @@ def find_moments(values: Any) -> Any:
     return scan(values, 1.0, None, None, None, NO_WINDOW, 0)[0]
 
 
+def find_moments_of_each(spans: Any, results: Any) -> None:
+    """Each row of `spans` is the address and the length of a vector of float32. It gets a row of `results`."""
+    for row in range(len(spans)):
+        values = numba.carray(floats_at(spans[row, 0]), spans[row, 1])
+        finite, origin, offset, spread, least, greatest, nans, above, below, zeros = find_moments(values)
+        fields = (float(finite), origin, offset, spread, least, greatest)
+        for index, field in enumerate((*fields, float(nans), float(above), float(below), float(zeros))):
+            results[row, index] = field
+
+
+def sum_squares(address: int, length: int) -> Any:
+    """Of a vector of float32. In float64 it cannot overflow, so it is finite exactly if all elements are."""
+    squares, values = squares_of_lines(address, length // LANES), floats_at(address)
+    for index in range(length - length % LANES, length):
+        squares += np.float64(values[index]) * np.float64(values[index])
+    return squares
+
+
 @part_of_a_loop
 def _magnitude(value: float, block: Any) -> Any:
     """The bits of a value that is not negative, in the block's type."""
@@ -132,8 +151,8 @@ def widen(patterns: Any, values_by_pattern: Any, values: Any) -> None:
 
 
 def count_patterns(patterns: Any, tables: Any) -> None:
-    """Count into four tables in turn, as increments of one counter (half a ReLU's output) wait for each other."""
-    first, second, third, fourth = tables[0], tables[1], tables[2], tables[3]
+    """Count into two or four tables in turn, as increments of one counter wait for each other."""
+    first, second, third, fourth = tables[0], tables[1], tables[-2], tables[-1]
     whole = len(patterns) // 4
     for group in range(whole):
         first[patterns[4 * group]] += 1

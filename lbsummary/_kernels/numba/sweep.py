@@ -191,3 +191,29 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
         return context.make_tuple(builder, signature.return_type, results)
 
     return types.Tuple([types.float64] * 4 + [types.int64] * 3)(values, origin, table, queue, window), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def squares_of_lines(_context: Any, address: Any, lines: Any) -> Any:
+    """The sum, in float64, of the squares of `lines` times LANES float32 at this address."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        lanes, first = _Lanes(builder, LANES), builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+        squares = cgutils.alloca_once_value(builder, lanes.repeat(_F64(0)))
+        with cgutils.for_range(builder, arguments[1]) as loop:
+            lanes.prefetch(line := builder.gep(first, [builder.mul(loop.index, _I64(LANES))]))
+            vector = builder.load(builder.bitcast(line, lanes.of(ir.FloatType()).as_pointer()), align=1)
+            lanes.update(squares, lanes.add_square, builder.fpext(vector, lanes.of(_F64)))
+        return lanes.fold(builder.load(squares), builder.fadd)
+
+    return types.float64(address, lines), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def floats_at(_context: Any, address: Any) -> Any:
+    """A pointer to the float32 at this address."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(address), generate

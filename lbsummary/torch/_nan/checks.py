@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from ..._backends.torch import local_tensor, wraps_others
 from ..._kernels import Soon, then
+from ..._kernels.norms import quick_norm
 from ..._kernels.screen import Flagged, Screen
 from .._compat import is_transformed, unobserved, version_of
 from .._model import Holding, Model
@@ -58,8 +60,13 @@ class Checks:
 
     def add(self, tensors: Iterable[tuple[Tensor | None, Check]]) -> int | None:
         """The number of the first of these checks, or None if no tensor has floats to check."""
+        found: list[tuple[Tensor | None, Check]] = []
         with unobserved():
-            found = [(values, check) for tensor, check in tensors if (values := _real_values(tensor)) is not None]
+            for tensor, check in tensors:
+                if tensor is not None and (norm := quick_norm(tensor)) is not None and norm < math.inf:
+                    found.append((None, check))
+                elif (values := _real_values(tensor)) is not None:
+                    found.append((values, check))
             with self._lock:
                 first = len(self.made)
                 self.made += [check for _, check in found]

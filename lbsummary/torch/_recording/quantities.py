@@ -24,6 +24,7 @@ from .._omissions import FAILURES, LeftOutError
 from .step_recorder import Blob, StepRecorder, tolerance_for
 
 _TOTAL = "gradients/total_2norm"
+_CHANGES_AT_ONCE = 2**24  # Elements. Each change is a tensor of its own until it is measured.
 
 
 class Quantity:
@@ -80,11 +81,16 @@ class Weights(Quantity):
         self._seen: set[str] = set()
 
     def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        parts: dict[Holding, Part] = {}
         for holding in holdings:
             if holding.name not in self._seen and self._includes(holding):
                 self._seen.add(holding.name)
                 with self.out.guard(f"{self.folder}/{holding.name}"), unobserved():
-                    blob, measured = self._stats(holding, holding.weight(sharing))
+                    parts[holding] = holding.weight(sharing)
+        with self.out.measuring_together((part, True) for part in parts.values()):
+            for holding, part in parts.items():
+                with self.out.guard(f"{self.folder}/{holding.name}"):
+                    blob, measured = self._stats(holding, part)
                     blob.data = measured
 
 
@@ -99,14 +105,20 @@ class Gradients(Quantity):
         self._total_is_due = False
 
     def on_gradients(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
+        parts: dict[Holding, tuple[Part, bool]] = {}  # Each with whether it is shown.
         for holding in [holding for holding in holdings if holding.name not in self._applied]:
             try:
                 with unobserved():
-                    self._record(holding, sharing)
+                    if (part := holding.gradient(sharing)) is not None:
+                        parts[holding] = part, self._includes(holding)
             except FAILURES as error:
-                self._missing[holding.name], self._total_is_due = error.with_traceback(None), True
-                if not isinstance(error, NotYetReducedError):
-                    self._say_missing(holding.name)
+                self._note_missing(holding.name, error)
+        with self.out.measuring_together(parts.values()):
+            for holding, (part, is_shown) in parts.items():
+                try:
+                    self._record(holding, part, is_shown)
+                except FAILURES as error:
+                    self._note_missing(holding.name, error)
 
     def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
         if has_gradients:
@@ -130,10 +142,8 @@ class Gradients(Quantity):
         for name in self._missing if closing else ():
             self._say_missing(name)
 
-    def _record(self, holding: Holding, sharing: Sharing) -> None:
-        if (part := holding.gradient(sharing)) is None:
-            return
-        if self._includes(holding):
+    def _record(self, holding: Holding, part: Part, is_shown: bool) -> None:
+        if is_shown:
             blob, measured = self._stats(holding, part, draft=True)
             blob.diff = measured
         else:
@@ -143,6 +153,11 @@ class Gradients(Quantity):
         self._missing.pop(holding.name, None)
         self._terms[holding.name] = part.piece, tolerance_for(part), measured if part.counts else Measurement()
         self._total_is_due = True
+
+    def _note_missing(self, name: str, error: Exception) -> None:
+        self._missing[name], self._total_is_due = error.with_traceback(None), True
+        if not isinstance(error, NotYetReducedError):
+            self._say_missing(name)
 
     def _say_missing(self, name: str) -> None:
         self.out.leave_out(_TOTAL, self._missing[name])
@@ -245,10 +260,19 @@ class Updates(Quantity):
 
     def end_block(self) -> None:
         put_off, self._put_off = self._put_off, {}
+        pairs, elements = dict[Holding, tuple[Part, Part]](), 0  # The change, and the weight before it.
         for name, (holding, sharing) in put_off.items():
             if (before := self._before.get(name)) is not None:
                 with self.out.guard(self._tag(holding)), unobserved():
-                    self._record(holding, sharing, before)
+                    part, after = holding.weight(sharing), _comparable(holding, sharing)
+                    if part.counts and part.values.numel():
+                        change = after.to(torch.promote_types(after.dtype, torch.float32)) - before
+                        pairs[holding] = part._replace(values=change), part._replace(values=before)
+                        elements += change.numel()
+            if elements >= _CHANGES_AT_ONCE:
+                self._record_all(pairs)
+                pairs, elements = {}, 0
+        self._record_all(pairs)
 
     def settle(self, closing: bool) -> None:
         self.end_block()
@@ -257,13 +281,16 @@ class Updates(Quantity):
     def _tag(self, holding: Holding) -> str:
         return f"{self.folder}/{holding.name}/ratio"
 
-    def _record(self, holding: Holding, sharing: Sharing, before: Tensor) -> None:
-        part, after, now, out = holding.weight(sharing), _comparable(holding, sharing), time.time(), self.out
-        if not part.counts or not part.values.numel():
-            return
-        change = after.to(torch.promote_types(after.dtype, torch.float32)) - before
-        measured = [out.measure(part._replace(values=values)) for values in (change, before)]
-        piece, tolerance, rank = part.piece, tolerance_for(part), out.recorder.rank
+    def _record_all(self, pairs: dict[Holding, tuple[Part, Part]]) -> None:
+        with self.out.measuring_together((part, False) for pair in pairs.values() for part in pair):
+            for holding, (change, before) in pairs.items():
+                with self.out.guard(self._tag(holding)):
+                    self._record(holding, change, before)
+
+    def _record(self, holding: Holding, change: Part, before: Part) -> None:
+        now, out = time.time(), self.out
+        measured = [out.measure(change), out.measure(before)]
+        piece, tolerance, rank = before.piece, tolerance_for(before), out.recorder.rank
 
         def to_record(ready: Sequence[Measurement]) -> Ratio:
             norms = ready[0].moments.norm(), ready[1].moments.norm()

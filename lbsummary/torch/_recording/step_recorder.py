@@ -1,14 +1,16 @@
 """Measures parts of tensors, and hands them to the recorder under the tags of one step."""
 
+import contextlib
 import time
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..._backends.torch import TensorShard
+from ..._backends.torch import TensorShard, measure_each
 from ..._flushing import Answer, Plugin, Rekeyed
 from ..._kernels import Later, Soon, then, together
+from ..._kernels.norms import shared_reads
 from ..._records import Batch, Key, Record
 from ..._records.findings import Findings
 from ..._records.tensors import Copy, Shards, tolerance_of
@@ -16,7 +18,7 @@ from ..._session import Recorder
 from ..._stats import Measurement, Need
 from .._compat import unobserved
 from .._model import Part
-from .._omissions import Guard, LeftOutError, Omissions
+from .._omissions import FAILURES, Guard, LeftOutError, Omissions
 from .._options import Options
 
 _MOST_COMPARISONS = 8
@@ -45,6 +47,7 @@ class StepRecorder:
         self._omissions, self._stats = omissions, options.stats_at(step)
         self._drafts: dict[str, set[Key]] = {}
         self._calls: Counter[str] = Counter()
+        self._ahead: dict[tuple[int, Need], Soon[Measurement]] = {}  # By the part's `id`.
 
     def guard(self, tag: str) -> Guard:
         return self._omissions.guard(f"'{self.prefix}{tag}'")
@@ -55,9 +58,26 @@ class StepRecorder:
     def key(self, call: str, tag: str, piece: str | None = None) -> Key:
         return self.recorder.key(call, self.prefix + tag, self.step, piece)
 
+    @contextlib.contextmanager
+    def measuring_together(self, parts: Iterable[tuple[Part, bool]]) -> Iterator[None]:
+        """Measure these at once, each with its `is_shown`. In the block, `measure` hands out the results."""
+        by_need: dict[Need, list[Part]] = {}
+        for part, is_shown in parts:
+            by_need.setdefault(self._need_for(part, is_shown), []).append(part)
+        for need, alike in by_need.items():
+            with contextlib.suppress(*FAILURES), unobserved():  # `measure` then finds out which one is at fault.
+                measured = measure_each([part.values for part in alike], need)
+                self._ahead.update(zip([(id(part), need) for part in alike], measured, strict=True))
+        try:
+            yield
+        finally:
+            self._ahead.clear()
+
     def measure(self, part: Part, is_shown: bool = False) -> Soon[Measurement]:
         """At least the moments, from which come the total norm and the comparison of copies."""
-        need = self._stats.need_for(replicated=True) if is_shown and part.counts else Need.MOMENTS
+        need = self._need_for(part, is_shown)
+        if (measured := self._ahead.get((id(part), need))) is not None:
+            return measured
         try:
             with unobserved():
                 return TensorShard(part.values).measure(need)
@@ -66,6 +86,8 @@ class StepRecorder:
 
     def stats(self, tag: str, part: Part, draft: bool = False) -> Soon[Measurement]:
         measured = self.measure(part, is_shown=True)
+        if isinstance(measured, Measurement) and measured.moments.size == part.values.numel():  # For the vital signs.
+            shared_reads.note(part.values, measured.moments.norm())
         if part.counts:
             self.record(self.key("stats", tag, part.piece), measured, tolerance_for(part), tag if draft else None)
         return measured
@@ -105,6 +127,9 @@ class StepRecorder:
     def commit(self, tags: list[str] | None = None) -> None:
         drafts = [self._drafts.pop(tag, ()) for tag in (list(self._drafts) if tags is None else tags)]
         self.recorder.commit([key for keys in drafts for key in keys])
+
+    def _need_for(self, part: Part, is_shown: bool) -> Need:
+        return self._stats.need_for(replicated=True) if is_shown and part.counts else Need.MOMENTS
 
 
 def tolerance_for(part: Part) -> float:
