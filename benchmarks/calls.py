@@ -197,6 +197,9 @@ def main() -> None:
         tensorboardX.SummaryWriter(f"{folder}/tensorboardX") as writer,
         torch.utils.tensorboard.SummaryWriter(f"{folder}/torch") as torch_writer,
     ):
+        with mock.patch.dict(os.environ, LBSUMMARY_KERNEL="numba"):  # So that all is compiled before the timing.
+            for call, dtype in itertools.product(("reduce_stats", "reduce_mean", "reduce_max"), "fd"):
+                ours(summary, call, [BELL[: 2**15].astype(dtype)] * 16)()
         large(summary, writer)
         many(summary, writer)
         other_peers(summary, writer, torch_writer)

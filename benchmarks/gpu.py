@@ -19,6 +19,8 @@ from torch import Tensor, nn
 
 from lbsummary import Summary
 from lbsummary._backends import measure
+from lbsummary._backends.torch import TensorShard, measure_each
+from lbsummary._kernels import resolved, together
 from lbsummary._stats import Need
 from lbsummary.torch import watch
 from timing import best_of, duration, machine, print_table, seconds
@@ -84,6 +86,19 @@ def tensor_row(name: str, power: int) -> list[str]:
     return [name, f"2^{power}", *times, host, f"{others[-1] / ours:.3g}x", f"{copy / 2 / ours:.0%}"]
 
 
+def together_rows() -> list[list[str]]:
+    tensors = list(torch.randn(LAYERS * 8, WIDTH, 4 * WIDTH, device=DEVICE, dtype=torch.bfloat16))
+    works = {
+        "Together": lambda: resolved(together(measure_each(tensors, Need.MOMENTS))),
+        "One by one": lambda: resolved(together([TensorShard(tensor).measure(Need.MOMENTS) for tensor in tensors])),
+        "A device copy of each": lambda: [tensor.clone() for tensor in tensors],
+    }
+    for work in works.values():
+        work()  # Compiles, and runs the trial.
+    times = best_of(REPEATS, *map(finished, works.values()))
+    return [[name, duration(time)] for name, time in zip(works, times, strict=True)]
+
+
 def watch_rows(summary: Summary) -> list[list[str]]:
     blocks = (nn.TransformerEncoderLayer(WIDTH, WIDTH // 64, 4 * WIDTH, 0, batch_first=True) for _ in range(LAYERS))
     model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS)).to(DEVICE, torch.bfloat16)
@@ -104,9 +119,10 @@ def watch_rows(summary: Summary) -> list[list[str]]:
 
     ways = {
         "Not watched": None,
-        "A step that is not recorded": {"every": 10**9},
+        "The vital signs alone": {"every": 10**9},
         "`find_nan`": {"every": 10**9, "find_nan": True},
         "A recorded step": {"every": 1},
+        "The same, without histograms": {"every": 1, "stats": ["rms", "absmax"]},
     }
     rounds = [[step_time(options) for options in ways.values()] for _ in range(REPEATS + 1)]
     times = [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
@@ -118,6 +134,7 @@ header = ["Data", "Elements", "lbsummary", "Without histogram", "Device copy", "
 header += ["Portable kernel", "tensorboardX", "Gain over portable", "Share of the copy's bandwidth"]
 rows = [tensor_row(name, power) for power in POWERS for name in DATA]
 print_table("One tensor. lbsummary's times include bringing the result to the host.", header, rows)
+print_table(f"The moments of {LAYERS * 8} bfloat16 weights.", ["Way", "Time"], together_rows())
 with tempfile.TemporaryDirectory() as folder, Summary(folder, "self") as opened:
     title = f"A bfloat16 transformer: {LAYERS} layers of width {WIDTH}, {BATCH} x {LENGTH} tokens a step"
     print_table(f"{title}, and a flush every {REPEATS} steps", ["Step", "Time", "Added"], watch_rows(opened))

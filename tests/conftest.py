@@ -32,7 +32,7 @@ def pytest_sessionstart(session):
     """Fills Numba's cache before the workers start, or their first ranks would all compile at once."""
     if getattr(session.config.option, "numprocesses", None):
         with tempfile.TemporaryDirectory() as folder:
-            run(folder, "-c", WARM_UP, env=WITHOUT_TORCH | {"LBSUMMARY_KERNEL": "numba"})
+            run(folder, "-c", WARM_UP, env=WITHOUT_TORCH)
 
 
 def pytest_collection_modifyitems(items):

@@ -9,6 +9,7 @@ from .choice import (
     kernel_for_tensor,
     merge_each,
     note_histogram,
+    note_step,
 )
 from .interface import Array, Kernel, Later, Soon, resolved, then, together, values_by_pattern
 from .numpy import NumpyKernel
@@ -27,6 +28,7 @@ __all__ = [
     "kernel_for_tensor",
     "merge_each",
     "note_histogram",
+    "note_step",
     "resolved",
     "then",
     "together",

@@ -45,6 +45,7 @@ _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
 _histograms: Iterator[int] = itertools.count(1)  # It stays at 0 once the loops have failed to load.
 _batches: CompiledBatches | None = None
+_step: int | None = None
 
 
 def forced_kernel() -> str:
@@ -101,6 +102,14 @@ def host_kernel_status() -> tuple[str, str]:
         return "numpy", f"{VARIABLE}=numpy"
     cause = _load("numba")
     return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
+
+
+def note_step(step: int) -> None:
+    """Say at which step something is recorded. With each new one, Numba may compile one more loop."""
+    global _step
+    last, _step = _step, step
+    if last not in (step, None) and _NUMBA in sys.modules and not isinstance(kernel := _load("numba"), str):
+        kernel.end_rest()
 
 
 def note_histogram() -> None:

@@ -102,4 +102,4 @@ for type_name in ("float32", "bfloat16", "float16", "float8_e4m3fn"):
                 variant.start(tensors, queue, scratch)
                 assert used == tried, f"{name} compiles anew for {[(one.shape, one.stride()) for one in tensors]}"
 for name, kernel in compiled.values():
-    print(json.dumps({"name": name, **facts_of(kernel)}))
+    print(json.dumps({"name": name, "triton": triton.__version__, **facts_of(kernel)}))

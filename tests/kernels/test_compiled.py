@@ -220,19 +220,23 @@ COLD = """
 import sys, numpy
 sys.modules["torch"] = None
 import lbsummary
-from lbsummary._backends import measure
 from lbsummary._kernels.numba import compiler
 
-compiler._REST, compiler._rest_ends = 10**6, 0
+compiler._LONGEST_REST = compiler._rest_ends = 1e99
 values = numpy.arange(20000, dtype="f4")
-found = [measure(values, int(need)).moments for need in sys.argv[1:]]
-print(*{(moments.finite, moments.greatest) for moments in found}, *(loop.__name__ for loop, _ in compiler._loops))
+with lbsummary.Summary("log") as summary:
+    for step in range(int(sys.argv[1])):
+        summary.reduce_histogram("small", values[:9], step)
+        summary.reduce_max("max", values, step)
+        summary.reduce_mean("mean", values, step)
+        print(*(loop.__name__ for loop, _ in compiler._loops), end=";")
 """
 
 
-def test_a_cold_cache_compiles_one_loop_at_a_time_and_a_warm_one_holds_none_back(tmp_path):
-    def loops(*needs):
-        return run(tmp_path, "-c", COLD, *needs, env={"NUMBA_CACHE_DIR": str(tmp_path)}).out.strip()
+def test_a_cold_cache_compiles_one_loop_a_step_and_a_warm_one_holds_none_back(tmp_path):
+    def loops(steps):
+        return run(tmp_path, "-c", COLD, steps, env={"NUMBA_CACHE_DIR": str(tmp_path / "cache")}).out
 
-    assert loops("0", "2", "1") == "(20000, 19999.0) find_range"
-    assert loops("1", "2", "0") == "(20000, 19999.0) find_moments find_range"
+    assert loops("3") == ";find_range;find_range find_moments;"
+    assert Log(tmp_path / "log").series("mean") == [(step, 9999.5) for step in range(3)]
+    assert loops("1") == "find_range find_moments;"

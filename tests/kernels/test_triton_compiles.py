@@ -1,20 +1,26 @@
 """Every variant of the Triton programs compiles for real GPUs. Triton caches the code, so only a change is slow."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
-from launching import JOBS, run
+from launching import ENVIRONMENT, JOBS, run
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+# The job gets this process's Triton, which under `make test-tritons` is not the installed one.
+PATH = os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(Path(triton.__file__).parents[1])])
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_the_assembly(tmp_path, target):
-    finished = run(tmp_path, JOBS / "compile_triton.py", target, env={"TRITON_INTERPRET": "0"}, timeout=600)
+    env = {"TRITON_INTERPRET": "0", "PYTHONPATH": PATH}
+    finished = run(tmp_path, JOBS / "compile_triton.py", target, env=env, timeout=600)
     programs = [json.loads(line) for line in finished.out.splitlines()]
     names = {program["name"].split()[0] for program in programs}
     assert names == {"sweep", "sweep_each", "refine", "survey", "finish", "finish_each"}
+    assert {program["triton"] for program in programs} == {triton.__version__}
     assert "Warning" not in finished.err
     for program in programs:
         name = program["name"]

@@ -1,7 +1,7 @@
 """Compiles loops that run without the GIL and allocate nothing, and keeps them in Numba's cache.
 
-With a cold cache, all loops together take ten seconds or more. So `is_ready` compiles one at a time, and rests
-before each. A first step then waits for none, and a short program compiles nothing.
+With a cold cache, all loops together take ten seconds or more. So `is_ready` rests before each compilation, until the
+program's next step. The first step then waits for none, and no later one for more than one.
 """
 
 import contextlib
@@ -20,16 +20,17 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
+from ..._base.internals import warn_of_loss
+
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
 # Without Numba's runtime, a slice costs no atomic reference count. NumPy's error model checks for no zero divisor.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_REST = 5  # After a compilation, `is_ready` starts no other for this many times as long.
+_LONGEST_REST = 60  # In seconds, for a program whose steps are not seen.
 _loops: dict[tuple[Any, ...], Any] = {}
-_ready: set[tuple[Any, ...]] = set()
-_put_off_until: dict[tuple[Any, ...], float] = {}
-_rest_ends = time.monotonic() + 5
+_readiness: dict[tuple[Any, ...], bool | None] = {}  # None for what is put off, and False for what has failed.
+_rest_ends = time.monotonic() + _LONGEST_REST
 _may_put_off = False  # Under the compiler's lock.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,20 +58,28 @@ def compiled(function: Any, *signature: Any) -> Any:
 def is_ready(*call: Any) -> bool:
     """Whether this function, with these arguments, has all the loops that it asks of `compiled`.
 
-    It loads those that are in the cache. Of the others it compiles one, unless the rest after the last is still on.
+    It loads those that are in the cache. Of the others it compiles one, unless it is resting.
     """
     global _may_put_off
-    if call not in _ready and time.monotonic() >= _put_off_until.get(call, -math.inf):
+    if call not in _readiness or (_readiness[call] is None and time.monotonic() >= _rest_ends):
         with global_compiler_lock:
             try:
                 _may_put_off = True
                 call[0](*call[1:])
-                _ready.add(call)
+                _readiness[call] = True
             except _PutOffError:
-                _put_off_until[call] = _rest_ends
+                _readiness[call] = None
+            except numba.NumbaError as error:
+                _readiness[call] = False
+                warn_of_loss(f"Numba cannot compile a loop ({str(error)[:300]}). NumPy does its work, more slowly")
             finally:
                 _may_put_off = False
-    return call in _ready
+    return bool(_readiness[call])
+
+
+def end_rest() -> None:
+    global _rest_ends
+    _rest_ends = -math.inf
 
 
 class _PutOffError(Exception):
@@ -83,19 +92,19 @@ def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
     # can swap them. A name for each signature, processor and source gives every variant files of its own.
     identity = (signature, numba.__version__, llvmlite.binding.get_host_cpu_features().flatten())
     variant = types.FunctionType(function.__code__, function.__globals__)
-    start, is_named, is_cached = time.monotonic(), False, False
+    is_named = is_cached = False
     with contextlib.suppress(Exception):  # The sources cannot be read, or there is nowhere to cache.
         digest = hashlib.sha256(repr(identity).encode() + _sources()).hexdigest()
         variant.__qualname__, is_named = f"{function.__name__}_{digest[:16]}", True
         is_cached = any(Path(numba.njit(cache=True)(variant).stats.cache_path).glob(f"*{variant.__qualname__}*.nbc"))
-    if _may_put_off and not is_cached and start < _rest_ends:
+    if _may_put_off and not is_cached and time.monotonic() < _rest_ends:
         raise _PutOffError
     try:
         loop = numba.njit(signature, nogil=True, cache=is_named, **_OPTIONS)(variant)
     except Exception:  # The cache is read-only, full or damaged; a true compile error comes again.
         loop = numba.njit(signature, nogil=True, **_OPTIONS)(variant)
     if not is_cached:
-        _rest_ends = (now := time.monotonic()) + _REST * (now - start)
+        _rest_ends = time.monotonic() + _LONGEST_REST
     return loop
 
 

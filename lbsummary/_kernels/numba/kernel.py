@@ -21,7 +21,7 @@ from ..interface import Array, values_by_pattern
 from ..numpy import NumpyKernel
 from . import bins, buckets, counting, scanning
 from .bins import LONGEST_PACKED, ROOM
-from .compiler import compiled, is_ready, vector
+from .compiler import compiled, end_rest, is_ready, vector
 from .counting import MARK_BITS
 from .scanning import BLOCK, new_misses
 from .sweep import LANES, QUEUE, SLOTS
@@ -38,6 +38,7 @@ class NumbaKernel(HostKernel):
 
     is_quiet = True
     most_widened = 2**19
+    end_rest = staticmethod(end_rest)
 
     def __init__(self, is_gradual: bool = False) -> None:
         """If it `is_gradual`, NumPy stands in for the loops that are not compiled yet, instead of all waiting."""

@@ -7,7 +7,6 @@ table is one vector: pairs of (bin, count), then the places of the pairs in use,
 import math
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -101,7 +100,7 @@ def find_moments(values: Any) -> Any:
 def find_moments_of_each(spans: Any, results: Any) -> None:
     """Each row of `spans` is the address and the length of a vector of float32. It gets a row of `results`."""
     for row in range(len(spans)):
-        values = numba.carray(floats_at(spans[row, 0]), spans[row, 1])
+        values = floats_at(spans[row, 0], spans[row, 1])
         finite, origin, offset, spread, least, greatest, nans, above, below, zeros = find_moments(values)
         fields = (float(finite), origin, offset, spread, least, greatest)
         for index, field in enumerate((*fields, float(nans), float(above), float(below), float(zeros))):
@@ -110,7 +109,7 @@ def find_moments_of_each(spans: Any, results: Any) -> None:
 
 def sum_squares(address: int, length: int) -> Any:
     """Of a vector of float32. In float64 it cannot overflow, so it is finite exactly if all elements are."""
-    squares, values = squares_of_lines(address, length // LANES), floats_at(address)
+    squares, values = squares_of_lines(address, length // LANES), floats_at(address, length)
     for index in range(length - length % LANES, length):
         squares += np.float64(values[index]) * np.float64(values[index])
     return squares

@@ -210,10 +210,13 @@ def squares_of_lines(_context: Any, address: Any, lines: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def floats_at(_context: Any, address: Any) -> Any:
-    """A pointer to the float32 at this address."""
+def floats_at(_context: Any, address: Any, length: Any) -> Any:
+    """The vector of float32 at this address. `numba.carray` would need Numba's runtime."""
 
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.return_type)(context, builder)
+        data = builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[_I64(4)], itemsize=4, meminfo=None)
+        return array._getvalue()
 
-    return types.CPointer(types.float32)(address), generate
+    return types.Array(types.float32, 1, "C", readonly=True)(address, length), generate
