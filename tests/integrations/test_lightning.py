@@ -109,7 +109,7 @@ def test_a_finder_is_no_resume(job):
 def test_manual_optimization_with_two_optimizers_and_a_resume_by_the_logger_alone(job):
     log = log_of(job, "manual")
     assert (job.result("manual", 0)["error"], job.result("manual", 0)["warnings"]) == (None, [])
-    assert log.series("batch") == [(step, count) for count, step in enumerate(RESUMED_STEPS)]
+    assert log.series("batch") == [(step, step) for step in RESUMED_STEPS]
     assert log.series("gradients/total_2norm") == norms_of(job, "manual")[:2]
 
 
