@@ -118,7 +118,8 @@ class Cards:
             for found in findings
             if (tensor := found.tensor) and tensor.family == family and (tensor.prefix, tensor.name) in history
         ]
-        title, names = f"{family.capitalize()} by step ({len(keys):,} in all)", [prefix + name for prefix, name in keys]
+        title = f"{family.capitalize().replace('_', ' ')} by step ({len(keys):,} in all)"
+        names = [prefix + name.removesuffix("/max_logit") for prefix, name in keys]
         return heat_map(title, names, history.grid(keys), marks[:_MOST_MARKS], history.last_step, SCALES[family])
 
     def _rank_map(self, tag: str, findings: list[Finding]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from .family import Family
 from .findings import DEAD, EXPLODING, NONFINITE, SPIKE, STRAGGLER, STUCK, VANISHING, Finding
-from .tags import ACTIVATIONS, FAMILIES, GRADIENTS, LOSS, TENSORS, WEIGHTS, Tensor
+from .tags import ACTIVATIONS, ATTENTION, FAMILIES, FORWARD, GRADIENTS, LOSS, TENSORS, WEIGHTS, Tensor
 
 _SUDDEN_SPREAD, _SLOW_SPREAD = 3, 100  # Records within which a finding is put down to an earlier one.
 _AFTERMATH = 100  # Steps within which one is put down to an earlier one of another kind.
@@ -135,7 +135,9 @@ def _is_apart(finding: Finding, causes: list[Finding]) -> bool:
     if finding.kind == DEAD and tensor.family == ACTIVATIONS:
         return finding.sudden
     earlier = {cause.tensor.family for cause in causes if cause.tensor and cause.tensor.prefix == tensor.prefix}
-    return earlier <= ({GRADIENTS} if tensor.family in (WEIGHTS, ACTIVATIONS) else set())
+    if tensor.family == ATTENTION:  # Its remedy is another one, so it is worth a line also where it follows.
+        return ATTENTION not in earlier
+    return earlier <= ({GRADIENTS} if tensor.family in FORWARD else set())
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
@@ -161,9 +163,9 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return delay > 0 and not cause.has_inf
     if _family(effect) == GRADIENTS:  # Gradients go wrong where the weights or the forward pass do.
         is_sooner = effect.kind == cause.kind == EXPLODING and not cause.sudden
-        return _family(cause) in (WEIGHTS, ACTIVATIONS) and -_AFTERMATH * is_sooner <= delay <= _AFTERMATH
+        return _family(cause) in FORWARD and -_AFTERMATH * is_sooner <= delay <= _AFTERMATH
     return effect.kind in (VANISHING, STUCK) and cause.kind in (EXPLODING, DEAD) and 0 <= delay <= _AFTERMATH
 
 
 def _is_more_than_a_spike(explosion: Finding, spike: Finding) -> bool:
-    return explosion.lasts or (spike.rank is None and _family(explosion) in (WEIGHTS, ACTIVATIONS, TENSORS))
+    return explosion.lasts or (spike.rank is None and _family(explosion) in (*FORWARD, TENSORS))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .findings import MOST_FINDINGS, Finding
-from .tags import GRADIENTS, TENSORS, Order, Tensor
+from .tags import ACTIVATION_GRADIENTS, GRADIENTS, TENSORS, Order, Tensor
 
 _ROUNDING_NOISE = 4.0  # A gradient so far below the others is one that cancels, such as a bias's before a BatchNorm.
 _MOST_PEAKS = 64
@@ -225,7 +225,8 @@ class Family:
             track.last_ill.pop(finding.kind, None)
 
     def _admit(self, levels: Mapping[str, float | None], is_new: bool) -> None:
-        self.order.extend(levels, is_new and not self.tracks.keys().isdisjoint(levels))
+        names = list(levels)[:: -1 if self.name == ACTIVATION_GRADIENTS else 1]  # Those are recorded backwards.
+        self.order.extend(names, is_new and not self.tracks.keys().isdisjoint(levels))
         for name in levels.keys() - self.tracks.keys():
             self.tracks[name] = Track(Tensor(self.prefix, self.name, name), "expert" in name.lower())
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 
 from .._stats import Moments, Need
-from .tags import ACTIVATIONS, TENSORS
+from .tags import ACTIVATIONS, ATTENTION, TENSORS
 
 HISTOGRAM = "histogram"
 COUNTS = ("nan_count", "inf_count")
@@ -23,6 +23,8 @@ def level_of_moments(moments: Moments, family: str, need: Need) -> float | None:
         return math.inf if moments.infs else math.nan
     if moments.negative_infs:
         return None
+    if family == ATTENTION:  # The greatest logit.
+        return moments.greatest if moments.greatest > 0 else None
     is_rms = need >= Need.MOMENTS and family != TENSORS
     return moments.root_mean_square if is_rms else float(max(moments.greatest, -moments.least))
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .findings import on_rank
 from .history import Grid
-from .tags import ACTIVATIONS, GRADIENTS, TENSORS, WEIGHTS, block_of
+from .tags import ACTIVATION_GRADIENTS, ACTIVATIONS, ATTENTION, GRADIENTS, TENSORS, WEIGHTS, block_of
 
 WIDTH, HEIGHT = 352, 215  # What a card holds. TensorBoard drops pixels from a larger picture, which ruins text.
 INK, RED, WHITE = (40, 40, 40), (205, 0, 30), (255, 255, 255)
@@ -51,6 +51,8 @@ class Scale(NamedTuple):
 SCALES = {
     WEIGHTS: Scale.of_decades(-4, 2),
     ACTIVATIONS: Scale.of_decades(-3, 3),
+    ATTENTION: Scale.of_decades(-1, 4, "Max logit"),
+    ACTIVATION_GRADIENTS: Scale.of_decades(-10, 0, stride=2),
     GRADIENTS: Scale.of_decades(-8, 1),
     TENSORS: Scale.of_decades(-8, 8, "Max abs", 2),
 }

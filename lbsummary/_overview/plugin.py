@@ -23,7 +23,7 @@ from .family import Detail
 from .findings import Anomaly, Finding
 from .levels import level_of_moments
 from .rules.spikes import Signs
-from .tags import ACTIVATIONS, GRADIENT_NORM, TENSORS, WEIGHTS, Tensor, group_of, is_a_loss, tensor_of
+from .tags import ACTIVATIONS, ATTENTION, GRADIENT_NORM, TENSORS, WEIGHTS, Tensor, group_of, is_a_loss, tensor_of
 
 _STANDS_OUT = 3.0  # Times the greatest magnitude on any other rank.
 _MOST_LAYOUTS = 256
@@ -103,9 +103,12 @@ class Overview(Plugin[Record]):
         if key.series not in self._tensors:
             owner = self._owner(key.tag)
             tensor = tensor_of(key.tag, owner or "")
+            is_logit = tensor is not None and tensor.family == ATTENTION
             if tensor is None and self._is_the_programs(key.tag) and key.call not in _NUMBER_CALLS:
                 tensor = Tensor("", TENSORS, key.tag)
-            elif not ((owner is None or self._claims[owner]) and (key.call == STATS or self.takes_everything)):
+            elif not (
+                (owner is None or self._claims[owner]) and (key.call == STATS or self.takes_everything or is_logit)
+            ):
                 tensor = None
             self._tensors[key.series] = tensor
         return self._tensors[key.series]
@@ -119,7 +122,7 @@ class Overview(Plugin[Record]):
         """Of a watched model's weights and gradients, the rank that holds a shard says nothing of the cause."""
         moments = shards.measurement.moments
         fingerprint = moments if tensor.family == WEIGHTS and moments.size > 1 and not moments.nonfinite else None
-        if is_copy or self._ranks == 1 or (tensor.family not in (ACTIVATIONS, TENSORS) and self._claims):
+        if is_copy or self._ranks == 1 or (tensor.family not in (ATTENTION, ACTIVATIONS, TENSORS) and self._claims):
             return Detail(None, fingerprint)
         if moments.nonfinite:
             return Detail(_only(shards.nonfinite_ranks))

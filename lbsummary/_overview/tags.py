@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 from .._stats.selection import is_offered
 
 # In the order of a step. The last family holds all tensors that are no layer's.
-WEIGHTS, ACTIVATIONS, GRADIENTS, TENSORS = FAMILIES = ("weights", "activations", "gradients", "tensors")
+FAMILIES = ("weights", "attention", "activations", "activation_gradients", "gradients", "tensors")
+WEIGHTS, ATTENTION, ACTIVATIONS, ACTIVATION_GRADIENTS, GRADIENTS, TENSORS = FAMILIES
+FORWARD = (WEIGHTS, ATTENTION, ACTIVATIONS)
 
-ACTIVATION_GRADIENTS = "activation_gradients"
 LOSS, GRADIENT_NORM = "vitals/loss", "vitals/gradient_2norm"
 BATCH = "batch"  # The vital sign that is 1 over the size of the first output.
 
 # The first of these words decides, as a parameter may itself be called `weights`. It must be a word of its own, as
 # `loss_weights/aux` is no layer's.
 _PER_LAYER = re.compile(
-    r"(.*?)(?<!\w)(weights|activations|gradients|updates|optimizer)/(?!total_2norm$)(.+)", re.DOTALL
+    r"(.*?)(?<!\w)(weights|activations|activation_gradients|gradients|updates|optimizer"
+    r"|attention(?=/[^/]+/(?:max_logit|entropy)$))/(?!total_2norm$)(.+)",
+    re.DOTALL,
 )
 _NUMBER = re.compile(r"(\d{1,30})")
 _BLOCK = re.compile(r".*?\b\d+\.")
@@ -40,16 +43,20 @@ class Tensor(NamedTuple):
     @property
     def layer(self) -> str:
         """The module that made the activation, or that owns the parameter."""
-        return self.name if self.family == ACTIVATIONS else self.name[: max(*map(self.name.rfind, "./"), 0)]
+        if self.family in (ACTIVATIONS, ACTIVATION_GRADIENTS):
+            return self.name
+        return self.name[: max(*map(self.name.rfind, "./"), 0)]
 
 
 def tensor_of(tag: str, known_prefix: str = "") -> Tensor | None:
-    """For a tag without its statistic. None unless it is a layer's weight, activation or gradient.
+    """For a tag without its statistic. None unless it is in one of a layer's families.
 
     `known_prefix` is that of the watcher that wrote the tag, which may end in the middle of a word.
     """
     match = _PER_LAYER.fullmatch(tag[len(known_prefix) :])
-    return Tensor(known_prefix + match[1], match[2], match[3]) if match and match[2] in FAMILIES else None
+    if not match or match[2] not in FAMILIES or (match[2] == ATTENTION and tag.endswith("entropy")):
+        return None
+    return Tensor(known_prefix + match[1], match[2], match[3])
 
 
 def group_of(tag: str) -> str | None:

@@ -46,14 +46,14 @@ def private(cost: str, otherwise: Callable[[], Any]) -> Callable[[Callable[_P, _
     return decorate
 
 
-@private("there are no activations, and find_nan names no layer", lambda: ({}, {}, {}, {}))
+@private("there are no activations, and find_nan names no layer", lambda: ({}, {}, {}, {}, {}))
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """A module's hooks before `forward`, those of them that take keywords, its hooks after, and those that always run.
+    """A module's hooks before `forward` and after it, those of each that take keywords, and those that always run.
 
     torch's own registration gives a new key each time, for which torch.compile would compile each step anew.
     """
-    before, after = module._forward_pre_hooks, module._forward_hooks
-    return before, module._forward_pre_hooks_with_kwargs, after, module._forward_hooks_always_called
+    keywords = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+    return module._forward_pre_hooks, module._forward_hooks, *keywords, module._forward_hooks_always_called
 
 
 @private("a module that is compiled in place has no activations", lambda: None)
@@ -98,7 +98,7 @@ def is_recomputing() -> bool:
 @private("selective checkpointing may notice the watcher's operations", contextlib.nullcontext)
 def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Keeps our operations from dispatch modes: selective checkpointing expects the same ones in both passes."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not torch._C._len_torch_dispatch_stack() or torch.compiler.is_compiling():  # The compiler traces by modes.
         return contextlib.nullcontext()
     from torch.utils._python_dispatch import _disable_current_modes
 
@@ -118,10 +118,27 @@ def version_of(tensor: torch.Tensor) -> object:
     return None if tensor.is_inference() else (tensor._version, getattr(tensor, "_local_tensor", tensor)._version)
 
 
+def change_detector(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Tells whether the tensor has been changed in place since. It does not keep a plain tensor's memory alive."""
+    with unobserved():
+        witness = tensor.detach()  # It shares the counter of changes, also once it has other data.
+        if type(witness) is torch.Tensor:
+            witness.data = witness.new_empty(0)
+    version = version_of(witness)
+    return lambda: version_of(witness) != version
+
+
 @private("the gradient of an output that is changed in place is not seen", lambda: None)
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor of which this one is a view, if it is one."""
     return tensor._base
+
+
+@private("a Keras model has only its last output", list)
+def keras_layers(module: Any) -> list[Any]:
+    """The layers inside a Keras layer. Those that it keeps in lists are no children for torch."""
+    is_keras = isinstance(module, getattr(sys.modules.get("keras"), "Layer", ()))
+    return [layer for layer in module._layers if isinstance(layer, torch.nn.Module)] if is_keras else []
 
 
 def is_rehearsing() -> bool:

@@ -1,41 +1,65 @@
 """Hooks on modules, optimizers and gradient scalers, which torch.compile and copies of the model do not notice."""
 
 import contextlib
+import enum
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from . import _compat
 from ._model import Layer, subclasses_of
 
-Call = Callable[[Any, Any], None]
+Call = Callable[..., None]
 _OptimizerHook = Callable[[torch.optim.Optimizer, Any, Any], Any]
 _RELAYS = ("accelerate.", "lightning", "pytorch_lightning.")  # Their optimizers only hand the call on.
 _REPORTS = ("scale", "unscale_")
 
 
-class _Hook:
+class Sight(enum.Flag):
+    """What compiled code must send of a layer."""
+
+    NOTHING = 0
+    OUTPUTS = enum.auto()
+    GRADIENTS = enum.auto()  # Of the outputs and taps that it sends.
+    CROSSINGS = enum.auto()  # All that goes in and out, forwards and backwards.
+
+    @classmethod
+    def union(cls, sights: Iterable["Sight"]) -> "Sight":
+        return functools.reduce(cls.__or__, sights, cls.NOTHING)
+
+
+class Event:
+    """What compiled code says of the tensors that it sends. A graph can hold a string, but no member of an Enum."""
+
+    OUTPUT, TAP, GRADIENT = "output", "tap", "gradient"
+    # The crossings. The last three are gradients: at the outputs, from the layer's own code, and from its caller's.
+    ENTER, LEAVE, ARRIVING, LEAVING, LEAVING_CALLER = "enter", "leave", "arriving", "leaving", "leaving caller"
+
+
+class Hook:
     """A module's hook, which can be given another call. Between blocks it holds nothing of the model."""
 
     def __init__(self) -> None:
         self.aim()
 
     def aim(self, call: Call = lambda *_: None, on_copy: Callable[[dict[int, Any]], None] = lambda _: None) -> None:
-        self._call, self._on_copy = call, on_copy
+        self.call, self._on_copy = call, on_copy
 
-    def __call__(self, _module: nn.Module, first: Any, second: Any) -> None:
+    def __call__(self, _module: nn.Module, *values: Any) -> None:
         # Traced into a compiled graph, it does nothing: it must not break the graph and so change the results.
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
-            self._call(first, second)
+            self.call(*values)
+
+    def trace_tap(self, suffix: str, tensor: Tensor) -> None:
+        """Called while torch.compile traces a `tap` on the module."""
 
     def __deepcopy__(self, copies: dict[int, Any]) -> Any:
         self._on_copy(copies)
@@ -53,31 +77,39 @@ class ModuleHooks(contextlib.ExitStack):
         super().__init__()
         self._key = -id(self)  # Those of torch are never negative.
         # For the same reason each module keeps its two hooks: an older torch.compile knows them by identity.
-        self._kept: weakref.WeakKeyDictionary[nn.Module, tuple[_Hook, _Hook]] = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[nn.Module, tuple[Hook, Hook]] = weakref.WeakKeyDictionary()
 
-    def attach(self, layer: Layer, before: Call | None, after: Call | None) -> None:
-        """`before` gets the arguments and the keyword arguments.
+    def attach(self, layer: Layer, before: Call | None, after: Call | None, inside: Call) -> None:
+        """The first two get the arguments and the keyword arguments.
 
-        `after` gets the arguments and the output, which is None after an exception.
+        `after` also gets the output, which is None after an exception. `inside` is for hooks in compiled code.
         """
         module = layer.module
         if layer.is_compiled and _compat.compiled_call(module) is not None:
             self._surround(module, before, after)
             return
-        first, last = self._kept.get(module) or self._kept.setdefault(module, (_Hook(), _Hook()))
-        hooks_before, with_keywords, hooks_after, always_called = _compat.hook_tables(module)
+        first, last = self._kept.get(module) or self._kept.setdefault(module, (Hook(), Hook()))
+        hooks_before, hooks_after, keywords_before, keywords_after, always_called = _compat.hook_tables(module)
         if before is not None:
             self._put_hook(hooks_before, first, before)
-            self._put(with_keywords, True)
+            self._put(keywords_before, True)
         if after is not None:
             self._put_hook(hooks_after, last, after)
+            self._put(keywords_after, True)
             self._put(always_called, True)
 
-    def take_off(self, root: nn.Module) -> None:
-        """For the rest of the step. From a hook before `root`, this takes effect for the call under way."""
+    def take_off(self, root: nn.Module) -> bool:
+        """For the rest of the step, if it can. From a hook before `root`, this takes effect for the call under way."""
         for module in root.modules():
-            for table in _compat.hook_tables(module)[::2]:
+            for table in _compat.hook_tables(module)[:2]:
                 table.pop(self._key, None)
+        return True
+
+    def install(self, layers: Sequence[Layer], sight_of: Callable[[Layer], Sight]) -> None:
+        """Prepare the layers that are new, for hooks that last."""
+
+    def remove(self) -> None:
+        """Take those off."""
 
     def _surround(self, module: Any, before: Call | None, after: Call | None) -> None:
         """After `module.compile()`, the module's own hooks run inside the compiled code."""
@@ -93,7 +125,7 @@ class ModuleHooks(contextlib.ExitStack):
                 return (output := compiled(*arguments, **options))
             finally:
                 if after is not None:
-                    after(arguments, output)
+                    after(arguments, options, output)
 
         def restore() -> None:
             if _compat.compiled_call(module) is call:
@@ -102,7 +134,7 @@ class ModuleHooks(contextlib.ExitStack):
         _compat.set_compiled_call(module, call)
         self.callback(restore)
 
-    def _put_hook(self, table: dict[int, Any], hook: _Hook, call: Call) -> None:
+    def _put_hook(self, table: dict[int, Any], hook: Hook, call: Call) -> None:
         def on_copy(copies: dict[int, Any]) -> None:
             """Even an idle hook would keep the copy from being scripted, and from its fused kernels."""
             self.callback(copies.get(id(table), {}).pop, self._key, None)
@@ -236,22 +268,3 @@ def _reporting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     reporting.unreported = method  # type: ignore[attr-defined]
     return reporting
-
-
-def on_gradient_of(tensor: Tensor, call: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """Have `call` get the gradient of a layer's output, if it will have one.
-
-    A hook on the tensor would miss it if the tensor is a view that is then changed in place. That drops out of the
-    graph, but its base stays.
-    """
-    base = _compat.base_of(tensor)
-    source = base if base is not None and base.grad_fn is not None and base.numel() == tensor.numel() else tensor
-    if source.grad_fn is None:
-        return []
-    index = source.output_nr
-
-    def hook(gradients: tuple[Tensor | None, ...]) -> None:
-        if (gradient := gradients[index]) is not None and not _compat.is_transformed(gradient):
-            call(gradient)
-
-    return [source.grad_fn.register_prehook(hook)]

@@ -35,6 +35,8 @@ class Options:
     scaler: Any
     compiled: str
     spikes: bool
+    activation_gradients: bool
+    attention: bool
     gradients_are_ready: bool | None = None  # A trainer's callback says whether they are whole and unscaled.
 
     def __post_init__(self) -> None:
@@ -51,10 +53,12 @@ class Options:
         self.prefix, self.stats = prefix_of(self.prefix), selection_of(self.stats)
         if self.scaler is not None and not callable(getattr(self.scaler, "is_enabled", None)):
             raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(self.scaler).__name__}")
-        if self.compiled not in ("skip", "eager"):
-            raise ValueError(f'compiled must be "skip" or "eager", not {self.compiled!r}')
+        if self.compiled not in ("skip", "eager", "graph"):
+            raise ValueError(f'compiled must be "skip", "eager" or "graph", not {self.compiled!r}')
         if self.compiled == "eager" and not hasattr(torch.compiler, "set_stance"):
             raise ValueError(f'compiled="eager" needs torch 2.6 or later, and this is {torch.__version__}')
+        if self.compiled == "graph" and not hasattr(torch.library, "EffectType"):
+            raise ValueError(f'compiled="graph" needs torch.library.EffectType, which torch {torch.__version__} lacks')
 
     def records(self, step: int, first_step: int) -> bool:
         """Whether the step gets a full record."""

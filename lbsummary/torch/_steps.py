@@ -11,8 +11,8 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,9 +24,10 @@ from .._flushing import Plugin
 from .._kernels.norms import shared_reads
 from .._records import Record
 from .._session import Recorder
-from . import _compat
-from ._hooks import ModuleHooks, OptimizerHooks, scalers_reported, with_closure_followed
-from ._model import Layer, Model, Wrappers, may_run_fused
+from . import _compat, _taps
+from ._hooks import ModuleHooks, OptimizerHooks, Sight, scalers_reported, with_closure_followed
+from ._layer_calls import Calls, LayerCalls
+from ._model import Layer, Model, Output, Wrappers, may_run_fused
 from ._omissions import Omissions
 from ._options import Options
 
@@ -40,6 +41,8 @@ class Block:
     model: Model
     is_recorded: bool  # Whether the step gets a full record.
     scaler: Any  # The GradScaler that was named, or that has scaled a loss in one of the watcher's blocks.
+    masks: list[torch.Tensor] = field(default_factory=list)  # Booleans. Each activation takes the one that fits it.
+    mask_has_fitted: bool = False
     loss_scale: float | torch.Tensor = 1.0
     is_unscaled: bool = False  # Whether that scale has been taken out of the gradients.
     is_open: bool = True
@@ -61,13 +64,6 @@ class Block:
         return any(self.model.sharing.claim_on(holding.parameter).is_scaled for holding in self.model.holdings[:1])
 
 
-class Calls(NamedTuple):
-    """What a probe wants done around a layer's forward pass."""
-
-    before: Callable[[Any], None] | None = None  # Gets the arguments and the keyword arguments, as a pair.
-    after: Callable[[Any], None] | None = None  # Gets the output, which is None after an exception.
-
-
 class Probe:
     """One of the things that a watcher does. Override what is needed. A failure in any method costs one warning."""
 
@@ -78,11 +74,18 @@ class Probe:
         """Whether it needs a block of this step."""
         return True
 
-    def begin(self, block: Block) -> None:
-        """Called only if it wants the block, as are the next three."""
+    def sight(self, model: Model) -> Callable[[Layer], Sight]:
+        """What compiled code must send of each layer, for any step."""
+        return lambda _: Sight.NOTHING
 
-    def calls_for(self, layer: Layer) -> Calls:
-        return Calls()
+    def begin(self, block: Block) -> None:
+        """Called only if it wants the block, as are the next four."""
+
+    def calls_for(self, layer: Layer) -> Sequence[Calls]:
+        return ()
+
+    def on_tap(self, layer: Layer, output: Output) -> None:
+        pass
 
     def finish(self, block: Block) -> None:
         """At the end of a block that did not raise."""
@@ -113,7 +116,7 @@ class StepRunner:
     """Runs the blocks of a watcher whose Summary is no dummy."""
 
     def __init__(self, root: nn.Module, recorder: Recorder, options: Options, notices: Notices) -> None:
-        self.probes: list[Probe] = []
+        self._probes: list[Probe] = []
         self.omissions = Omissions(recorder, notices)
         self._root, self._recorder, self._options, self._notices = root, recorder, options, notices
         self._wrappers, self._hooks = Wrappers(), ModuleHooks()
@@ -127,7 +130,23 @@ class StepRunner:
         self._active: list[Probe] = []
         self._hooked: list[Layer] = []
         self._ran: set[str] = set()
+        self._calls: dict[nn.Module, LayerCalls] = {}
+        self._saw_a_graph = False
         recorder.plugins.add(_FlushHook(self._before_flush))
+
+    def start(self, probes: list[Probe]) -> None:
+        self._probes = probes
+        if self._options.compiled == "graph":  # At once, as the model may be compiled before the first block.
+            from ._graph import GraphHooks
+
+            self._hooks = GraphHooks()
+            with self.omissions.guard("all that watch records"):
+                self._model_for(is_recorded=True, sees_all=True)
+
+    def use_masks(self, masks: Sequence[torch.Tensor]) -> None:
+        if (block := self._block) is not None and block.is_open and block.is_recorded:
+            with _compat.unobserved():
+                block.masks = [mask != 0 for mask in masks]
 
     def move_to(self, step: int) -> None:
         if self._block is not None and step != self._block.step:
@@ -136,7 +155,7 @@ class StepRunner:
     def begin(self, step: int, prefix: str) -> None:
         self._first_step = step if self._first_step is None else self._first_step
         is_recorded = self._options.records(step, self._first_step)
-        self._active = [probe for probe in self.probes if probe.wants(is_recorded)]
+        self._active = [probe for probe in self._probes if probe.wants(is_recorded)]
         if not self._active:
             return
         self._thread, self._hooked, self._ran = threading.get_ident(), [], set()
@@ -145,16 +164,20 @@ class StepRunner:
             is_eager = self._options.compiled == "eager" and is_recorded
             if is_eager and _compat.may_compile():
                 self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
-            model = self._model_for(is_recorded, is_eager)
+            model = self._model_for(is_recorded, is_eager or self._options.compiled == "graph")
             block = self._block = Block(step, prefix, model, is_recorded, self._scaler)
             self._hooks.enter_context(scalers_reported(block))
             self._tell(self._active, lambda probe: probe.begin(block))
             for layer in (*model.layers, *model.compiled_from_outside()):
-                self._hook(layer, is_first=layer is next(iter(model.layers), None))
+                self._hook(block, layer, is_first=layer is next(iter(model.layers), None))
+            if is_recorded:
+                _taps.listeners.append(self._tap)
+                self._hooks.callback(_taps.listeners.remove, self._tap)
 
     def end(self, failed: bool) -> None:
         active, self._active = self._active, []
         self._hooks.close()
+        self._calls = {}
         if (block := self._block) is not None and block.is_open:
             self._scaler = block.scaler
             block.model.begin_phase()
@@ -171,7 +194,8 @@ class StepRunner:
         if self._block is not None:
             self._block.is_last = True
         self._close_step()
-        self._tell(self.probes, lambda probe: probe.remove())
+        self._tell(self._probes, lambda probe: probe.remove())
+        self._hooks.remove()
         self._optimizer_hooks.remove()
         self._wrappers.remove()
         self._model = None
@@ -198,50 +222,68 @@ class StepRunner:
         """Of something that may happen after the latest block."""
         if (block := self._block) is not None and not self._recorder.closed:
             block.model.begin_phase()
-            self._tell(self.probes, lambda probe: tell(probe, block))
+            self._tell(self._probes, lambda probe: tell(probe, block))
 
-    def _model_for(self, is_recorded: bool, is_eager: bool) -> Model:
+    def _model_for(self, is_recorded: bool, sees_all: bool) -> Model:
         """Walking a large model takes milliseconds, so that is saved while only the vital signs are taken."""
         model = self._model
         is_needed_anew = is_recorded or any(probe.needs_all_layers for probe in self._active)
-        if model is None or is_needed_anew or model.runs_eagerly or not self._wrappers.walked:
-            model = Model(self._root, self._wrappers, self._recorder.size, self._options.replicated, is_eager)
+        if model is None or is_needed_anew or model.sees_all != sees_all or not self._wrappers.walked:
+            model = Model(self._root, self._wrappers, self._recorder.size, self._options.replicated, sees_all)
+            self._install(model)
         self._model, model.may_search = model, is_recorded
         model.begin_phase()
         return model
 
-    def _hook(self, layer: Layer, is_first: bool) -> None:
-        wanted = [(probe, calls) for probe in self._active if any(calls := probe.calls_for(layer))]
-        if not (wanted or is_first or isinstance(layer.module, nn.TransformerEncoderLayer)):
+    def _install(self, model: Model) -> None:
+        sights = functools.cache(lambda: [probe.sight(model) for probe in self._probes])
+        self._hooks.install(model.layers, lambda layer: Sight.union(sight(layer) for sight in sights()))
+
+    def _hook(self, block: Block, layer: Layer, is_first: bool) -> None:
+        wanted = [(probe, calls) for probe in self._active for calls in probe.calls_for(layer) if any(calls)]
+        may_fuse = isinstance(layer.module, nn.TransformerEncoderLayer)
+        if not (wanted or is_first or may_fuse or (block.is_recorded and self._options.compiled == "graph")):
             return
-        before = [(self.omissions.guard(probe.subject), calls.before) for probe, calls in wanted if calls.before]
-        after = [(self.omissions.guard(probe.subject), calls.after) for probe, calls in wanted if calls.after]
+        guarded = [(self.omissions.guard(probe.subject), calls) for probe, calls in wanted]
+        calls = self._calls[layer.module] = LayerCalls(layer, guarded, self._tell_of_tap, self._hooks)
         self._hooks.attach(
             layer,
-            functools.partial(self._enter, layer, before)
-            if before or isinstance(layer.module, nn.TransformerEncoderLayer)
-            else None,
-            functools.partial(self._leave, layer, after) if after or is_first else None,
+            functools.partial(self._enter, calls) if calls.needs_inputs or may_fuse else None,
+            functools.partial(self._leave, calls),
+            functools.partial(self._inside, calls),
         )
-        if layer.output_name is not None and any(calls.after and probe.needs_all_layers for probe, calls in wanted):
+        if layer.output_name is not None and any(probe.needs_all_layers for probe, _ in wanted):
             self._hooked.append(layer)
 
-    def _enter(self, layer: Layer, calls: Sequence[Any], arguments: Any, options: Any) -> None:
-        if self._block is not None and may_run_fused(layer.module, (arguments, options)):
-            self._hooks.take_off(layer.module)
-            self._block.model.note_fused(layer)
-            return
-        for guard, call in calls:
-            with guard:
-                call((arguments, options))
+    def _enter(self, calls: LayerCalls, arguments: Any, options: Any) -> None:
+        module = calls.layer.module
+        if self._block is not None and may_run_fused(module, (arguments, options)) and self._hooks.take_off(module):
+            self._block.model.note_fused(calls.layer)
+        else:
+            calls.enter(arguments, options)
 
-    def _leave(self, layer: Layer, calls: Sequence[Any], _arguments: Any, output: Any) -> None:
+    def _leave(self, calls: LayerCalls, _arguments: Any, _options: Any, output: Any) -> None:
+        self._note_run(calls.layer)
+        calls.leave(output)
+
+    def _inside(self, calls: LayerCalls, event: str, suffix: str, tensors: Sequence[torch.Tensor]) -> None:
+        self._saw_a_graph = True
+        self._note_run(calls.layer)
+        calls.inside(event, suffix, tensors)
+
+    def _note_run(self, layer: Layer) -> None:
         if not self._ran:
             self._wrappers.note_running()
         self._ran.add(layer.name)
-        for guard, call in calls:
-            with guard:
-                call(output)
+
+    def _tap(self, module: nn.Module, suffix: str, tensor: torch.Tensor) -> None:
+        if self._block is not None and (layer := self._block.model.layer_of(module)) is not None:
+            calls = self._calls.get(module) or LayerCalls(layer, [], self._tell_of_tap, self._hooks)
+            self._tell_of_tap(layer, calls.output_of(suffix, tensor))
+
+    def _tell_of_tap(self, layer: Layer, output: Output) -> None:
+        if not _compat.is_rehearsing():
+            self._tell(self._active, lambda probe: probe.on_tap(layer, output))
 
     def _before_optimizer(self, optimizer: Optimizer, arguments: Any, options: Any) -> Any:
         def tell() -> None:
@@ -268,13 +310,21 @@ class StepRunner:
         model = block.model
         idle = [layer for layer in self._hooked if layer.is_innermost and layer.name not in self._ran]
         silent = [layer.name for layer in idle if type(layer.module).forward is not nn.Module.forward]  # No container.
-        if model.opaque or (silent and not model.runs_eagerly and _compat.has_compiled()):
+        if self._options.compiled == "graph" and silent and not self._saw_a_graph and _compat.has_compiled():
+            self._notices.warn_once(
+                "graph",
+                f'compiled="graph" has seen no compiled code run, and there are no activations within {silent[:6]}. '
+                "A CUDA graph that you replay yourself calls no hooks, nor does code that was exported. If those "
+                "layers only did not run, nothing is missing",
+            )
+        elif model.opaque or (silent and not model.sees_all and _compat.has_compiled()):
             doubt = "" if model.opaque else ". If those layers only did not run, nothing is missing"
             self._notices.warn_once(
                 "compiled",
                 "watch cannot see inside torch.compile, TorchScript or a fused TransformerEncoderLayer: weights and "
                 "gradients are recorded, but there are no activations, and find_nan names no layer, within "
-                f'{(model.opaque or silent)[:6]}. With compiled="eager", the recorded steps are not compiled{doubt}',
+                f'{(model.opaque or silent)[:6]}. Pass compiled="graph" to see inside torch.compile, or '
+                f'compiled="eager" to run the recorded steps without it{doubt}',
             )
         elif self._hooked and not self._ran:
             message = f"watch saw no forward pass at step {block.step}: call the model inside watcher.step()"
@@ -295,5 +345,11 @@ class _FlushHook(Plugin[Record]):
 
 
 dynamo.never_compile(
-    StepRunner.move_to, StepRunner.begin, StepRunner.end, StepRunner._tell_all, StepRunner._enter, StepRunner._leave
+    StepRunner.move_to,
+    StepRunner.begin,
+    StepRunner.end,
+    StepRunner._tell_all,
+    StepRunner._enter,
+    StepRunner._leave,
+    StepRunner._tap,
 )

@@ -12,7 +12,7 @@ import math
 import time
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -31,8 +31,8 @@ from .._records import Key
 from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Vitals
 from .._session import Recorder
 from . import _compat
-from ._hooks import on_gradient_of
-from ._model import GradientMarks, Holding, Layer, Model, Role, instances_of, subclasses_of, tensors_in
+from ._hooks import Sight
+from ._model import GradientMarks, Holding, Layer, Model, Output, Role, instances_of, subclasses_of
 from ._omissions import Guard, LeftOutError
 from ._options import Options
 from ._steps import Block, Calls, Probe
@@ -87,6 +87,10 @@ class VitalSigns(Probe):
         if self._step is not None:
             self._step.losses.append(loss)
 
+    def sight(self, model: Model) -> Callable[[Layer], Sight]:
+        boundaries = _boundaries_of(model)
+        return lambda layer: Sight.OUTPUTS | Sight.GRADIENTS if layer.name in boundaries else Sight.NOTHING
+
     def begin(self, block: Block) -> None:
         model, prefix = block.model, block.prefix
         if model is not self._model:
@@ -101,10 +105,10 @@ class VitalSigns(Probe):
                 hook = functools.partial(self._take_gradient, step, f"{GRADIENTS}/{holding.name}")
                 self._handles.append(holding.parameter.register_hook(hook))
 
-    def calls_for(self, layer: Layer) -> Calls:
+    def calls_for(self, layer: Layer) -> Sequence[Calls]:
         if self._step is None or layer.name not in self._boundaries:
-            return Calls()
-        return Calls(after=functools.partial(self._take_output, self._step, layer.name))
+            return ()
+        return [Calls(output=functools.partial(self._take_output, self._step, layer.name))]
 
     def finish(self, block: Block) -> None:
         self._take_norms(block, block.model.holdings)
@@ -159,14 +163,12 @@ class VitalSigns(Probe):
         """Whether its gradients are still there and have not been applied, so that they are a part of later ones."""
         return step.marks is not None and any(map(step.marks.is_unchanged, model.holdings))
 
-    def _take_output(self, step: _Step, name: str, output: Any) -> None:
-        if self._calls[name] >= _MOST_CALLS or _compat.is_recomputing() or _compat.is_rehearsing():
+    def _take_output(self, step: _Step, name: str, output: Output) -> None:
+        if output.suffix or output.tensor is None or self._calls[name] >= _MOST_CALLS or _compat.is_recomputing():
             return
         self._calls[name] += 1
-        tensor = next((one for one in tensors_in(output) if one.is_floating_point() and one.dim()), None)
-        if tensor is not None and self._take_sign(step, f"{ACTIVATIONS}/{name}", tensor, per_element=True):
-            hook = functools.partial(self._take_gradient, step, f"{ACTIVATION_GRADIENTS}/{name}")
-            self._handles += on_gradient_of(tensor, hook)
+        if output.tensor.dim() and self._take_sign(step, f"{ACTIVATIONS}/{name}", output.tensor, per_element=True):
+            output.follow(functools.partial(self._take_gradient, step, f"{ACTIVATION_GRADIENTS}/{name}"))
 
     def _take_gradient(self, step: _Step, name: str, gradient: Tensor | None) -> None:
         with self._guard:

@@ -19,7 +19,7 @@ from ..debug import DebugInformation
 from ._compat import unobserved
 from ._nan import NonFinite, Search
 from ._options import Options, prefix_of
-from ._recording import Recording
+from ._recording import Recording, checked_mask
 from ._steps import StepRunner
 from ._vitals import VitalSigns
 
@@ -45,8 +45,10 @@ def watch(
     overview: bool = True,
     stop_on_nan: bool = False,
     scaler: Any = None,
-    compiled: Literal["skip", "eager"] = "skip",
+    compiled: Literal["skip", "eager", "graph"] = "skip",
     spikes: bool = True,
+    activation_gradients: bool = False,
+    attention: bool = False,
 ) -> Watcher:
     """Log a model's statistics from inside `with watcher.step(step):`. Training stays bit for bit the same.
 
@@ -70,10 +72,12 @@ def watch(
         overview: Put heat maps by layer and step, and a list of anomalies, at the top of TensorBoard.
         stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or `step()` raises NonFiniteError.
         scaler: The GradScaler, whose skipped steps are no finding. By default, the one that is used in a block.
-        compiled: "eager" runs the recorded steps without torch.compile, so that they have activations. Their rounding
-            may then differ.
+        compiled: "graph" sees inside torch.compile, by calls that are compiled into all steps. "eager" runs the
+            recorded steps without torch.compile. Either may round differently from an unwatched model.
         spikes: Check the vital signs of every step, and write `vitals/loss` and `vitals/gradient_2norm`. A spike or a
             NaN is then listed with its step, layer and rank. It needs `overview`.
+        activation_gradients: Record the gradient of each output, under `activation_gradients/<module>`.
+        attention: Record `attention/<module>/max_logit` and `/entropy`, from `scaled_dot_product_attention`.
     """
     if not isinstance(model, nn.Module) or not isinstance(summary, Summary):
         raise TypeError(
@@ -114,7 +118,7 @@ class Watcher:
             self._recording.overview = self._overview
             if options.spikes and options.overview:
                 self._vitals = VitalSigns(recorder, options, runner.omissions.guard(VitalSigns.subject))
-            runner.probes = [probe for probe in (self._search, self._recording, self._vitals) if probe is not None]
+            runner.start([probe for probe in (self._search, self._recording, self._vitals) if probe is not None])
         _watchers.add(self)
         dynamo.announce()
 
@@ -133,12 +137,14 @@ class Watcher:
         return [] if self._overview is None else self._overview.anomalies(self._prefix)
 
     @contextlib.contextmanager
-    def step(self, step: Any, *, prefix: str = "") -> Iterator[None]:
+    def step(self, step: Any, mask: Any = None, *, prefix: str = "") -> Iterator[None]:
         """Put the forward and backward passes inside. Several blocks with one step are its micro-batches.
 
         `prefix` goes before every tag of this block. Such a block needs no backward pass, as in an evaluation.
+        An activation whose leading axes are those of `mask`, or are the mask's flattened, counts only where it is true.
         """
         number, prefix = whole_number(step, "step"), prefix_of(prefix)
+        masks = [] if mask is None else [checked_mask(mask)]
         if self._in_step:
             raise RuntimeError("watcher.step() blocks cannot be nested")
         runner = self._runner
@@ -152,6 +158,7 @@ class Watcher:
             self._in_step = failed = True
             try:
                 runner.begin(number, prefix)
+                runner.use_masks(masks)
                 yield
                 failed = False
             finally:
@@ -184,6 +191,12 @@ class Watcher:
 
     def __exit__(self, _type: object, error: object, _traceback: object) -> None:
         self._remove(may_raise=error is None)
+
+    @dynamo.untraced
+    def _use_mask(self, *masks: Any) -> None:
+        """For the rest of the block. An activation that several of the masks fit takes none."""
+        if self._runner is not None:
+            self._runner.use_masks([checked_mask(mask) for mask in masks if mask is not None])
 
     def _remove(self, may_raise: bool) -> None:
         was_active, self._active = self._active, False

@@ -38,9 +38,9 @@ def test_each_private_interface_does_what_we_take_it_to():
     module, tensor, seen = nn.Linear(2, 2), torch.ones(2, requires_grad=True) * 1, []
     handles = [
         module.register_forward_pre_hook(print, with_kwargs=True),
-        module.register_forward_hook(print, always_call=True),
+        module.register_forward_hook(print, always_call=True, with_kwargs=True),
     ]
-    assert [list(table) for table in _compat.hook_tables(module)] == [[handles[n // 2].id] for n in range(4)]
+    assert [list(table) for table in _compat.hook_tables(module)] == [[handles[n].id] for n in (0, 1, 0, 1, 1)]
     assert _compat.compiled_call(module) is None and _compat.running_ddp() is None
     module.compile(backend="eager")
     assert _compat.compiled_call(module) is not None and not _compat.has_compiled()

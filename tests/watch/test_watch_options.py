@@ -80,7 +80,7 @@ def test_a_module_with_a_weight_and_a_child_is_recorded(summary, written):
     model = nn.ModuleDict({"scaled": Scaled()})
     with watch(model, summary, gradients=False) as watcher, watcher.step(0):
         output, _ = model.scaled(batch(0))
-    assert names(log := written(), "activations/") == {"scaled", "scaled.inner"}
+    assert names(log := written(), "activations/") == {"scaled", "scaled.1", "scaled.inner"}
     assert_stats(log, "activations/scaled", output.detach())
 
 
@@ -88,7 +88,7 @@ def test_include_selects_parents(summary, written):
     model = Language()
     with watch(model, summary, gradients=False, include=["activations/block", "Language"]) as watcher, watcher.step(0):
         output = model(batch(0))
-    assert names(log := written(), "activations/") == {"block", "Language"}
+    assert names(log := written(), "activations/") == {"block", "Language", "Language.loss"}
     assert_stats(log, "activations/block", model.block(batch(0)).detach())
     assert_stats(log, "activations/Language", output["logits"].detach())
 
@@ -189,12 +189,13 @@ def test_updates_without_an_optimizer_draw_a_warning(summary):
             loss_of(model, batch(0)).backward()
 
 
-def test_a_compiled_language_model_has_no_tag_for_its_mixed_outputs(summary, written):
+def test_a_compiled_language_model_has_a_tag_for_each_output(summary, written):
     torch.compiler.reset()
     model = torch.compile(Language(), backend="eager")
     with pytest.warns(SummaryWarning, match="torch.compile"), watch(model, summary) as watcher, watcher.step(0):
-        model(batch(0))["loss"].backward()
-    assert not names(written(), "activations/")
+        (output := model(batch(0)))["loss"].backward()
+    assert names(log := written(), "activations/") == {"Language", "Language.loss"}
+    assert_stats(log, "activations/Language", output["logits"].detach())
 
 
 def test_blocks_that_are_compiled_in_place_show_their_outputs(summary, written):

@@ -13,8 +13,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ..._overview.levels import COUNTS, HISTOGRAM, level_of_statistics
-from ..._overview.tags import split_statistic
-from .order import GRADIENTS, OPTIMIZER, OUTPUT_GRADIENTS, UPDATES, WEIGHTS, in_order_of_computing, role_of
+from ..._overview.tags import ACTIVATION_GRADIENTS, GRADIENTS, WEIGHTS, split_statistic
+from .order import OPTIMIZER, UPDATES, in_order_of_computing, role_of
 from .points import Kind, Value, is_chosen, source_of
 
 Points = Mapping[str, Value]
@@ -151,7 +151,7 @@ class Comparison:
 
     def _divide_by_shared_factor(self, a: _Tensors, b: _Tensors) -> None:
         """Activation gradients are not averaged over the ranks, so they grow with their number."""
-        sources = {source for source in a if role_of(source).family == OUTPUT_GRADIENTS}
+        sources = {source for source in a if role_of(source).family == ACTIVATION_GRADIENTS}
         if not sources or not self._rtol:
             return
         ordered = (source for source in in_order_of_computing(a) if source in sources and source in b)

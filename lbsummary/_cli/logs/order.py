@@ -5,17 +5,25 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..._overview.tags import by_number, group_of, is_alphabetical
+from ..._overview.tags import (
+    ACTIVATION_GRADIENTS,
+    ACTIVATIONS,
+    ATTENTION,
+    GRADIENTS,
+    WEIGHTS,
+    by_number,
+    group_of,
+    is_alphabetical,
+)
 
-WEIGHTS, ACTIVATIONS, ATTENTION = "weights", "activations", "attention"
-OUTPUT_GRADIENTS, GRADIENTS, UPDATES, OPTIMIZER = "activation_gradients", "gradients", "updates", "optimizer"
+UPDATES, OPTIMIZER = "updates", "optimizer"
 _LOSS, _OTHER = "loss", "other"
 # Other scalars come before the updates, as the learning rate is among them.
 _STAGES = (
     (WEIGHTS,),
     (ACTIVATIONS, ATTENTION),
     (_LOSS,),
-    (OUTPUT_GRADIENTS, GRADIENTS),
+    (ACTIVATION_GRADIENTS, GRADIENTS),
     (_OTHER,),
     (UPDATES, OPTIMIZER),
 )
@@ -39,7 +47,7 @@ class Role(NamedTuple):
 @functools.cache
 def role_of(source: str) -> Role:
     match = _LAYER.fullmatch(source)
-    if match and (group_of(source) or match[2] in (ATTENTION, OUTPUT_GRADIENTS)):
+    if match and group_of(source):
         return Role(*match.groups())
     return Role("", _LOSS if "loss" in source.lower() else _OTHER, source)
 
@@ -57,7 +65,7 @@ def in_order_of_computing(sources: Iterable[str]) -> list[str]:
     keys: dict[Role, tuple[float, ...]] = {}
     for prefix, family in names:
         depths = {name: depth for depth, name in enumerate(_forwards(names.get((prefix, ACTIVATIONS), [])))}
-        direction, depth = -1 if family in (GRADIENTS, OUTPUT_GRADIENTS) else 1, -1.0
+        direction, depth = -1 if family in (GRADIENTS, ACTIVATION_GRADIENTS) else 1, -1.0
         for place, name in enumerate(_forwards(names[prefix, family])):
             depth = _depth(family, name, depths, otherwise=depth)
             is_evaluation = bool(_EVALUATION.search((name if family in (_LOSS, _OTHER) else prefix).lower()))
@@ -75,8 +83,8 @@ def _forwards(names: list[str]) -> list[str]:
 
 def _depth(family: str, name: str, depths: dict[str, int], otherwise: float) -> float:
     """The place in the forward pass. A parameter whose layer has no activation goes with the one before it."""
-    if family in (ACTIVATIONS, OUTPUT_GRADIENTS):
-        return depths.get(name, otherwise) + (0.5 if family == OUTPUT_GRADIENTS and name in depths else 0)
+    if family in (ACTIVATIONS, ACTIVATION_GRADIENTS):
+        return depths.get(name, otherwise) + (0.5 if family == ACTIVATION_GRADIENTS and name in depths else 0)
     if family == GRADIENTS:
         return depths.get(name[: max(*map(name.rfind, "./"), 0)], otherwise)
     if family == ATTENTION:  # Just before the module's last layer, which projects the result.

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 from ..family import Family, Frame
 from ..findings import EXPLODING, NONFINITE, VANISHING, Finding
-from ..tags import ACTIVATIONS, FAMILIES, GRADIENTS, TENSORS, WEIGHTS
+from ..tags import ACTIVATIONS, ATTENTION, GRADIENTS, TENSORS, WEIGHTS
 from . import idle, sizes
 
 # Those that look at each record: the kind, the families, and the function that yields the tensors that stand out.
 RECORD_RULES: tuple[tuple[str, tuple[str, ...], Callable[[Family, Frame], Iterator[sizes.Outlier]]], ...] = (
-    (NONFINITE, FAMILIES, sizes.nonfinite),
+    (NONFINITE, (WEIGHTS, ACTIVATIONS, GRADIENTS, TENSORS), sizes.nonfinite),
     (EXPLODING, (ACTIVATIONS, GRADIENTS), sizes.jumped),
     (EXPLODING, (ACTIVATIONS,), sizes.outgrew_training),
+    (EXPLODING, (ATTENTION,), sizes.saturates_attention),
     (EXPLODING, (WEIGHTS,), sizes.outgrew_other_weights),
     (EXPLODING, (TENSORS,), sizes.grows_exponentially),
     (VANISHING, (ACTIVATIONS, GRADIENTS), sizes.collapsed),

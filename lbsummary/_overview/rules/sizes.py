@@ -18,6 +18,7 @@ _ABOVE_NEIGHBOURS = 0.5
 _BELOW_NEIGHBOURS = 1.0
 _LEAST_HEIGHT, _HEIGHT_AND_GROWTH = 0.7, 2.7
 _BEYOND_OTHER_WEIGHTS = 0.7
+_LARGE_LOGIT = 1.5
 _EXPONENTIAL = 1.4
 _KEEPS_ITS_PACE = 0.8
 
@@ -84,6 +85,19 @@ def outgrew_training(family: Family, frame: Frame) -> Iterator[Outlier]:
             if growth > _SUSPICION:
                 certain = height > _LEAST_HEIGHT and height + growth > _HEIGHT_AND_GROWTH
                 yield Outlier(track, _growth(step, base, size), height + growth, False, certain)
+
+
+def saturates_attention(family: Family, frame: Frame) -> Iterator[Outlier]:
+    """The greatest logit is over 30, and has grown 10 times as fast as in proportion to the steps.
+
+    Its growth counts from 1, as a softmax hardly tells smaller logits apart.
+    """
+    for track, size in frame.live:
+        if track.records and size > _LARGE_LOGIT:
+            step, base = track.base_record
+            growth = size - max(base, 0.0) - track.allowance_at(frame.step) + track.allowance_at(step)
+            if growth > _SUSPICION:
+                yield Outlier(track, _growth(step, base, size), growth, sudden=False)
 
 
 def outgrew_other_weights(family: Family, frame: Frame) -> Iterator[Outlier]:

@@ -1,24 +1,19 @@
 """A model as its author wrote it, without the wrappers of DDP, FSDP, checkpointing and torch.compile."""
 
-import dataclasses
 import enum
 import functools
-import types
-from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._backends.torch import is_dtensor
 from .. import _compat
+from .outputs import tensors_in
 from .parameters import Holding, Sharing
 from .sharded import Managed, holding_of, managed_parameters
 from .wrappers import Kind, Wrappers, class_of, is_distributed, kind_of, peeled
 
-_DEEPEST_OBJECT = 3
-_LONGEST_LIST_IN_AN_OBJECT = 256  # A longer one is a data set or a history, and no output.
-_NO_OUTPUTS = (nn.Module, type, types.ModuleType, types.FunctionType)
 _PARAMETER_BOXES = (nn.ParameterList, nn.ParameterDict)
 
 
@@ -57,8 +52,9 @@ class Model:
     """A model's layers as a block begins, and its parameters as they are in the present phase of the step."""
 
     def __init__(
-        self, root: nn.Module, wrappers: Wrappers, ranks: int, replicated: bool | None, runs_eagerly: bool
+        self, root: nn.Module, wrappers: Wrappers, ranks: int, replicated: bool | None, sees_all: bool
     ) -> None:
+        """With `sees_all`, hooks see inside torch.compile, or it is turned off."""
         if is_distributed():
             wrappers.search()
         self.may_search = False  # Whether the time that another search for wrappers takes may be spent.
@@ -68,7 +64,7 @@ class Model:
         self.opaque: list[str] = []  # Compiled, scripted or fused: hooks do not see inside.
         self.fused_calls = 0
         self.nodes: dict[nn.Module, _Node] = {}
-        self._wrappers, self.runs_eagerly = wrappers, runs_eagerly
+        self._wrappers, self.sees_all = wrappers, sees_all
         self._visit(root, "", is_hidden=False)
         wrappers.walked = set(map(id, self.nodes))
         self.name = next(iter(self.nodes.values())).name
@@ -82,10 +78,15 @@ class Model:
         if _compat.may_compile():
             self._wrappers.search()
         hooked, found = {layer.module for layer in self.layers}, []
-        for wrapper in () if self.runs_eagerly else self._wrappers.of_kind(Kind.COMPILED):
+        for wrapper in () if self.sees_all else self._wrappers.of_kind(Kind.COMPILED):
             if wrapper not in hooked and (node := self.nodes.get(peeled(wrapper)[0])) and not node.is_hidden:
                 found.append(Layer(node.name, wrapper, Role.PARENT, True, None))
         return found
+
+    def layer_of(self, module: nn.Module) -> Layer | None:
+        """Also of a module that takes no hooks, or of its wrapper. None if it is no part of the model."""
+        node = self.nodes.get(peeled(module)[0])
+        return node and Layer(node.name, module, Role.PARENT, False, node.name)
 
     def note_fused(self, layer: Layer) -> None:
         self.fused_calls += 1
@@ -134,11 +135,13 @@ class Model:
         compiled = next((wrapper for wrapper in wrappers if kind_of(wrapper) is Kind.COMPILED), None)
         if compiled is None and _compat.compiled_call(module) is not None:
             compiled = module
-        compiled = None if self.runs_eagerly else compiled
+        compiled = None if self.sees_all else compiled
         self.nodes[module] = _Node(path, path or class_of(module).__name__, compiled, is_hidden)
         is_hidden |= compiled is not None or _is_attention(module) or isinstance(module, torch.jit.ScriptModule)
         for name, child in module.named_children():
             self._visit(child, f"{path}.{name}" if path else name, is_hidden or name == "parametrizations")
+        for child in _compat.keras_layers(module):
+            self._visit(child, f"{path.removesuffix('_functional').rstrip('.')}.{child.name}".lstrip("."), is_hidden)
 
     def _add_layer(self, module: nn.Module, node: _Node) -> None:
         if node.compiled is not None or isinstance(module, torch.jit.ScriptModule):
@@ -178,37 +181,3 @@ def may_run_fused(module: nn.Module, inputs: Any) -> bool:
     if not isinstance(module, nn.TransformerEncoderLayer) or module.training:
         return False
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors_in(inputs), *module.parameters())))
-
-
-def tensors_in(value: Any, thorough: bool = False) -> list[Tensor]:
-    """The tensors in a layer's input or output.
-
-    An object of any other class may be a cache or hold scratch memory. So its tensors count only where there are no
-    others or, if `thorough`, where autograd has made them.
-    """
-    found = list(_walk(value, 0))
-    if found and (not thorough or isinstance(value, Tensor)):
-        return found
-    known = set(map(id, found))
-    inner = (tensor for tensor in _walk(value, _DEEPEST_OBJECT) if id(tensor) not in known)
-    return found + [tensor for tensor in inner if not found or tensor.grad_fn is not None]
-
-
-def _walk(value: Any, depth: int, in_object: bool = False) -> Iterator[Tensor]:
-    """`depth` is how many objects of unknown classes may yet be entered."""
-    items: Iterable[Any] = ()
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        if not in_object or len(value) <= _LONGEST_LIST_IN_AN_OBJECT:
-            items = value.values() if isinstance(value, Mapping) else value
-    elif isinstance(value, torch.distributions.Distribution):
-        items = vars(value).values()
-    elif dataclasses.is_dataclass(value) and not in_object:
-        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    elif depth and not isinstance(value, _NO_OUTPUTS):
-        slots = [slot for slot in vars(type(value)).values() if isinstance(slot, types.MemberDescriptorType)]
-        items = [*getattr(value, "__dict__", {}).values(), *(getattr(value, slot.__name__, None) for slot in slots)]
-        depth, in_object = depth - 1, True
-    for item in items:
-        yield from _walk(item, depth, in_object)

@@ -47,6 +47,7 @@ class Part(NamedTuple):
     piece: str | None  # None for a shard. Parts with the same piece are copies, and count once.
     counts: bool = True  # False where another rank answers for these values.
     is_presumed: bool = False  # Nothing shows that it is a shard; it only has no wrapper that makes it a copy.
+    keep: Tensor | None = None  # Booleans over the leading axes. The values count only where they are true.
 
 
 @dataclass(frozen=True)

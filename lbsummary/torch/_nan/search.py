@@ -1,7 +1,7 @@
 """The probe that looks for this rank's first NaN or Inf."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from torch.optim import Optimizer
 
@@ -9,7 +9,8 @@ from ..._kernels import then
 from ..._records import Record
 from ..._session import Recorder
 from .._compat import may_compile
-from .._model import Layer
+from .._hooks import Sight
+from .._model import Layer, Model
 from .._omissions import Omissions
 from .._options import Options
 from .._steps import Block, Calls, Probe
@@ -41,10 +42,13 @@ class Search(Probe):
         if not self._saw_a_layer and may_compile():
             self._tracer.hook_parameters(block.model.holdings)
 
-    def calls_for(self, layer: Layer) -> Calls:
+    def sight(self, model: Model) -> Callable[[Layer], Sight]:
+        return lambda _: Sight.CROSSINGS
+
+    def calls_for(self, layer: Layer) -> Sequence[Calls]:
         if (tracer := self._tracer) is None:
-            return Calls()
-        return Calls(functools.partial(tracer.enter, layer), functools.partial(tracer.leave, layer))
+            return ()
+        return [Calls(*(functools.partial(call, layer) for call in (tracer.enter, tracer.leave, tracer.cross)))]
 
     def after_optimizer(self, block: Block, optimizer: Optimizer) -> None:
         if not self._is_on:

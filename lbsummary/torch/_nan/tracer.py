@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,14 @@ from torch.utils.hooks import RemovableHandle
 from ..._backends.torch import local_tensor, wraps_others
 from ..._base import dynamo
 from .._compat import backward_pass, feeds_a_later_stage, is_recomputing, is_rehearsing, is_transformed, version_of
-from .._model import Holding, Layer, Model, Role, class_of, tensors_in
+from .._hooks import Event
+from .._model import Holding, Layer, Model, Role, claim_nodes, class_of, is_claimed, tensors_in
 from .._omissions import Guard
 from .checks import Buffers, Check, Checks, Harm
 from .verdicts import UNSEEN, Stage
 
 _LOSS = "(loss)"
-_MARK, _ARRIVALS = "lbsummary", "lbsummary arrivals"  # In the metadata of autograd's nodes.
+_ARRIVALS = "lbsummary arrivals"  # In the metadata of autograd's nodes.
 _AFTER_ALL_LAYERS = 2**40
 _TAKE_MASKS = (nn.Softmax, nn.LogSoftmax, nn.Softmax2d)
 
@@ -56,6 +57,7 @@ class Tracer:
         self._inputs_are_named = False
         self._forward_position = self._backward_position = 0
         self._this_step = object()
+        self._in_graphs: dict[str, tuple[_Frame, _Frame | None]] = {}  # By layer: its latest call, and its caller.
 
     @property
     def _running(self) -> list[_Frame]:
@@ -123,6 +125,25 @@ class Tracer:
             self._with_buffers[layer.module] = True
             self.checks.add(self._buffers.changed(layer.module, layer.name, self._forward_position, frame.inputs))
 
+    def cross(self, layer: Layer, event: str, tensors: Sequence[Tensor]) -> None:
+        """Compiled code sends tensors without a history, and uses their memory again without a trace."""
+        tensors = [tensor.detach() for tensor in tensors]
+        if event == Event.ENTER:
+            caller = self._running[-1] if self._running else None
+            self.enter(layer, (tensors, {}))
+            if self._running:
+                self._in_graphs[layer.name] = self._running[-1], caller
+        elif event == Event.LEAVE:
+            self.leave(layer, tensors)
+            if layer.module in self._with_buffers:
+                self._with_buffers[layer.module] = False  # They are written when the graph ends.
+        elif layer.name in self._in_graphs:
+            frame, caller = self._in_graphs[layer.name]
+            if event == Event.ARRIVING:
+                self._check_gradients(UNSEEN if caller else _LOSS, (), None, None, tensors)
+            elif (maker := frame if event == Event.LEAVING else caller) is not None:
+                self._check_gradients(maker.blamed, maker.inputs, None, None, tensors)
+
     def hook_parameters(self, holdings: list[Holding]) -> None:
         """For a forward pass that no hook sees. Before the all-reduce, a bad gradient still shows its rank."""
         hook = functools.partial(self._check_own_gradient, self._model.name)
@@ -179,31 +200,14 @@ class Tracer:
         made it so, it is from other code: a loss on an inner tensor, a penalty on the weights, or a hook.
         Hooks on tensors or modules would miss views, in-place layers and the gradients that FSDP2 reduces.
         """
-        claim = (self._this_step, object())
-        waiting: list[Any] = [tensor.grad_fn for tensor in ends if tensor.grad_fn is not None]
-        for node in set(waiting) if maker is not None else ():
-            if node.metadata.get(_MARK, (None,))[0] is not self._this_step:
+        for node in {tensor.grad_fn for tensor in ends if tensor.grad_fn is not None} if maker is not None else ():
+            if not is_claimed(node, self._this_step):
                 self._check_arrivals(node)
-        while waiting:
-            node = waiting.pop()
-            if node.metadata.get(_MARK, (None,))[0] is self._this_step:
-                continue
-            node.metadata[_MARK] = claim
-            if maker is None:  # Made outside the model.
-                continue
-            if hasattr(node, "variable"):  # A parameter's gradient, before any all-reduce.
-                self._check_arrivals(node)
-                continue
-            leaving = []
-            for index, (child, _) in enumerate(node.next_functions):
-                if child is not None:
-                    mark = child.metadata.get(_MARK, (None,))
-                    if mark[0] is not self._this_step:
-                        waiting.append(child)
-                    if hasattr(child, "variable") or (mark[0] is self._this_step and mark is not claim):
-                        leaving.append(index)
-            if leaving:
+        for node, leaving in claim_nodes(ends, self._this_step, follows=maker is not None):
+            if maker is not None and leaving:
                 self.handles.append(node.register_hook(functools.partial(self._check_leaving, maker, leaving)))
+            elif maker is not None:  # A parameter's gradient, before any all-reduce.
+                self._check_arrivals(node)
 
     def _check_leaving(self, maker: _Frame, which: list[int], gradients: Any, _arrived: Any) -> None:
         """A pass with `create_graph=True` makes nodes that are no layer's. In later passes they feed into its own."""

@@ -1,26 +1,25 @@
-"""The table of quantities that a full record holds: when each is taken, and its tag. A new one is a new row."""
+"""What a quantity of the full record is, and those that go with the parameters."""
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from ..._backends import torch as tensors
 from ..._kernels import Soon, then, together
 from ..._records.ratios import Ratio
-from ..._stats import Measurement, Need
-from .._compat import is_transformed, unobserved
-from .._hooks import is_inside_another_optimizer, on_gradient_of
-from .._model import Holding, Layer, Model, NotYetReducedError, Part, Role, Sharing, real_values, tensors_in
+from ..._stats import Measurement
+from .._compat import unobserved
+from .._hooks import Sight, is_inside_another_optimizer
+from .._model import Holding, Layer, NotYetReducedError, Output, Part, Sharing
 from .._omissions import FAILURES, LeftOutError
+from .._options import Options
+from .._steps import Block, Calls
 from .step_recorder import Blob, StepRecorder, tolerance_for
 
 _TOTAL = "gradients/total_2norm"
@@ -33,14 +32,17 @@ class Quantity:
     def __init__(self, folder: str, out: StepRecorder) -> None:
         self.folder, self.out = folder, out
 
-    def begin_block(self, model: Model) -> None:
+    @classmethod
+    def sight(cls, folder: str, options: Options, layer: Layer) -> Sight:
+        return Sight.NOTHING
+
+    def begin_block(self, block: Block) -> None:
         pass
 
-    def wants(self, layer: Layer) -> bool:
-        """Whether `on_output` is to be called for this layer."""
-        return False
+    def calls_for(self, layer: Layer) -> Calls:
+        return Calls()
 
-    def on_output(self, layer: Layer, output: Any) -> None:
+    def on_tap(self, layer: Layer, output: Output) -> None:
         pass
 
     def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
@@ -168,71 +170,6 @@ def _merged_moments(ready: Sequence[Measurement]) -> Measurement:
     return Measurement.merge([Measurement(one.moments) for one in ready])
 
 
-class Activations(Quantity):
-    """The layers' outputs. Each is measured at once, as the next layer may change it in place."""
-
-    def begin_block(self, model: Model) -> None:
-        self.out.outputs = []
-        self._handles: list[RemovableHandle] = []
-        self._sharing, self._saw_a_batch = Sharing(self.out.recorder.size, False, {}, False), False
-        meshes = {id(layout.mesh): layout.mesh for holding in model.holdings if (layout := holding.layout)}
-        with unobserved():  # The lowest of the ranks that compute on one batch together with this one, if any do.
-            self._group = min((int(mesh.mesh.min()) for mesh in meshes.values() if mesh.size() > 1), default=None)
-
-    def wants(self, layer: Layer) -> bool:
-        options, name = self.out.options, layer.output_name
-        if name is None or options.include is None:
-            return name is not None and (layer.role is not Role.PARENT or layer.is_compiled)
-        return options.includes(name, f"{self.folder}/{name}", layer.name, f"{self.folder}/{layer.name}")
-
-    def on_output(self, layer: Layer, output: Any) -> None:
-        name, out = layer.output_name or layer.name, self.out
-        with out.guard(tag := f"{self.folder}/{name}"):
-            with unobserved():
-                parts = [(tensor, self._part_of(tensor)) for tensor in self._chosen(layer, output)]
-            for tensor, part in [(tensor, part) for tensor, part in parts if part.counts]:
-                group = self._group_that_may_repeat(tensor)
-                measured = out.stats(tag, part) if group is None else out.stats_unless_repeated(tag, part, group)
-                out.outputs.append(blob := Blob(name, name, tuple(part.values.shape), measured))
-                self._handles += on_gradient_of(tensor, functools.partial(self._measure_gradient, blob))
-
-    def end_block(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _chosen(self, layer: Layer, output: Any) -> list[Tensor]:
-        """Of a module with children only one: its others are a loss, attention weights or a cache."""
-        found = tensors_in(output)
-        if not found and not isinstance(output, int | float | str | tuple | list | dict | None):
-            raise LeftOutError(f"no tensor is found in an output of the class {type(output).__name__}")
-        if any(map(is_transformed, found)):
-            raise LeftOutError("inside torch.vmap or torch.func, an output has no values that could be read")
-        found = [tensor for tensor in found if tensor.is_floating_point() or tensor.is_complex()] or found
-        if layer.role is Role.LEAF or len(found) < 2:
-            return found
-        if layer.role is Role.PARENT and self.out.options.include is None:
-            return []
-        return [next((tensor for tensor in found if tensor.dim()), found[0])]
-
-    def _part_of(self, tensor: Any) -> Part:
-        """Data-parallel ranks have other samples, so copies that a mesh does not show are none."""
-        if tensors.is_dtensor(tensor):
-            return self._sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
-        return Part(real_values(tensor), None)
-
-    def _group_that_may_repeat(self, tensor: Tensor) -> int | None:
-        """An output with a single row, after one with several, does not depend on the batch. All ranks may have it."""
-        rows = tensor.shape[0] if tensor.dim() > 1 and not tensor.is_nested else 0
-        self._saw_a_batch |= rows > 1
-        if tensors.is_dtensor(tensor):
-            return None
-        return 0 if rows == 1 and self._saw_a_batch and self._sharing.ranks > 1 else self._group
-
-    def _measure_gradient(self, blob: Blob, gradient: Tensor) -> None:
-        with self.out.guard(f"the gradient of {blob.name}"), unobserved():
-            blob.diff = tensors.TensorShard(real_values(gradient)).measure(Need.RANGE)
-
-
 class Updates(Quantity):
     """The norm of all that optimizers change in a weight during the step, over that of the weight before."""
 
@@ -346,20 +283,3 @@ def _comparable(holding: Holding, sharing: Sharing) -> Tensor:
     if stored is None or not stored.is_complex():
         return values
     return torch.view_as_real(tensors.local_tensor(stored).resolve_conj())
-
-
-class Row(NamedTuple):
-    """A quantity, the first part of its tags, and the keyword of `watch` that turns it on."""
-
-    quantity: type[Quantity]
-    folder: str
-    option: str
-
-
-QUANTITIES = (
-    Row(Weights, "weights", "weights"),
-    Row(Gradients, "gradients", "gradients"),
-    Row(Activations, "activations", "activations"),
-    Row(Updates, "updates", "updates"),
-    Row(OptimizerState, "optimizer", "optimizer_state"),
-)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 
@@ -13,16 +12,37 @@ from ..._kernels import resolved
 from ..._overview import Overview
 from ..._session import Recorder
 from ...debug._blobs import BlobType, DebugInformation, Location, blob_of_moments
-from .._compat import is_recomputing, is_rehearsing
-from .._model import GradientMarks, Holding, Layer, Model
+from .._hooks import Sight
+from .._model import GradientMarks, Holding, Layer, Model, Output
 from .._omissions import Omissions
 from .._options import Options
 from .._steps import Block, Calls, Probe
-from .quantities import QUANTITIES, Quantity
+from .activations import ActivationGradients, Activations
+from .attention import Attention
+from .quantities import Gradients, OptimizerState, Quantity, Updates, Weights
 from .step_recorder import Blob, ReplicaCheck, StepRecorder
 
 _MOST_STEPS_WITHOUT_OPTIMIZER = 20  # A gradient scaler skips a few.
 _PARAMETER, _OUTPUT = (BlobType.PARAM, Location.NONE), (BlobType.DATA, Location.TOP)
+
+
+class Row(NamedTuple):
+    """A quantity, the first part of its tags, and the keyword of `watch` that turns it on. A new one is a new row."""
+
+    quantity: type[Quantity]
+    folder: str
+    option: str
+
+
+QUANTITIES = (
+    Row(Weights, "weights", "weights"),
+    Row(Gradients, "gradients", "gradients"),
+    Row(Activations, "activations", "activations"),
+    Row(ActivationGradients, "activation_gradients", "activation_gradients"),
+    Row(Attention, "attention", "attention"),
+    Row(Updates, "updates", "updates"),
+    Row(OptimizerState, "optimizer", "optimizer_state"),
+)
 
 
 class _Snapshot:
@@ -54,7 +74,7 @@ class Recording(Probe):
 
     def __init__(self, recorder: Recorder, options: Options, omissions: Omissions, notices: Notices) -> None:
         self.overview: Overview | None = None
-        self.needs_all_layers = options.activations
+        self.needs_all_layers = options.activations or options.activation_gradients
         self._recorder, self._options, self._omissions, self._notices = recorder, options, omissions, notices
         self._replica_check = ReplicaCheck(recorder)
         self._snapshots: dict[str, _Snapshot] = {}  # Those of the present step, by prefix.
@@ -65,6 +85,10 @@ class Recording(Probe):
     def wants(self, is_recorded: bool) -> bool:
         return is_recorded
 
+    def sight(self, model: Model) -> Callable[[Layer], Sight]:
+        options, rows = self._options, [row for row in QUANTITIES if getattr(self._options, row.option)]
+        return lambda layer: Sight.union(row.quantity.sight(row.folder, options, layer) for row in rows)
+
     def begin(self, block: Block) -> None:
         if block.prefix not in self._snapshots:
             prefix = block.prefix + self._options.prefix
@@ -73,12 +97,15 @@ class Recording(Probe):
         snapshot = self._snapshots[block.prefix]
         snapshot.found_gradients = None if snapshot.has_backward else GradientMarks(block.model.holdings)
         for quantity in snapshot.quantities:
-            quantity.begin_block(block.model)
+            quantity.begin_block(block)
         self._open = snapshot
 
-    def calls_for(self, layer: Layer) -> Calls:
-        wanting = [quantity for quantity in self._open.quantities if quantity.wants(layer)] if self._open else []
-        return Calls(after=functools.partial(_on_output, wanting, layer) if wanting else None)
+    def calls_for(self, layer: Layer) -> Sequence[Calls]:
+        return [quantity.calls_for(layer) for quantity in self._open.quantities] if self._open else ()
+
+    def on_tap(self, layer: Layer, output: Output) -> None:
+        for quantity in self._open.quantities if self._open else ():
+            quantity.on_tap(layer, output)
 
     def finish(self, block: Block) -> None:
         if (snapshot := self._open) is None:
@@ -179,15 +206,18 @@ class Recording(Probe):
             names += [holding.name for holding in model.holdings]
             tags = [f"{row.folder}/{name}" for row in QUANTITIES for name in names]
             tags += [f"updates/{name}/ratio" for name in names]
+            tags += [f"attention/{name}/{end}" for name in names for end in ("max_logit", "entropy")]
+            tags += [tag for blob in snapshot.out.outputs for tag in (blob.name, f"activations/{blob.name}")]
             if not options.includes(*names, *tags) and not any(g.startswith("optimizer/") for g in options.include):
                 self._notices.warn(f"include={options.include} matches no name; the model has {names[:6]} ...")
+        if (
+            len(block.masks) == 1
+            and snapshot.out.outputs
+            and not (block.mask_has_fitted or options.gradients_are_ready is not None)
+        ):
+            message = f"the mask's shape {tuple(block.masks[0].shape)} fits no activation, so padding is counted"
+            self._notices.warn_once("mask", message)
         is_trained = any(holding.parameter.requires_grad for holding in model.holdings) and not snapshot.is_aside
         if options.gradients and options.gradients_are_ready is not False and is_trained and not snapshot.saw_gradients:
             message = f"watch saw no gradients at step {block.step}: call backward() inside watcher.step()"
             self._notices.warn_once("gradients", message)
-
-
-def _on_output(quantities: Sequence[Quantity], layer: Layer, output: Any) -> None:
-    if not (is_recomputing() or is_rehearsing()):
-        for quantity in quantities:
-            quantity.on_output(layer, output)

@@ -20,6 +20,7 @@ from .._compat import unobserved
 from .._model import Part
 from .._omissions import FAILURES, Guard, LeftOutError, Omissions
 from .._options import Options
+from .masks import measure_where
 
 _MOST_COMPARISONS = 8
 _LEAST_TOLERANCE = 1e-4  # Where ranks compute the same gradient each by itself, their devices may round differently.
@@ -80,7 +81,7 @@ class StepRecorder:
             return measured
         try:
             with unobserved():
-                return TensorShard(part.values).measure(need)
+                return measure_part(part, need)
         except TypeError as error:  # Of a type that packs several values.
             raise LeftOutError(str(error)) from None
 
@@ -130,6 +131,10 @@ class StepRecorder:
 
     def _need_for(self, part: Part, is_shown: bool) -> Need:
         return self._stats.need_for(replicated=True) if is_shown and part.counts else Need.MOMENTS
+
+
+def measure_part(part: Part, need: Need) -> Soon[Measurement]:
+    return TensorShard(part.values).measure(need) if part.keep is None else measure_where(part.keep, part.values, need)
 
 
 def tolerance_for(part: Part) -> float:

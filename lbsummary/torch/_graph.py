@@ -1,0 +1,193 @@
+"""The hooks of `compiled="graph"`, which torch.compile traces into calls of one custom operation.
+
+The compiled code calls that operation at every step, and it then looks whether anybody listens. So all steps run the
+same code. A module is known by a tensor, which is an input of the graph, so blocks that share a graph keep their names.
+Importing this module loads the compiler.
+"""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._backends.torch import is_dtensor
+from .._base import dynamo
+from . import _compat
+from ._hooks import Call, Event, Hook, ModuleHooks, Sight
+from ._model import Layer, Named, Role, claim_nodes, is_claimed, on_gradient_of, outputs_among
+
+_ARRIVALS = "lbsummary arrivals in a graph"  # In the metadata of autograd's nodes.
+_TRACE = object()
+_numbers = itertools.count()
+_sites: "weakref.WeakValueDictionary[int, _Site]" = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("lbsummary::note", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _note(site: Tensor, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
+    if (found := _sites.get(int(site))) is not None and found.listener is not None:
+        found.listener(event, suffix, tensors)
+
+
+_note.register_fake(lambda *_: None)
+_note.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]  # Else it is dead code.
+
+
+class _Site:
+    """What the two hooks of one module share."""
+
+    def __init__(self, sight: Sight, is_leaf: bool) -> None:
+        _sites[number := next(_numbers)] = self
+        with torch.inference_mode(False):
+            self.number = torch.tensor(number, device="cpu")
+        self.sends_outputs, self.sends_gradients = Sight.OUTPUTS in sight, Sight.GRADIENTS in sight
+        self.sends_crossings, self.is_leaf = Sight.CROSSINGS in sight, is_leaf
+        self.listener: Call | None = None
+
+
+class _LastingHook(Hook):
+    def __init__(self, site: _Site) -> None:
+        super().__init__()
+        self.site = site
+
+    def __call__(self, _module: nn.Module, *values: Any) -> None:
+        if not torch.compiler.is_compiling():
+            if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+                self.call(*values)
+        elif not torch.compiler.is_exporting():
+            self.trace(*values)
+
+    def trace(self, *values: Any) -> None:
+        raise NotImplementedError
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Hook:
+        return Hook()
+
+
+class _Before(_LastingHook):
+    def trace(self, *values: Any) -> None:
+        if self.site.sends_crossings:
+            _cross(self.site.number, Event.ENTER, [tensor for _, tensor in _tensors_in(values, "")])
+
+
+class _After(_LastingHook):
+    def trace(self, *values: Any) -> None:
+        (arguments, options, output), site = values, self.site
+        found = _tensors_in(output, "") if site.sends_crossings or site.sends_outputs else []
+        if site.sends_crossings:
+            _cross(site.number, Event.LEAVE, [tensor for _, tensor in found])
+        if site.sends_outputs:
+            for suffix, tensor in _outputs(found, [*arguments, *options.values()], output, site.is_leaf):
+                _give(site.number, Event.OUTPUT, suffix, tensor, site.sends_gradients)
+            if not found and not isinstance(output, (int, float, str, tuple, list, dict)) and output is not None:
+                _note(site.number, Event.OUTPUT, "", [])
+
+    def trace_tap(self, suffix: str, tensor: Tensor) -> None:
+        if not torch.compiler.is_exporting():
+            _give(self.site.number, Event.TAP, suffix, tensor, self.site.sends_gradients)
+
+
+class GraphHooks(ModuleHooks):
+    """Hooks that stay on all modules until `remove()`, as a graph is compiled with those that it finds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._installed = weakref.WeakKeyDictionary[nn.Module, tuple[_Before, _After]]()
+        torch.compiler.reset()  # It would go on using graphs that it has made without the hooks.
+
+    def install(self, layers: Sequence[Layer], sight_of: Callable[[Layer], Sight]) -> None:
+        for layer in [layer for layer in layers if layer.module not in self._installed]:
+            site = _Site(sight_of(layer), layer.role is Role.LEAF)
+            hooks = self._installed[layer.module] = _Before(site), _After(site)
+            for table, value in zip(_compat.hook_tables(layer.module), (*hooks, True, True, True), strict=True):
+                table[self._key] = value
+
+    def attach(self, layer: Layer, before: Call | None, after: Call | None, inside: Call) -> None:
+        hooks = self._installed[layer.module]
+        for hook, call in zip(hooks, (before, after), strict=True):
+            if call is not None:
+                hook.aim(call)
+                self.callback(hook.aim)
+        hooks[0].site.listener = inside
+        self.callback(setattr, hooks[0].site, "listener", None)
+
+    def take_off(self, root: nn.Module) -> bool:
+        return False
+
+    def remove(self) -> None:
+        for module in list(self._installed):
+            del self._installed[module]
+            for table in _compat.hook_tables(module):
+                table.pop(self._key, None)
+
+
+def _tensors_in(value: Any, name: str) -> Named:
+    """Only through the containers that torch.compile is sure to trace."""
+    if isinstance(value, Tensor):
+        return [(name, value)]
+    items: list[tuple[Any, Any]] = []
+    if isinstance(value, (tuple, list, dict)):
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return [found for key, item in items for found in _tensors_in(item, f"{name}.{key}")]
+
+
+def _outputs(found: Named, arguments: list[Any], output: Any, is_leaf: bool) -> Named:
+    if isinstance(output, Tensor):
+        return found
+    if isinstance(output, dict) and any(output is argument for argument in arguments):
+        return [item for item in found if item[1].is_floating_point()]  # What it held before is no longer known.
+    inputs = [tensor for _, tensor in _tensors_in(arguments, "")]
+    return outputs_among(found, [any(tensor is other for other in inputs) for _, tensor in found], is_leaf)
+
+
+# torch.compile leaves the next two as they are. They run when autograd is traced, so their hooks join the graph.
+
+
+@torch.compiler.allow_in_graph
+@torch.fx.node.has_side_effect
+def _give(site: Tensor, event: str, suffix: str, tensor: Tensor, with_gradient: bool) -> None:
+    _send(site, event, suffix, [tensor])
+    if with_gradient:
+        on_gradient_of(tensor, lambda gradient: _send(site, Event.GRADIENT, suffix, [gradient]))
+
+
+@torch.compiler.allow_in_graph
+@torch.fx.node.has_side_effect
+def _cross(site: Tensor, event: str, tensors: list[Tensor]) -> None:
+    """What crosses a module's boundary, and later the gradients that leave the code which made it."""
+    tensors = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    _send(site, event, "", tensors)
+    for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None} if event == Event.LEAVE else ():
+        if (earlier := node.metadata.get(_ARRIVALS)) is not None:  # The outermost module speaks for the node.
+            earlier.remove()
+        if earlier is not None or not is_claimed(node, _TRACE):
+            node.metadata[_ARRIVALS] = node.register_prehook(functools.partial(_send, site, Event.ARRIVING, ""))
+    leaving = Event.LEAVING if event == Event.LEAVE else Event.LEAVING_CALLER
+    for node, places in claim_nodes(tensors, _TRACE):
+        if places:
+            node.register_hook(functools.partial(_send_leaving, site, leaving, places))
+
+
+def _send_leaving(site: Tensor, event: str, places: list[int], gradients: Sequence[Any], _arrived: Any) -> None:
+    _send(site, event, "", [gradients[place] for place in places])
+
+
+def _send(site: Tensor, event: str, suffix: str, tensors: Sequence[Any]) -> None:
+    """The operation takes only plain, dense tensors."""
+    plain = []
+    for tensor in [tensor.detach() for tensor in tensors if tensor is not None]:
+        if is_dtensor(tensor) and not any(placement.is_partial() for placement in tensor.placements):
+            tensor = tensor.to_local()
+        if tensor.layout == torch.strided and not (tensor.is_nested or hasattr(tensor, "__tensor_flatten__")):
+            plain.append(tensor)
+    _note(site, event, suffix, plain)
+
+
+# Where a module is called from code that is not compiled, its hooks must not become graphs of their own.
+dynamo.never_compile(_LastingHook.__call__)

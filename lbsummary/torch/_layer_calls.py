@@ -1,0 +1,95 @@
+"""What the probes want done around one layer in one block. Hooks set it off, or else compiled code."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import _compat
+from ._hooks import Event
+from ._model import GradientCall, Layer, Output, Role, named_tensors_in, on_gradient_of, outputs_among, tensors_in
+from ._omissions import Guard
+
+_UNREAD = "in compiled code, only plain tensors and DTensors in tuples, lists, dicts and dataclasses are read"
+
+
+class Calls(NamedTuple):
+    """What a probe wants done around a layer's forward pass."""
+
+    before: Callable[[Any], None] | None = None  # Gets the arguments and the keyword arguments, as a pair.
+    after: Callable[[Any], None] | None = None  # Gets what the layer returns, which is None after an exception.
+    crossing: Callable[[str, Sequence[Tensor]], None] | None = None  # In compiled code, in place of those two.
+    output: Callable[[Output], None] | None = None  # Gets each output, also in compiled code.
+
+
+class LayerCalls:
+    """The calls of all probes for one layer, each under its guard."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        wanted: Sequence[tuple[Guard, Calls]],
+        on_tap: Callable[[Layer, Output], None],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.layer, self._on_tap, self._cleanup = layer, on_tap, cleanup
+        self._before, self._after, self._crossing, self._output = (
+            [(guard, call) for guard, calls in wanted if (call := calls[place]) is not None] for place in range(4)
+        )
+        self.needs_inputs = bool(self._before or self._output)
+        self._inputs: dict[int, list[tuple[Tensor, object]]] = {}  # By thread, with their versions.
+        self._followers: dict[str, list[list[GradientCall]]] = {}  # By suffix, for each call in compiled code.
+
+    def enter(self, arguments: Any, options: Any) -> None:
+        _tell(self._before, (arguments, options))
+        for guard, _ in self._output[:1]:
+            with guard:  # Now, as the layer may add its outputs to a dict that it is given.
+                inputs = tensors_in((arguments, options))
+                self._inputs[threading.get_ident()] = [(tensor, _compat.version_of(tensor)) for tensor in inputs]
+
+    def leave(self, returned: Any) -> None:
+        _tell(self._after, returned)
+        inputs = self._inputs.pop(threading.get_ident(), [])
+        for guard, _ in () if _compat.is_rehearsing() else self._output[:1]:
+            with guard:
+                for output in self._outputs_in(returned, inputs):
+                    _tell(self._output, output)
+
+    def inside(self, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
+        """A gradient belongs to the latest output that has had none, as the backward pass goes in reverse."""
+        if event == Event.GRADIENT:
+            for follower in waiting.pop() if (waiting := self._followers.get(suffix)) and tensors else ():
+                follower(tensors[0])
+        elif event not in (Event.OUTPUT, Event.TAP):
+            _tell(self._crossing, event, tensors)
+        elif not _compat.is_rehearsing():
+            self._followers.setdefault(suffix, []).append(followers := list[GradientCall]())
+            output = Output(suffix, tensors[0] if tensors else None, followers.append, _UNREAD)
+            self._on_tap(self.layer, output) if event == Event.TAP else _tell(self._output, output)
+
+    def output_of(self, suffix: str, tensor: Tensor) -> Output:
+        return Output(suffix, tensor, functools.partial(self._follow, tensor))
+
+    def _outputs_in(self, returned: Any, inputs: list[tuple[Tensor, object]]) -> list[Output]:
+        if isinstance(returned, Tensor):
+            return [self.output_of("", returned)]
+        found = named_tensors_in(returned)
+        if not found and not isinstance(returned, int | float | str | tuple | list | dict | None):
+            cause = f"no tensor is found in an output of the class {type(returned).__name__}"
+            return [Output("", None, lambda _: None, cause)]
+        unchanged = {id(tensor) for tensor, version in inputs if _compat.version_of(tensor) == version}
+        handed_on = [id(tensor) in unchanged for _, tensor in found]
+        return [self.output_of(*item) for item in outputs_among(found, handed_on, self.layer.role is Role.LEAF)]
+
+    def _follow(self, tensor: Tensor, call: GradientCall) -> None:
+        for handle in on_gradient_of(tensor, call):
+            self._cleanup.callback(handle.remove)
+
+
+def _tell(calls: Sequence[tuple[Guard, Callable[..., None]]], *values: Any) -> None:
+    for guard, call in calls:
+        with guard:
+            call(*values)
