@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SummaryError
 from .._stats import EMPTY_HISTOGRAM, Measurement, Moments
-from .._stats.buckets import Buckets, join_bins
+from .._stats.buckets import Buckets, join_bins, with_integers_apart
 from .host import SMALL, HostKernel
 from .interface import VARIABLE, Array, TensorKernel, warn_of_fallback
 
@@ -150,9 +150,9 @@ def merge_each(groups: Sequence[Sequence[Measurement]]) -> list[Measurement]:
 def join_each(measurements: Sequence[Measurement]) -> list[Buckets]:
     """The buckets of each measurement, none of whose histograms may be empty."""
     compiled = compiled_batches()
-    if compiled is not None and measurements:
-        return compiled.join(measurements)
-    return [join_bins(histogram, float(moments.least), float(moments.greatest)) for moments, histogram in measurements]
+    parts = [(histogram, float(moments.least), float(moments.greatest)) for moments, histogram in measurements]
+    joined = compiled.join(measurements) if compiled is not None and parts else [join_bins(*part) for part in parts]
+    return [with_integers_apart(buckets, *part) for buckets, part in zip(joined, parts, strict=True)]
 
 
 def _numba_kernel(forced: str) -> NumbaKernel:

@@ -7,12 +7,12 @@ import numpy as np
 
 from .causes import Causes
 from .family import Detail, Family
-from .findings import EXPLODING, NONFINITE, Finding
+from .findings import EXPLODING, NONFINITE, SPIKE, Finding
 from .rules import RECORD_RULES, STATE_RULES
 from .rules.idle import revived_activations
 from .rules.sizes import Outlier
 from .rules.spikes import MOST_SKIPPED, Signs, VitalsRules
-from .rules.stragglers import StragglerRule
+from .rules.stragglers import StragglerRule, one_for_each_cause
 from .tags import GRADIENTS, LOSS, TENSORS, Tensor
 
 _CALM = 20  # Records after which a tensor can fall ill anew.
@@ -60,11 +60,16 @@ class Analysis:
     def add_vitals(self, prefix: str, signs: Signs) -> None:
         self.vitals.setdefault(prefix, VitalsRules(prefix)).add(signs)
 
-    def add_loss(self, tag: str, step: int, leaders: Sequence[tuple[float, int]]) -> None:
-        """A finite loss that the program records itself: the greatest ones with their ranks, or one with -1."""
+    def add_loss(self, tag: str, step: int, leaders: Sequence[tuple[float, int]], holder: int | None = None) -> None:
+        """A finite loss that the program records itself: the greatest ones with their ranks, or one with -1.
+
+        `holder` is the rank whose terms stand out, where the ranks' own losses are not known.
+        """
         rules = self._losses.get(tag) or self._losses.setdefault(tag, VitalsRules("", tag))
         values, ranks = zip(*leaders, strict=True)
         rules.add(Signs(step, (LOSS,), np.array(values, float)[:, None], np.array(ranks)[:, None]))
+        if holder is not None and rules.findings and rules.findings[-1].step == step:
+            rules.findings[-1] = dataclasses.replace(rules.findings[-1], rank=holder)
 
     def add_times(self, tag: str, step: int, times: Sequence[tuple[float, int]]) -> None:
         self._timers.setdefault(tag, StragglerRule(tag)).add(step, times)
@@ -85,7 +90,9 @@ class Analysis:
             found += [finding for family in families.values() for finding in family.findings]
         for rules in (*self.vitals.values(), *self._losses.values()):
             found += rules.findings
-        found += [finding for rule in self._timers.values() for finding in rule.findings]
+        if not any(finding.kind in (EXPLODING, SPIKE) for finding in found):
+            found += [rules.growth for rules in self.vitals.values() if rules.growth is not None]
+        found += one_for_each_cause(list(self._timers.values()))
         if not any(self._is_harmful(finding) for finding in found if finding.kind == NONFINITE):
             found = [finding for finding in found if finding.kind != NONFINITE]
         return self._causes.lines(found)

@@ -80,7 +80,7 @@ class Causes:
             last_step, causes = spreading.get(finding.kind, (0, []))
             if finding.step - last_step > self._reach(finding):
                 causes = []
-            if (finding.kind, finding.tag) in numbers:  # It has happened there before.
+            if (finding.kind, finding.tag) in numbers and (causes or finding.kind != NONFINITE):  # It is no news.
                 causes = causes or [numbers[finding.kind, finding.tag]]
                 lines[causes[-1]] = _with_effect(lines[causes[-1]], finding, counts=False)
             elif not causes or (len(causes) < _MOST_CAUSES and _is_apart(finding, [lines[n] for n in causes])):

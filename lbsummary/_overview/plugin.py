@@ -27,7 +27,6 @@ from .tags import ACTIVATIONS, ATTENTION, GRADIENT_NORM, TENSORS, WEIGHTS, Tenso
 
 _STANDS_OUT = 3.0  # Times the greatest magnitude on any other rank.
 _MOST_LAYOUTS = 256
-_NUMBER_CALLS = ("mean", "total")  # They mostly take one number a rank.
 
 _Frame = tuple[dict[str, float | None], dict[str, Detail]]
 
@@ -91,24 +90,24 @@ class Overview(Plugin[Record]):
         if isinstance(record, Copy) and record.is_left_out:
             return False
         shards = record.shards if isinstance(record, Copy) else record
-        if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key)):
+        if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key, shards)):
             levels, details = frames.setdefault((key.step, tensor.prefix, tensor.family), ({}, {}))
             need = shards.selection.need if key.call == STATS else Need.RANGE
             levels[tensor.name] = level_of_moments(shards.measurement.moments, tensor.family, need)
             details[tensor.name] = self._detail_of(shards, tensor, is_copy=shards is not record)
             return True
-        return self._is_the_programs(key.tag) and self._take_number(key, shards)
+        return self._is_the_programs(key.tag) and self._take_number(key, shards, frames)
 
-    def _tensor_of(self, key: Key) -> Tensor | None:
+    def _tensor_of(self, key: Key, shards: Shards) -> Tensor | None:
         if key.series not in self._tensors:
             owner = self._owner(key.tag)
             tensor = tensor_of(key.tag, owner or "")
+            is_shown = owner is None or self._claims[owner]
             is_logit = tensor is not None and tensor.family == ATTENTION
-            if tensor is None and self._is_the_programs(key.tag) and key.call not in _NUMBER_CALLS:
+            is_number = key.call == "mean" and (shards.measurement.moments.size <= self._ranks or is_a_loss(key.tag))
+            if tensor is None and self._is_the_programs(key.tag) and not is_number:
                 tensor = Tensor("", TENSORS, key.tag)
-            elif not (
-                (owner is None or self._claims[owner]) and (key.call == STATS or self.takes_everything or is_logit)
-            ):
+            elif not (is_shown and (key.call == STATS or self.takes_everything or is_logit)):
                 tensor = None
             self._tensors[key.series] = tensor
         return self._tensors[key.series]
@@ -129,11 +128,17 @@ class Overview(Plugin[Record]):
         magnitude, rank, runner_up = shards.peak
         return Detail(rank if rank >= 0 and magnitude > _STANDS_OUT * runner_up else None, fingerprint)
 
-    def _take_number(self, key: Key, record: Record) -> bool:
-        leaders: list[tuple[float, int]] = []
+    def _take_number(self, key: Key, record: Record, frames: dict[tuple[int, str, str], _Frame]) -> bool:
+        leaders, holder = list[tuple[float, int]](), None
         if isinstance(record, Ranks):
             self._take_ranks(key, record)
             number, holders = record.measurement.moments.mean(), record.nonfinite_ranks
+            leaders = sorted(record.bands.values(), reverse=True)[:2]
+            if not (record.is_time or is_a_loss(key.tag) or holders):
+                levels, details = frames.setdefault((key.step, "", TENSORS), ({}, {}))
+                levels[key.tag] = level = level_of_moments(record.measurement.moments, TENSORS, Need.RANGE)
+                stands_out = len(leaders) > 1 and level == leaders[0][0] > _STANDS_OUT * abs(leaders[1][0])
+                details[key.tag] = Detail(leaders[0][1] if stands_out else None)
         elif isinstance(record, Scalar):
             number, holders = record.number, ()
         elif isinstance(record, Total):
@@ -143,12 +148,14 @@ class Overview(Plugin[Record]):
             number, holders = moments.mean(), record.nonfinite_ranks
             if moments.size == self._ranks and moments.least > 0 and runner_up > 0:  # One number a rank.
                 leaders = [(magnitude, rank), (runner_up, -1)]
+            elif magnitude > _STANDS_OUT**2 * runner_up > 0:
+                holder = rank
         else:
             return False
         if number is not None and not math.isfinite(number):
             self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(holders) if self._ranks > 1 else None))
         elif number is not None and is_a_loss(key.tag):
-            self._analysis.add_loss(key.tag, key.step, leaders or [(number, -1)])
+            self._analysis.add_loss(key.tag, key.step, leaders or [(number, -1)], holder)
         return True
 
     def _take_ranks(self, key: Key, record: Ranks) -> None:

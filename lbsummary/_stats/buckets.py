@@ -23,6 +23,7 @@ CORE_CELLS = 120  # With the wider end buckets, no bucket in the span exceeds 1%
 MOST_BUCKETS = 340
 THIN = 2.0**-20  # A bucket of this share of its value keeps a width when TensorBoard casts its edges to float32.
 LARGEST, SMALLEST = float(np.finfo(np.float64).max), 5e-324
+_MOST_CATEGORIES = 256
 _TAIL_GROWTH = 20  # A tail cell is this many times narrower than its distance from the span.
 
 
@@ -57,6 +58,19 @@ def join_bins(histogram: Histogram, least: float, greatest: float) -> Buckets:
             if len(buckets.counts) <= MOST_BUCKETS:
                 return buckets
             stride *= 2
+
+
+def with_integers_apart(buckets: Buckets, histogram: Histogram, least: float, greatest: float) -> Buckets:
+    """Small integers are mostly categories, such as experts. No bucket that holds one spans another."""
+    if not (1 < greatest - least < _MOST_CATEGORIES and least % 1 == 0 and greatest % 1 == 0):
+        return buckets
+    shift, bins, counts = histogram.arrays()
+    if shift or len(bins) > _MOST_CATEGORIES or ((values := lower_edges(bins, shift)) % 1).any():
+        return buckets
+    places = buckets.limits[:-1].searchsorted(values, "right")
+    lows, highs = np.r_[least, buckets.limits][places], np.r_[buckets.limits[:-1], greatest + 0.5][places]
+    limits = np.union1d(buckets.limits, np.r_[values[lows <= values - 1] - 0.5, values[highs > values + 1] + 0.5])
+    return Buckets(limits, np.bincount(limits[:-1].searchsorted(values, "right"), counts, len(limits)))
 
 
 @functools.cache

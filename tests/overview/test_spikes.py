@@ -80,6 +80,11 @@ def both(*factors):
             both(fault(2.6, "loss", rank=1), fault(21, "weight", "gradients", at=[64], rank=1)),
             [(57, "vitals/loss", "spike", 1), (64, "vitals/gradient_2norm", "spike", 1)],
         ),
+        (
+            fault(1e4, "loss", at=[5, 40, 60]),
+            [(step, "vitals/loss", "spike", None) for step in (5, 40, 60)],
+        ),
+        (fault(math.nan, "loss", at=[20, 70], rank=1), [(step, "vitals/loss", "nonfinite", 1) for step in (20, 70)]),
         (fault(3, "loss", at=range(57, 100), rank=0), [(57, "vitals/loss", "spike", 0)]),
         (lambda step, name, _: 2 ** max(step - 56, 0) if "loss" in name else 1, [(57, "vitals/loss", "spike", None)]),
         (fault(math.nan, "ns/b", "loss", "gradients", "weight", rank=2), [(57, "activations/b", "nonfinite", 2)]),
@@ -104,6 +109,7 @@ def converging(step, name, _rank):
     [
         pytest.param(fault(13, "weight", "ts/first"), id="a gradient of 13 times its median"),
         pytest.param(fault(100, "ts/first", rank=1), id="one rank's first layer"),
+        pytest.param(fault(1.65, "loss"), id="a harder batch on all ranks"),
         pytest.param(converging, id="a hard sample"),
         pytest.param(
             both(fault(32, "batch"), fault(32**0.5, "gradients", "weight"), fault(2, "loss")), id="a last batch"
@@ -116,6 +122,14 @@ def converging(step, name, _rank):
 )
 def test_silent_on(factor):
     assert found(factor) == []
+
+
+def test_steady_growth_between_two_records():
+    def growing(step, name, _rank):
+        return 1.08 ** max(step - 110, 0) if name == "activations/b" else 1
+
+    ((step, *rest),) = found(growing, range(195))
+    assert rest == ["activations/b", "exploding", None] and step < 180
 
 
 def test_one_process_names_no_rank():

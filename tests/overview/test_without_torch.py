@@ -71,6 +71,8 @@ def tensor_findings(level, steps=300):
         pytest.param(lambda step: 1 if step < 99 else 1e4, id="another unit"),
         pytest.param(lambda step: 0.5 ** (step % 30), id="a residual of each solve"),
         pytest.param(lambda step: abs(math.sin(step / 20)), id="a wave"),
+        pytest.param(lambda step: math.erfc(60 / math.sqrt(step + 6)), id="a front that arrives"),
+        pytest.param(lambda step: min(1e-40 * 10**step, 0.5), id="the foot of a wave"),
     ],
 )
 def test_silent_on(level):
@@ -83,7 +85,22 @@ def test_exponential_growth_at_any_pace(rate, start, latest):
     assert start < step <= latest
 
 
-@pytest.mark.parametrize(("slow_steps", "expected"), [(range(100), 1), (range(0, 100, 2), 0), (range(40, 50), 0)])
+def test_a_corrupt_value_and_an_instability_in_a_small_field():
+    assert tensor_findings(lambda step: 1 if step < 50 else 1e12 / (step - 49)) == [(50, "u", "exploding")]
+    ((step, *_),) = tensor_findings(lambda step: 1e-4 * (1 - 0.8**step) * 2 ** max(step - 40, 0), 60)
+    assert 40 < step < 48
+
+
+@pytest.mark.parametrize("tags", [("physics", "step", "mixing"), ("halo", "step", "physics")])
+def test_a_rank_that_waits_is_no_straggler(tags):
+    analysis, times = Analysis(), {"physics": (0.005, 0.04), "step": (0.03, 0.05)}
+    for step in range(25):
+        for tag in tags:
+            analysis.add_times(tag, step, list(zip(times.get(tag, (0.037, 0.004)), range(2), strict=True)))
+    assert [(found.tag, found.rank) for found in analysis.findings()] == [("physics", 1)]
+
+
+@pytest.mark.parametrize(("slow_steps", "expected"), [(range(100), 1), (range(0, 100, 2), 0), (range(40, 49), 0)])
 def test_only_a_rank_that_is_steadily_slow_is_a_straggler(slow_steps, expected):
     analysis, rng = Analysis(), np.random.default_rng(0)
     for step in range(100):

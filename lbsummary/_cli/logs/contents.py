@@ -101,10 +101,13 @@ class Contents:
         ]
         since = self._checked_since if ANOMALIES in self._tags else math.inf
         listed = [anomaly for anomalies in self._stored.values() for anomaly in anomalies]
+        stored = listed[:]
         first_nan = min((anomaly.step for anomaly in listed if anomaly.kind == NONFINITE), default=math.inf)
         for found in self._analysis.findings(faults):
             is_unchecked = found.kind == NONFINITE and not found.is_of_a_model and "gradients/" not in found.tag
-            if found.anomaly not in listed and (found.step < since or (is_unchecked and found.step < first_nan)):
+            # A number beyond float32's range is written as Inf, so a stored explosion may show here as one.
+            is_known = any(anomaly.name == found.tag and anomaly.step <= found.step for anomaly in stored)
+            if not is_known and (found.step < since or (is_unchecked and found.step < first_nan)):
                 listed.append(found.anomaly)
         return sorted(listed, key=lambda anomaly: anomaly.step)
 

@@ -15,6 +15,7 @@ RECORD_RULES: tuple[tuple[str, tuple[str, ...], Callable[[Family, Frame], Iterat
     (EXPLODING, (ATTENTION,), sizes.saturates_attention),
     (EXPLODING, (WEIGHTS,), sizes.outgrew_other_weights),
     (EXPLODING, (TENSORS,), sizes.grows_exponentially),
+    (EXPLODING, (TENSORS,), sizes.leapt),
     (VANISHING, (ACTIVATIONS, GRADIENTS), sizes.collapsed),
 )
 # Those that look at how the families of one prefix stand now. What they no longer find is no longer listed.

@@ -21,6 +21,8 @@ _BEYOND_OTHER_WEIGHTS = 0.7
 _LARGE_LOGIT = 1.5
 _EXPONENTIAL = 1.4
 _KEEPS_ITS_PACE = 0.8
+_LEAP, _SETTLED_RECORDS = 5.0, 8
+_NEXT_TO_NOTHING = -6.0
 
 
 class Outlier(NamedTuple):
@@ -118,7 +120,8 @@ def outgrew_other_weights(family: Family, frame: Frame) -> Iterator[Outlier]:
 def grows_exponentially(family: Family, frame: Frame) -> Iterator[Outlier]:
     """A tensor's greatest size so far has grown 25-fold, and as fast in the second half of that time as in the first.
 
-    A field that fills up, or that follows a change of its source, slows down instead.
+    A field that fills up, or that follows a change of its source, slows down instead. The foot of a front that
+    arrives is exponential too. So what began at next to nothing counts only above 1, or once it has had a slower time.
     """
     for track, size in frame.live:
         past = track.peaks[:-1]  # It takes two strides to tell a pace.
@@ -129,8 +132,24 @@ def grows_exponentially(family: Family, frame: Frame) -> Iterator[Outlier]:
             between = [record for record in track.peaks if record[0] > start]
             step, middle = min(between, key=lambda record: abs(2 * record[0] - start - frame.step))
             early, late = (middle - base) / (step - start), (size - middle) / (frame.step - step)
-            if middle - base > 0.2 and late > _KEEPS_ITS_PACE * early:
+            if middle - base > 0.2 and late > _KEEPS_ITS_PACE * early and (size > 0 or _has_arrived(track, early)):
                 yield Outlier(track, _growth(start, base, size), size - base, sudden=False)
+
+
+def _has_arrived(track: Track, pace: float) -> bool:
+    if not (track.began_at_zero or track.first_size < _NEXT_TO_NOTHING):
+        return True
+    stretches = zip(track.peaks, track.peaks[4:], strict=False)
+    return any(high - low < pace * (end - start) / 4 for (start, low), (end, high) in stretches)
+
+
+def leapt(family: Family, frame: Frame) -> Iterator[Outlier]:
+    """A tensor that had hardly grown for 8 records is 100,000 times as large as it has ever been, and above 1."""
+    for track, size in frame.live:
+        earlier = track.peaks[-_SETTLED_RECORDS][1] if len(track.peaks) >= _SETTLED_RECORDS else -math.inf
+        if size > max(track.greatest + _LEAP, 0.0) and track.greatest - earlier < _ABOVE_NEIGHBOURS:
+            text = f"jumped from at most {figure(10**track.greatest)} to {figure(10 ** min(size, 308))}"
+            yield Outlier(track, text, size - track.greatest)
 
 
 def _growth(step: int, earlier: float, size: float) -> str:

@@ -1,4 +1,4 @@
-"""The rules for the vital signs of every step: a spike, and a NaN or Inf. They name the layer and the rank."""
+"""The rules for the vital signs of every step: a spike, a NaN or Inf, and steady growth."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._records.vitals import INF, NAN
-from ..findings import MOST_FINDINGS, NONFINITE, SPIKE, Finding, figure
+from ..findings import EXPLODING, MOST_FINDINGS, NONFINITE, SPIKE, Finding, figure
 from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENT_NORM, GRADIENTS, LOSS, Tensor
 
 MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
 AROUND = 16  # The steps on either side of a spike that its card shows.
 _WINDOW, _RECENT, _LEAST_PAST = 200, 16, 8  # In steps.
-_AFTERMATH = 30
+_AFTERMATH = 12  # Steps without a spike, after which the next one is news.
+_HABIT = 3  # So many spikes within the window become a part of what is usual.
+_EARLY_LEAP = 30.0
+_LOSS_OF_ALL = 0.26  # Where no rank stands out, the others cannot show what the loss would have been.
+_STEADY_GROWTH, _STEADY_STEPS = 20.0, 64
 _CALM = 0.05  # Decades of scatter.
 _FADING = 10 ** (-1 / 5000)  # A sign's greatest value is forgotten by a decade in this many steps.
 _MOST_CARDS = 4
@@ -109,7 +113,9 @@ class _Past:
         a record counts. The `allowance` is taken off the rise.
         """
         value, second = float(values[0]), float(values[1]) if len(values) > 1 else -math.inf
-        if self.count < _LEAST_PAST or value <= (recent := max(itertools.islice(reversed(self.firsts), _RECENT))):
+        if self.count < _LEAST_PAST:
+            return self._early_jump(column, value, second, rank) if threshold is _OF_LOSS else None
+        if value <= (recent := max(itertools.islice(reversed(self.firsts), _RECENT))):
             return None
         past = np.array(self.firsts)
         least, usual = past.min(), float(np.median(past[-_RECENT:]))
@@ -124,10 +130,11 @@ class _Past:
         is_far = rise > threshold.scatters * scatter and rise > rises.max() + 0.1
         is_record = value > 2 * self.peak and rise > threshold.scatters * scatter / 2
         has_fallen = least > 0 and usual < self.early / 10
-        is_spike = rise > needed and (is_record or (is_far and not has_fallen))
         usual_second = float(np.median(self.seconds))
         second_rise = math.log10((second - zero) / (usual_second - zero)) if min(second, usual_second) > zero else 0.0
         leads = rank >= 0 and second > -math.inf and value - zero > threshold.lead * (second - zero)
+        needed = _LOSS_OF_ALL if threshold is _OF_LOSS and not leads else needed
+        is_spike = rise > needed and (is_record or (is_far and not has_fallen))
         return _Jump(
             column,
             rise,
@@ -138,6 +145,21 @@ class _Past:
             is_shared=second > recent and second_rise > rise / 2,
         )
 
+    def _early_jump(self, column: int, value: float, second: float, rank: int) -> _Jump | None:
+        """Before there is a scatter to go by, only 30 times a steady loss is a spike."""
+        if self.count < 2 or not 0 < self.peak < 10 * min(self.firsts) or value < _EARLY_LEAP * self.peak:
+            return None
+        usual, is_alone = float(np.median(self.firsts)), rank >= 0 and -math.inf < second < 2 * self.peak
+        return _Jump(column, math.log10(value / usual), usual, True, True, rank if is_alone else None, not is_alone)
+
+    def grown_from(self, value: float) -> float | None:
+        """Its greatest value of 64 steps ago, if it has since grown 20 times as much as the square of the steps."""
+        if self.count < 1.5 * _STEADY_STEPS or value < max(self.peak, 1.0):
+            return None
+        earlier = max(itertools.islice(self.firsts, len(self.firsts) - _STEADY_STEPS))
+        allowed = _STEADY_GROWTH * (self.count / (self.count - _STEADY_STEPS)) ** 2
+        return earlier if 0 < earlier * allowed < value else None
+
 
 class VitalsRules:
     """The vital signs of one model, or one loss, step by step. Its memory does not grow with the steps."""
@@ -145,6 +167,8 @@ class VitalsRules:
     def __init__(self, prefix: str, loss_tag: str = "") -> None:
         self.findings: list[Finding] = []
         self.spikes: deque[Spike] = deque(maxlen=_MOST_CARDS)
+        self.growth: Finding | None = None  # It only stands in until a full record names the layer.
+        self._spike_counts: deque[int] = deque(maxlen=_HABIT)
         self._prefix, self._loss_tag = prefix, loss_tag or prefix + LOSS
         self._pasts: dict[str, _Past] = {}
         self._latest: deque[Signs] = deque(maxlen=2 * AROUND)
@@ -161,11 +185,22 @@ class VitalsRules:
             spike.steps += [] if spike.is_complete else [signs]
         is_bad = self._check_finite(signs)
         is_new_spike = self._check_spike(signs, is_bad)
-        if not (is_bad or is_new_spike):  # A spike must not hide the next one.
-            for name, column in zip(signs.names, signs.values[:2].T.tolist(), strict=True):
-                if -INF < column[0] < INF:
-                    self._pasts.setdefault(name, _Past()).learn(column[0], column[-1])
+        if is_new_spike and self._last_spike is not None and self._last_spike[1] is None:
+            self._spike_counts.append(self._count)
+        is_habit = len(self._spike_counts) == _HABIT and self._count - self._spike_counts[0] < _WINDOW
+        if not (is_bad or (is_new_spike and not is_habit)):  # A spike must not hide the next one.
+            self._learn(signs)
         self._latest.append(signs)
+
+    def _learn(self, signs: Signs) -> None:
+        for name, column in zip(signs.names, signs.values[:2].T.tolist(), strict=True):
+            if -INF < column[0] < INF:
+                past = self._pasts.get(name) or self._pasts.setdefault(name, _Past())
+                if self.growth is None and name.startswith(ACTIVATIONS + "/") and (base := past.grown_from(column[0])):
+                    tag, tensor = self._named(name, None)
+                    text = f"grew from {figure(base)} to {figure(column[0])} in {_STEADY_STEPS} steps"
+                    self.growth = Finding(signs.step, EXPLODING, tag, text, tensor, sudden=False)
+                past.learn(column[0], column[-1])
 
     def _rewind(self, step: int) -> None:
         self.findings = [found for found in self.findings if found.step < step]
@@ -174,6 +209,8 @@ class VitalsRules:
             while steps and steps[-1].step >= step:
                 steps.pop()
         self._last_spike, self._pending = None, None
+        self.growth = self.growth if self.growth and self.growth.step < step else None
+        self._spike_counts.clear()
         self._bad_steps = int(any(found.kind == NONFINITE for found in self.findings)) and self._bad_steps
 
     def _check_finite(self, signs: Signs) -> bool:

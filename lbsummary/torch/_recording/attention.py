@@ -57,16 +57,17 @@ class Attention(Quantity):
     """`max_logit` and `entropy` for each module that calls `scaled_dot_product_attention`."""
 
     def begin_block(self, block: Block) -> None:
-        self._block, self._saw_a_layer, self._saw_a_call = block, False, False
+        self._block, self._saw_a_call = block, False
         self._listeners: dict[int, _Listener] = {}  # By thread.
-        # A mode would make compiled code compile again, and would turn off the fused kernels.
-        self._deaf = {layer.module for layer in block.model.layers if layer.is_compiled}
-        self._deaf |= {one for one in block.model.nodes if isinstance(one, _FUSED_IN_EVALUATION) and not one.training}
+        self._compiled = {layer.module for layer in block.model.layers if layer.is_compiled}
 
     def calls_for(self, layer: Layer) -> Calls:
-        if self.out.options.compiled == "graph" or (self._deaf and not self._deaf.isdisjoint(layer.module.modules())):
+        """A mode would make compiled code compile again, and would turn off the fused kernels."""
+        inside = list(layer.module.modules())
+        if self.out.options.compiled == "graph" or not self._compiled.isdisjoint(inside):
             return Calls()
-        return Calls(functools.partial(self._enter, layer), functools.partial(self._leave, layer))
+        fusable = [module for module in inside if isinstance(module, _FUSED_IN_EVALUATION)]
+        return Calls(functools.partial(self._enter, layer, fusable), functools.partial(self._leave, layer))
 
     def end_block(self) -> None:
         if (listener := self._listeners.get(threading.get_ident())) is not None and listener.running:
@@ -79,11 +80,11 @@ class Attention(Quantity):
             )
             self.out.leave_out(f"{self.folder}/*", LeftOutError(cause))
 
-    def _enter(self, layer: Layer, _arguments: Any) -> None:
+    def _enter(self, layer: Layer, fusable: list[nn.Module], _arguments: Any) -> None:
         if (listener := self._listeners.get(thread := threading.get_ident())) is None:
             listener = self._listeners[thread] = _Listener(self._record)
         if not listener.running:
-            if is_recomputing() or is_rehearsing():
+            if is_recomputing() or is_rehearsing() or not all(module.training for module in fusable):
                 return
             listener.__enter__()  # type: ignore[no-untyped-call]
         listener.running.append(layer)
