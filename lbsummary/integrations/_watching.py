@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._base.notices import warn_now
 from .._summary import Summary
@@ -56,6 +57,11 @@ class Watching:
             block = self._watcher.step(step)
             block.__enter__()
             self._block = block
+
+    def use_masks(self, masks: Sequence[Tensor]) -> None:
+        """For the open block. An activation counts where the one mask that fits it is true."""
+        if self._watcher is not None:
+            self._watcher._use_mask(*masks)
 
     def loss(self, loss: Any) -> None:
         """Tell this rank's loss, if a block is open and it is one number. A trainer may take other forms too."""

@@ -213,6 +213,8 @@ class WatchCallback(Callback):
         scaler: Any = None,
         compiled: str = "skip",
         spikes: bool = True,
+        activation_gradients: bool = False,
+        attention: bool = False,
     ) -> None:
         self._watching = Watching({name: value for name, value in locals().items() if name != "self"})
         self._is_scaled = self._ran_backward = False

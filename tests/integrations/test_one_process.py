@@ -17,6 +17,7 @@ from lbsummary.integrations.transformers import SummaryCallback
 from lbsummary.torch import watch
 from reading import Log
 
+BACKEND = "aot_eager"  # Inductor would take a minute.
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
 SIZES = {"vocab_size": 32, "hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKENS = torch.randint(1, 32, (4, 5), generator=torch.Generator().manual_seed(0))
@@ -139,3 +140,30 @@ def test_an_exception_between_steps_closes_the_log_and_leaves_no_patch(tmp_path,
     owners = trainer, trainer.accelerator, trainer.optimizer, trainer.callback_handler
     values = [value for owner in owners for value in vars(owner).values()]
     assert not [one for one in values if inspect.isfunction(one) and "lbsummary/integ" in one.__code__.co_filename]
+
+
+def test_a_model_that_transformers_has_compiled_is_seen_inside(tmp_path):
+    mask = torch.arange(5) < torch.tensor([[5], [2], [3], [4]])
+    batch = {"input_ids": TOKENS, "labels": TOKENS, "attention_mask": mask}
+    options = {"max_steps": 3, "torch_compile": True, "torch_compile_backend": BACKEND}
+    trainer_of(tmp_path / "compiled", llama(), [batch] * 2, {"compiled": "graph", "every": 2}, **options).train()
+    trainer_of(tmp_path / "eager", llama(), [batch] * 2, {"every": 2}, max_steps=3).train()
+    assert_alike(tmp_path, "activations/model.layers.0.mlp.up_proj/2norm")
+
+
+def test_a_module_that_is_compiled_for_lightning_is_seen_inside(tmp_path):
+    for name in ("compiled", "eager"):
+        torch.manual_seed(0)
+        module, callback = module_of(pytorch_lightning)(), WatchCallback(compiled="graph", every=2)
+        trainer = pytorch_lightning.Trainer(
+            logger=SummaryLogger(tmp_path, "", name), callbacks=[callback], max_steps=3, **QUIET
+        )
+        trainer.fit(torch.compile(module, backend=BACKEND) if name == "compiled" else module)
+    assert_alike(tmp_path, "activations/net.1/2norm")
+
+
+def assert_alike(folder, tag):
+    compiled, eager = Log(folder / "compiled"), Log(folder / "eager")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and tag in eager.tags
+    for name in [name for name in eager.tags if name.startswith(("activations", "vitals")) and name.endswith("2norm")]:
+        assert compiled.series(name) == [(step, pytest.approx(value, 1e-4)) for step, value in eager.series(name)]
