@@ -93,7 +93,7 @@ OLDEST_TRAINERS = "transformers==4.46.*" "accelerate==1.0.*" "pytorch_lightning=
 $(WRAPPERS_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(WRAPPERS_VENV)
 	$(WRAPPERS_VENV)/bin/pip install --quiet --editable . $(TEST_TOOLS) torch==2.13.0
-	$(WRAPPERS_VENV)/bin/pip install --quiet bitsandbytes deepspeed torchao
+	$(WRAPPERS_VENV)/bin/pip install --quiet accelerate bitsandbytes deepspeed torchao transformers
 	touch $@
 
 $(OLD_TORCH_VENV)/installed: pyproject.toml Makefile

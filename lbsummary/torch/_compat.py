@@ -1,7 +1,7 @@
 """The private interfaces of torch that `watch` uses, each with what it costs if it is gone.
 
-The inner state of DDP, FSDP and DeepSpeed is read where each is handled, in `_model/wrappers.py` and
-`_model/sharded.py`. Importing this module refuses a torch that is too old.
+The inner state of DDP, FSDP and DeepSpeed is read where each is handled, in `_model/`. Importing this module refuses
+a torch that is too old.
 """
 
 from __future__ import annotations

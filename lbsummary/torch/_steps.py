@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ from .._session import Recorder
 from . import _compat, _taps
 from ._hooks import ModuleHooks, OptimizerHooks, Sight, scalers_reported, with_closure_followed
 from ._layer_calls import Calls, LayerCalls
-from ._model import Layer, Model, Output, Wrappers, may_run_fused
+from ._model import Engine, Layer, Model, Output, Wrappers, engines_reported, may_run_fused
 from ._omissions import Omissions
 from ._options import Options
 
@@ -59,9 +59,7 @@ class Block:
     @property
     def is_scaled(self) -> bool:
         """Whether the gradients overflow as a matter of course, in steps that are then skipped."""
-        if self.scaler is not None:
-            return bool(self.scaler.is_enabled())
-        return any(self.model.sharing.claim_on(holding.parameter).is_scaled for holding in self.model.holdings[:1])
+        return self.scaler is not None and bool(self.scaler.is_enabled())
 
 
 class Probe:
@@ -167,6 +165,7 @@ class StepRunner:
             model = self._model_for(is_recorded, is_eager or self._options.compiled == "graph")
             block = self._block = Block(step, prefix, model, is_recorded, self._scaler)
             self._hooks.enter_context(scalers_reported(block))
+            self._hooks.enter_context(engines_reported(functools.partial(self._on_engine, block)))
             self._tell(self._active, lambda probe: probe.begin(block))
             for layer in (*model.layers, *model.compiled_from_outside()):
                 self._hook(block, layer, is_first=layer is next(iter(model.layers), None))
@@ -299,6 +298,14 @@ class StepRunner:
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self._tell_all(lambda probe, block: probe.after_optimizer(block, optimizer))
+
+    def _on_engine(self, block: Block, engine: Engine, is_stepping: bool) -> None:
+        """DeepSpeed's engine is scaler and optimizer in one. It steps copies of the weights, so no update is told."""
+        if engine.is_enabled() or engine.scale != 1:
+            block.scaled(engine, torch.tensor(engine.scale, dtype=torch.float64, device="cpu"))
+            block.unscaled()  # Its holdings see to that.
+        if is_stepping:
+            self._before_optimizer(cast(Optimizer, engine), (), {})
 
     def _before_flush(self, closing: bool) -> None:
         if self._block is not None:

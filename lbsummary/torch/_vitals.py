@@ -54,6 +54,7 @@ class _Step:
     signs: list[tuple[str, int, Norm]] = field(default_factory=list)  # With the number of elements, for an output.
     norms: dict[str, Norm] = field(default_factory=dict)  # By parameter.
     pieces: dict[str, str | None] = field(default_factory=dict)
+    scales: dict[str, float] = field(default_factory=dict)  # The loss scales that are known to be in those norms.
     applied: set[str] = field(default_factory=set)
     missing: set[str] = field(default_factory=set)
     marks: GradientMarks | None = None  # For as long as it is not known whether the gradients are whole.
@@ -124,7 +125,7 @@ class VitalSigns(Probe):
             if self._has_optimizer is None:
                 self._has_optimizer = any(map(block.model.stepped_by, _optimizers()))
             if self._has_optimizer:
-                step.marks = GradientMarks([one for one in block.model.holdings if one.parameter.grad is not None][:1])
+                step.marks = GradientMarks([one for one in block.model.holdings if one.gradient_token is not None][:1])
                 if self._accumulates is not False:
                     return  # An optimizer will show that they are whole, or the next block that they are not.
         self._send(block, step)
@@ -202,6 +203,7 @@ class VitalSigns(Probe):
                 step.missing.discard(holding.name)
                 if part is not None and part.counts:
                     step.pieces[holding.name], values[holding.name] = part.piece, part.values
+                    step.scales[holding.name] = part.scale
             step.norms.update(zip(values, norms_of(list(values.values()), exact=True), strict=True))
 
     def _send(self, block: Block, step: _Step) -> None:
@@ -223,12 +225,12 @@ class VitalSigns(Probe):
         blank = Vitals(
             step.wall_time, (0.0, 0), {}, not (step.is_partial or step.missing), {}, {}, 1.0, block.is_scaled
         )
-        parameters, rank, is_unscaled = list(step.norms), self._recorder.rank, block.is_unscaled
+        scales, rank, is_unscaled = {n: step.scales[n] for n in step.norms}, self._recorder.rank, block.is_unscaled
 
         def to_record(ready: Sequence[Any]) -> Vitals:
             (scale, *numbers), *losses = ready
             local = _signs_from(signs, numbers[: len(signs)], scale)
-            norms = dict(zip(parameters, numbers[len(signs) :], strict=True))
+            norms = {name: norm / scales[name] for name, norm in zip(scales, numbers[len(signs) :], strict=True)}
             if losses:
                 local[LOSS] = sum(losses) / len(losses)
             return blank._replace(
@@ -277,7 +279,7 @@ def _own_gradients_of(model: Model) -> list[str]:
     """A few weights whose hooks see this rank's own gradient, as they do under DDP, also in compiled code."""
     if model.sharing.ranks == 1:
         return []
-    plain = [one for one in model.holdings if type(one) is Holding and not is_dtensor(one.parameter)]
+    plain = [one for one in model.holdings if not (one.is_sharded or is_dtensor(one.parameter))]
     names = [one.name for one in plain if one.parameter.requires_grad and one.parameter.dim() > 1]
     return _spread(names, _MOST_OWN_GRADIENTS)
 

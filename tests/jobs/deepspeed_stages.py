@@ -10,6 +10,8 @@ from lbsummary import Summary
 from lbsummary.torch import watch
 from models import Net, batch, loss_of
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
+
 for stage in range(4):
     for watched in ("engine", "inner", "early"):
         with scenario(f"{watched}{stage}") as facts, Summary(f"{watched}{stage}") as summary:

@@ -15,7 +15,7 @@ from lbsummary._base import dynamo
 from lbsummary.torch import _compat, watch
 
 NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.7", reason="an older torch has other names, or none")
-PLACES = ("_compat.py", "_model/parameters.py", "_model/sharded.py", "_model/wrappers.py")
+PLACES = ("_compat.py", "_model/parameters.py", "_model/sharded.py", "_model/wrappers.py", "_model/zero.py")
 
 
 def train(summary):

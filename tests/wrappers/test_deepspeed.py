@@ -1,9 +1,11 @@
 """`watch` under DeepSpeed, against one process. `make test-wrappers` runs this folder."""
 
+import numpy as np
 import pytest
 import torch
 
 from jobs.models import Net, batch, loss_of
+from jobs.zero_cases import CASES, STEPS
 from launching import JOBS, run
 from reading import Log, assert_stats
 
@@ -16,7 +18,7 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize("watched", ["engine", "inner", "early"])
 @pytest.mark.parametrize("stage", range(4))
-def test_each_number_is_right_or_left_out(job, stage, watched):
+def test_the_engine_or_its_model_is_watched_before_or_after_wrapping(job, stage, watched):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(3):
@@ -27,11 +29,95 @@ def test_each_number_is_right_or_left_out(job, stage, watched):
     assert (facts.get("message"), facts["found"]) == (None, [3, 1, "block.1", "forward"])
     for name, parameter in model.named_parameters():
         assert_stats(log, f"weights/{name}", parameter.detach(), rtol=1e-4)
-        if stage == 0 and parameter.requires_grad:
+        if parameter.requires_grad:
             assert_stats(log, f"gradients/{name}", parameter.grad, rtol=1e-4)
-    assert any(tag.startswith("gradients/") for tag in log.tags) == (stage == 0)
     *others, _verdict = facts["warnings"]
     if watched == "early":  # Its first block ran before the model had a wrapper.
         assert "before/weights at step -2, but no wrapper" in others.pop()
-    assert [f"ZeRO stage {stage}" in warning for warning in others] == [True] * (stage > 0), others
+    assert others == []
     assert job.result(f"{watched}{stage}", 1)["warnings"] == []
+
+
+@pytest.fixture(scope="module")
+def zero(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zero")
+    env = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "LBSUMMARY_KERNEL": "numpy"}  # Nothing to compile.
+    return run(folder, JOBS / "zero_gradients.py", launcher="torchrun", ranks=2, env=env, timeout=900)
+
+
+def facts_of(job, name, warnings=()):
+    """Rank 0's, of a scenario without an error, and with one warning for each of these phrases."""
+    facts, other = job.result(name, 0), job.result(name, 1)
+    assert (facts.get("message"), other.get("message"), other["warnings"]) == (None, None, [])
+    assert len(facts["warnings"]) == len(warnings), facts["warnings"]
+    assert all(phrase in warning for phrase, warning in zip(warnings, facts["warnings"], strict=True)), facts
+    return facts
+
+
+def values(log, tag, steps=range(STEPS)):
+    assert [step for step, _ in log.series(tag)] == list(steps), tag
+    return [value for _, value in log.series(tag)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients_are_those_of_one_process_on_the_whole_batch(zero, name):
+    facts, log, model, totals = facts_of(zero, name), Log(zero.folder / name), Net(), []
+    assert facts["watched"] == facts["unwatched"] and facts["is_restored"]
+    assert min(facts["watched"]["collectives"]) > 0
+    rtol = 0.05 if CASES[name].types else 1e-4  # The one process computes in float32.
+    for step, weights in enumerate(torch.load(zero.folder / f"{name}.0.pt")):
+        model.load_state_dict(weights)
+        model.zero_grad()
+        loss_of(model, batch(step)).backward()
+        gradients = {key: p.grad for key, p in model.named_parameters() if p.requires_grad}
+        totals.append(float(torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()))
+        for key, gradient in gradients.items():
+            assert values(log, f"gradients/{key}/2norm")[step] == pytest.approx(float(gradient.norm()), rtol), key
+    for key, gradient in gradients.items():
+        # Under autocast, stage 3 has gathered the reference in float16.
+        assert_stats(log, f"weights/{key}", weights[key], 1e-3 if name == "3-autocast" else 1e-6)
+        assert log.histogram(f"gradients/{key}/histogram").num == gradient.numel()
+        if not CASES[name].types:
+            assert_stats(log, f"gradients/{key}", gradient, rtol)
+    assert min(totals) > 0.2  # So they were clipped afterwards.
+    np.testing.assert_allclose(values(log, "gradients/total_2norm"), totals, rtol)
+    np.testing.assert_allclose(values(log, "vitals/gradient_2norm"), values(log, "gradients/total_2norm"), 1e-5)
+    assert not any("norm.bias" in tag or "eval/" in tag for tag in log.tags if "gradient" in tag)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_bad_batch_is_named_with_its_step_and_rank(zero, stage):
+    facts = facts_of(zero, f"bad{stage}", ["NaN and"] * (stage == 2))  # A full record says what it holds.
+    assert facts["found"] == [[45, "spike", 1]]
+    assert bool(facts["skipped"]) == (stage == 2)  # Overflows under a loss scale are no finding.
+
+
+@pytest.mark.parametrize(
+    ("name", "warning", "kept"),
+    [
+        ("unoptimized", "its optimizer lacks", "last.weight"),
+        ("muon", "Muon puts its updates", "last.bias"),
+        ("unmanaged", "DeepSpeed had not reduced", None),
+    ],
+)
+def test_what_cannot_be_read_is_left_out_with_one_warning(zero, name, warning, kept):
+    facts_of(zero, name, [warning])
+    tags = Log(zero.folder / name).tags
+    assert not {"gradients/total_2norm", "vitals/gradient_2norm"} & tags
+    assert {key for key in ("last.weight", "last.bias") if f"gradients/{key}/2norm" in tags} == {kept} - {None}
+
+
+def test_updates_are_left_out_with_one_warning(zero):
+    facts_of(zero, "updates", ["updates= and optimizer_state= have recorded nothing"])
+    assert not any(tag.startswith("updates/") for tag in Log(zero.folder / "updates").tags)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_transformers_callback(zero, stage):
+    name, steps = f"trainer{stage}", (1, 2, 3)
+    assert facts_of(zero, name)["stage"] == stage
+    log = Log(zero.folder / name)
+    for key, gradient in torch.load(zero.folder / f"{name}.0.pt").items():
+        assert values(log, f"gradients/{key}/2norm", steps)[0] == pytest.approx(float(gradient.norm()), 1e-4), key
+    for tag in ("gradients/total_2norm", "vitals/gradient_2norm"):
+        np.testing.assert_allclose(values(log, tag, steps), values(log, "train/grad_norm", steps), 1e-5)

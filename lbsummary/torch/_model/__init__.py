@@ -14,8 +14,10 @@ from .outputs import (
 )
 from .parameters import GradientMarks, Holding, NotYetReducedError, Part, Sharing, real_values
 from .wrappers import Wrappers, class_of, instances_of, subclasses_of
+from .zero import Engine, engines_reported
 
 __all__ = [
+    "Engine",
     "GradientCall",
     "GradientMarks",
     "Holding",
@@ -30,6 +32,7 @@ __all__ = [
     "Wrappers",
     "claim_nodes",
     "class_of",
+    "engines_reported",
     "instances_of",
     "is_claimed",
     "may_run_fused",

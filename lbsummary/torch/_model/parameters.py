@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..._backends import torch as tensors
@@ -20,18 +21,16 @@ from .._omissions import LeftOutError
 class NotYetReducedError(LeftOutError):
     """The ranks have not added up their gradients yet. A later block of the same step may."""
 
-    def __init__(self) -> None:
-        super().__init__("FSDP had not reduced the gradients when the step's last watcher.step() block ended")
+    def __init__(self, wrapper: str) -> None:
+        super().__init__(f"{wrapper} had not reduced the gradients when the step's last watcher.step() block ended")
 
 
 class Claim(NamedTuple):
     """What a data-parallel wrapper does with a plain parameter."""
 
     is_copy: bool
-    hides_gradient: str = ""  # Why the parameter's `grad` is not its gradient, if it is not.
     group: int = 0  # The lowest of the ranks whose copies it keeps alike.
     is_ignored: bool = False  # Then each such group, or else each rank, has a parameter of its own.
-    is_scaled: bool = False  # The wrapper scales the loss, and skips the steps that overflow.
 
     def joined(self, other: Claim | None) -> Claim:
         """Experts that the model's DDP ignores may have a DDP of their own, over fewer ranks."""
@@ -48,6 +47,13 @@ class Part(NamedTuple):
     counts: bool = True  # False where another rank answers for these values.
     is_presumed: bool = False  # Nothing shows that it is a shard; it only has no wrapper that makes it a copy.
     keep: Tensor | None = None  # Booleans over the leading axes. The values count only where they are true.
+    scale: float = 1.0  # A loss scale that the values still hold.
+
+    def unscaled(self) -> Part:
+        if self.scale == 1:
+            return self
+        wide = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
+        return self._replace(values=wide / self.scale, scale=1.0)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Sharing:
     def claim_on(self, parameter: Tensor) -> Claim:
         """In a parallel model, a plain parameter that no wrapper speaks of was left whole on every rank."""
         claim: Claim = self.claims.get(parameter) or Claim(self.is_parallel)
-        return claim if self.replicated is None else Claim(self.replicated, claim.hides_gradient)
+        return claim if self.replicated is None else Claim(self.replicated)
 
     def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
         with _refusals():
@@ -86,6 +92,8 @@ class Sharing:
 class Holding:
     """One parameter as this rank holds it: plain or a DTensor. A part that cannot be right raises LeftOutError."""
 
+    is_sharded = False  # Whether a wrapper keeps its weight in shards.
+
     def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:
         self.name, self.layer, self._owner = name, layer, owner
         self.parameter = parameter  # What an optimizer has.
@@ -94,6 +102,11 @@ class Holding:
     def layout(self) -> Any:
         """The mesh and placements that its layer computes with, or None."""
         return _layout_of(self.parameter)
+
+    @property
+    def gradient_token(self) -> Tensor | None:
+        """None if there is no gradient. Otherwise a tensor that each backward pass changes or replaces."""
+        return self.parameter.grad
 
     def stored_weight(self) -> Tensor | None:
         """The weight's values, if they are there. Quicker than `weight`, for those who look for NaN."""
@@ -108,8 +121,6 @@ class Holding:
         return self.part_of(self.parameter, sharing)
 
     def gradient(self, sharing: Sharing) -> Part | None:
-        if self.parameter.requires_grad and (cause := sharing.claim_on(self.parameter).hides_gradient):
-            raise LeftOutError(cause)
         return None if (gradient := self.stored_gradient()) is None else self.part_of(gradient, sharing)
 
     def has_gradient(self, sharing: Sharing) -> bool:
@@ -141,12 +152,12 @@ class GradientMarks:
         self._marks = {
             holding.name: (weakref.ref(gradient), _versions(holding, gradient))
             for holding in holdings
-            if (gradient := holding.parameter.grad) is not None
+            if (gradient := holding.gradient_token) is not None
         }
 
     def have_grown(self, holdings: Sequence[Holding]) -> bool:
         """Whether there has been a backward pass, which adds to a gradient in place or makes a new one."""
-        return any(one.parameter.grad is not None and self._compared(one)[:1] != (True,) for one in holdings)
+        return any(one.gradient_token is not None and self._compared(one)[:1] != (True,) for one in holdings)
 
     def is_unchanged(self, holding: Holding) -> bool:
         """Whether the gradient is as it was, and so is its parameter."""
@@ -154,7 +165,7 @@ class GradientMarks:
 
     def _compared(self, holding: Holding) -> tuple[bool, ...]:
         """Whether each of those two is the same. Nothing if the gradient is another tensor."""
-        gradient, (reference, versions) = holding.parameter.grad, self._marks.get(holding.name, (None, ()))
+        gradient, (reference, versions) = holding.gradient_token, self._marks.get(holding.name, (None, ()))
         if gradient is None or reference is None or reference() is not gradient:
             return ()
         return tuple(map(operator.eq, versions, _versions(holding, gradient)))

@@ -1,6 +1,6 @@
-"""The shards that FSDP and ZeRO keep, whatever they have put into the modules at the moment.
+"""The shards that FSDP keeps, whatever it has put into the modules at the moment.
 
-All of this reads their private state. A name that is gone costs the parameters that need it, with a warning.
+All of this reads its private state. A name that is gone costs the parameters that need it, with a warning.
 """
 
 import functools
@@ -17,6 +17,7 @@ from .. import _compat
 from .._omissions import LeftOutError
 from .parameters import Holding, NotYetReducedError, Part, Sharing, real_values
 from .wrappers import Kind, Wrappers, is_distributed
+from .zero import holding_class
 
 _Maker = Callable[[str, str, nn.Module], Holding]
 _Found = list[tuple[nn.Module, str, _Maker]]
@@ -36,6 +37,8 @@ def managed_parameters(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Mana
 
 class Fsdp2Holding(Holding):
     """A parameter under FSDP2. Between the passes its module holds a gathered copy, perhaps in a narrower type."""
+
+    is_sharded = True
 
     def __init__(self, group: Any, state: Any, name: str, layer: str, owner: nn.Module) -> None:
         super().__init__(name, layer, owner, state.sharded_param)
@@ -59,12 +62,14 @@ class Fsdp2Holding(Holding):
         awaits_replicas = self._group._partial_reduce_output if self.parameter.requires_grad else None
         unreduced = (self._state.unsharded_accumulated_grad, getattr(gathered, "grad", None), awaits_replicas)
         if any(pending is not None for pending in (*unreduced, self._state.grad_offload_event)):
-            raise NotYetReducedError
+            raise NotYetReducedError("FSDP")
         return super().gradient(sharing)
 
 
 class FlatHolding(Holding):
     """One of the parameters that FSDP1 has laid end to end, padded and cut into shards."""
+
+    is_sharded = True
 
     def __init__(self, handle: Any, index: int, name: str, layer: str, owner: nn.Module) -> None:
         self._handle, self._flat = handle, handle.flat_param
@@ -94,7 +99,7 @@ class FlatHolding(Holding):
 
     def gradient(self, sharing: Sharing) -> Part | None:
         if not self._is_reduced:
-            raise NotYetReducedError
+            raise NotYetReducedError("FSDP")
         if (gradient := self.stored_gradient()) is not None:
             return self._part(gradient, sharing)
         return None if self._length or self._flat.grad is None else Part(torch.empty(0), None, counts=False)
@@ -127,41 +132,13 @@ class FlatHolding(Holding):
         return inner._replace(piece=f"{part.piece} {inner.piece or coordinate}")
 
 
-class Zero3Holding(Holding):
-    """A parameter under ZeRO 3. It is an empty placeholder, with this rank's padded partition attached."""
-
-    parameter: Any
-
-    def stored_weight(self) -> Tensor | None:
-        partition: Tensor = self.parameter.ds_tensor
-        rank, _ = self._place()
-        return partition[: max(self.parameter.ds_numel - rank * partition.numel(), 0)]
-
-    def stored_gradient(self) -> None:
-        return None
-
-    def weight(self, sharing: Sharing) -> Part:
-        partition = self.parameter.ds_tensor
-        if partition.numel() != partition.ds_numel or hasattr(partition, "ds_quant_scale"):
-            raise LeftOutError("DeepSpeed's ZeRO stage 3 keeps the weights on a disk, or quantised")
-        return sharing.in_group(real_values(self.stored_weight()), *self._place())  # type: ignore[arg-type]
-
-    def gradient(self, sharing: Sharing) -> None:
-        if self.parameter.requires_grad:
-            raise LeftOutError("DeepSpeed's ZeRO stage 3 keeps the gradients in buffers of its own")
-
-    def _place(self) -> tuple[int, int]:
-        group = self.parameter.ds_process_group
-        return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
-
-
 def holding_of(name: str, layer: str, owner: nn.Module, parameter: Any, managed: Managed) -> Holding | None:
     """That of a parameter in its module. None for a lazy placeholder, and a flat one whose members are known."""
     if issubclass(type(parameter), nn.UninitializedParameter):  # On torch 2.4, any DTensor passes isinstance().
         return None
     if getattr(parameter, "_is_flat_param", False) and all(info.module in managed for info in parameter._param_infos):
         return None
-    return (Zero3Holding if hasattr(parameter, "ds_tensor") else Holding)(name, layer, owner, parameter)
+    return holding_class(parameter)(name, layer, owner, parameter)
 
 
 @_compat.private("under FSDP2, gradients that are not reduced yet are not noticed", list)

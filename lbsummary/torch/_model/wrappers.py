@@ -158,14 +158,7 @@ def _claims_of_ddp(ddp: Any) -> Claims:
 def _claims_of_deepspeed(engine: Any) -> Claims:
     if not hasattr(engine, "module"):
         return []  # Its constructor has failed.
-    holder = ""
-    if stage := int(engine.zero_optimization_stage()):
-        holder = f"ZeRO stage {stage}"
-    elif type(engine.optimizer).__name__ == "BF16_Optimizer":
-        holder = "bfloat16 optimizer"
-    cause = holder and f"DeepSpeed's {holder} keeps the gradients in buffers of its own"
-    claim = Claim(True, cause, is_scaled=bool(engine.fp16_enabled()))
-    return [(parameter, claim) for parameter in engine.module.parameters()]
+    return [(parameter, Claim(True)) for parameter in engine.module.parameters()]
 
 
 _CLAIMS: dict[Kind, Callable[[Any], Claims]] = {Kind.DDP: _claims_of_ddp, Kind.DEEPSPEED: _claims_of_deepspeed}

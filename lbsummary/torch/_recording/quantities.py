@@ -124,7 +124,7 @@ class Gradients(Quantity):
 
     def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
         if has_gradients:
-            names = [one.name for one in holdings if one.name in self._terms and one.parameter.grad is not None]
+            names = [one.name for one in holdings if one.name in self._terms and one.gradient_token is not None]
             self._applied.update(names)
             self.out.commit([f"{self.folder}/{name}" for name in names])
 

@@ -140,6 +140,8 @@ class Recording(Probe):
     def after_optimizer(self, block: Block, optimizer: Optimizer) -> None:
         if self._snapshots and (self._options.updates or self._options.optimizer_state):
             holdings = block.model.stepped_by(optimizer)
+            for snapshot in self._snapshots.values():
+                snapshot.saw_optimizer |= snapshot.has_backward and bool(holdings)
             for quantity in self._trained():
                 quantity.after_update(optimizer, holdings, block.model.sharing)
 
@@ -194,8 +196,6 @@ class Recording(Probe):
     def _before_update(self, model: Model, holdings: list[Holding], has_gradients: bool) -> None:
         if self._open is not None:
             self._open.take(model, holdings, has_gradients)
-        for snapshot in self._snapshots.values():
-            snapshot.saw_optimizer |= has_gradients and snapshot.has_backward and bool(holdings)
         for quantity in self._trained():
             quantity.before_update(holdings, model.sharing, has_gradients)
 

@@ -64,7 +64,8 @@ class StepRecorder:
         """Measure these at once, each with its `is_shown`. In the block, `measure` hands out the results."""
         by_need: dict[Need, list[Part]] = {}
         for part, is_shown in parts:
-            by_need.setdefault(self._need_for(part, is_shown), []).append(part)
+            if part.scale == 1:  # The others need a copy, so they go one at a time.
+                by_need.setdefault(self._need_for(part, is_shown), []).append(part)
         for need, alike in by_need.items():
             with contextlib.suppress(*FAILURES), unobserved():  # `measure` then finds out which one is at fault.
                 measured = measure_each([part.values for part in alike], need)
@@ -81,14 +82,14 @@ class StepRecorder:
             return measured
         try:
             with unobserved():
-                return measure_part(part, need)
+                return measure_part(part.unscaled(), need)
         except TypeError as error:  # Of a type that packs several values.
             raise LeftOutError(str(error)) from None
 
     def stats(self, tag: str, part: Part, draft: bool = False) -> Soon[Measurement]:
         measured = self.measure(part, is_shown=True)
         if isinstance(measured, Measurement) and measured.moments.size == part.values.numel():  # For the vital signs.
-            shared_reads.note(part.values, measured.moments.norm())
+            shared_reads.note(part.values, measured.moments.norm() * part.scale)
         if part.counts:
             self.record(self.key("stats", tag, part.piece), measured, tolerance_for(part), tag if draft else None)
         return measured
