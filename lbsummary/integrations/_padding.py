@@ -13,12 +13,13 @@ _OF_THE_TEXT = {
 }
 
 
-def has_two_texts(model: nn.Module) -> bool:
-    """Whether it is an encoder-decoder model, or holds one."""
-    return any(getattr(getattr(module, "config", None), "is_encoder_decoder", False) for module in model.modules())
+def config_of(model: nn.Module) -> Any:
+    """That of an encoder-decoder model within it, or else the outermost one. None if there is none."""
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    return max(configs, key=_has_two_texts, default=None)
 
 
-def masks_of(batch: Any, two_texts: bool) -> list[Tensor]:
+def masks_of(batch: Any, config: Any) -> list[Tensor]:
     """A mask for each text of the batch. There is none if an activation of that shape may belong to something else."""
     if not isinstance(batch, Mapping):
         return []
@@ -26,15 +27,23 @@ def masks_of(batch: Any, two_texts: bool) -> list[Tensor]:
     if not all(name in _OF_THE_TEXT and isinstance(value, Tensor) for name, value in given.items()):
         return []  # It holds an image, a second text or a cache.
     masks = [_mask(given.get("input_ids", given.get("inputs_embeds")), given.get("attention_mask"))]
-    if two_texts or "decoder_input_ids" in given:
+    if _has_two_texts(config) or "decoder_input_ids" in given:
         labels, mask = given.get("labels"), given.get("decoder_attention_mask")
         if mask is None and labels is not None and not labels.is_floating_point():
             mask = (labels != _IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # What follows the last label is padding.
         masks.append(_mask(given.get("decoder_input_ids", mask), mask))
     elif "attention_mask" not in given:
         return []
-    known = [mask for mask in masks if mask is not None]
+    # A classifier's outputs have no axis of positions, and T5's table of (position, position) has none of rows.
+    widths = [getattr(config, "num_labels", None)]
+    widths += [getattr(config, "hidden_size", None)] if _is_one_per_row(batch.get("labels")) else []
+    widths += [len(masks[0])] if masks[0] is not None and len(masks) > 1 else []
+    known = [mask for mask in masks if mask is not None and mask.shape[1] not in widths]
     return known if len(known) == len(masks) else []
+
+
+def _has_two_texts(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
 
 
 def _is_one_per_row(value: Any) -> bool:

@@ -19,7 +19,7 @@ from transformers.integrations.integration_utils import rewrite_logs
 
 from .._base.errors import SummaryError
 from . import _compat
-from ._padding import has_two_texts, masks_of
+from ._padding import config_of, masks_of
 from ._watching import Watching
 from ._writer import StageWriter
 
@@ -120,13 +120,13 @@ class SummaryCallback(TrainerCallback):
 
     def _watched(self, trainer: Any, training_step: Callable[..., Any]) -> Callable[..., Any]:
         """No hook of a callback runs between the last backward pass and the clipping."""
-        losses, two_texts = [], has_two_texts(trainer.model)
+        losses, config = [], config_of(trainer.model)
 
         def watched_step(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
             is_last = trainer.accelerator.sync_gradients
             self._watching.take_gradients(is_last)
             self._watching.begin(trainer.state.global_step + 1)
-            self._watching.use_masks(masks_of(inputs, two_texts))
+            self._watching.use_masks(masks_of(inputs, config))
             loss = training_step(model, inputs, *arguments, **options)
             losses.append(loss.detach().float())
             if is_last:  # Each is its micro-batch's share of the step's loss, by tokens or in equal parts.

@@ -74,5 +74,14 @@ def test_an_encoder_and_a_decoder_get_their_own_masks_or_none(tmp_path, length):
 )
 def test_a_mask_that_may_not_fit_is_not_applied(more):
     batch = {"input_ids": TOKENS, "attention_mask": RIGHT * torch.arange(1, 8), "labels": torch.ones(2)}
-    assert [mask.tolist() for mask in masks_of(batch, False)] == [RIGHT.bool().tolist()]
-    assert masks_of(batch | more, False) == masks_of(batch, True) == []
+    assert [mask.tolist() for mask in masks_of(batch, None)] == [RIGHT.bool().tolist()]
+    assert masks_of(batch | more, None) == []
+
+
+def test_a_mask_is_not_applied_where_another_axis_is_as_long_as_the_text():
+    batch, both = {"input_ids": TOKENS, "attention_mask": RIGHT, "labels": torch.ones(2)}, transformers.T5Config()
+    for config in (transformers.BertConfig(num_labels=7), transformers.BertConfig(hidden_size=7), both):
+        assert masks_of(batch, config) == []
+    assert len(masks_of(batch | {"labels": TOKENS}, transformers.BertConfig(hidden_size=7))) == 1
+    counts = [len(masks_of(dict.fromkeys(batch, torch.ones(rows, 7, dtype=int)), both)) for rows in (6, 7)]
+    assert counts == [2, 0]
