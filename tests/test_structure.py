@@ -101,5 +101,6 @@ def test_programs_written_for_a_release_keep_working(release):
     for name, parameters in interface.items():
         if parameters == ["watch_options"]:  # WatchCallback now spells them out.
             parameters = interface["lbsummary.torch.watch"][2:]
-        assert today[name][: len(parameters)] == parameters, name
-        assert all(added.endswith("=") for added in today[name][len(parameters) :]), name
+        by_position = [one for one in parameters if not one.startswith("*")]
+        assert today[name][: len(by_position)] == by_position and {*parameters} <= {*today[name]}, name
+        assert all(added.endswith("=") for added in {*today[name]} - {*parameters}), name
