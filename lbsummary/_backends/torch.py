@@ -122,7 +122,9 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     """This rank's numbers in a plain tensor, detached from autograd."""
     import torch
 
-    plain: torch.Tensor = awaited(local_part(tensor) if is_dtensor(tensor) else tensor).detach()
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        tensor = awaited(local_part(tensor) if is_dtensor(tensor) else tensor)
+    plain: torch.Tensor = tensor.detach()
     if plain.is_nested:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])
     if plain.is_quantized:

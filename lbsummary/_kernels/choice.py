@@ -45,6 +45,7 @@ _SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
 _histograms: Iterator[int] = itertools.count(1)  # It stays at 0 once the loops have failed to load.
 _batches: CompiledBatches | None = None
+_squares: Callable[[int, int], float] | None = None
 _step: int | None = None
 
 
@@ -91,9 +92,12 @@ def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
 
 def squares_loop() -> Callable[[int, int], float] | None:
     """A compiled sum of the squares of float32 on the host, by address and length. It never loads Numba for that."""
-    if (name := forced_kernel()) not in ("", "numba") or not (name or _NUMBA in sys.modules):
+    global _squares
+    if (name := forced_kernel()) not in ("", "numba"):
         return None
-    return None if isinstance(_load("numba"), str) else _numba_kernel(name).squares_loop()
+    if _squares is None and (name or _NUMBA in sys.modules) and not isinstance(_load("numba"), str):
+        _squares = _numba_kernel(name).squares_loop()
+    return _squares
 
 
 def host_kernel_status() -> tuple[str, str]:

@@ -227,7 +227,7 @@ def _with_gaps(padded: Tensor) -> Tensor:
 
 
 def _without_gaps(padded: Tensor) -> Tensor:
-    return padded.flatten(0, 2)[1 : _LENGTH + 1].unflatten(0, _SHAPE)
+    return padded.flatten(0, 2)[1 : _LENGTH + 1].view(*_SHAPE, -1)
 
 
 def _samples(dtype: torch.dtype) -> list[Tensor]:
