@@ -22,20 +22,19 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from lbsummary import Summary
 from lbsummary.torch import Watcher, watch
+from lbsummary.torch._layer_calls import LayerCalls
 from lbsummary.torch._nan.tracer import Tracer
-from lbsummary.torch._recording.quantities import Activations
 from lbsummary.torch._steps import StepRunner
 from lbsummary.torch._vitals import VitalSigns
 from timing import duration, machine, print_table
 
 WORDS, BATCH, LENGTH, STEPS_A_TURN = 1000, 16, 128, 3
 NEVER = 10**9
-# Every way from the training into lbsummary.
+# Every way from the training into lbsummary, but for the calls that `LayerCalls._follow` hands to autograd.
 ENTRIES = {
     StepRunner: ("move_to", "begin", "_enter", "_leave", "_before_optimizer", "_after_optimizer", "end"),
     Tracer: ("_check_gradients", "_check_leaving"),
     VitalSigns: ("_take_gradient",),
-    Activations: ("_measure_gradient",),
     Watcher: ("loss",),
     Summary: ("flush",),
 }
@@ -96,7 +95,11 @@ def clocked_entries() -> Iterator[list[float]]:
 
         return call
 
+    follow = LayerCalls._follow
     with contextlib.ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.object(LayerCalls, "_follow", lambda calls, tensor, call: follow(calls, tensor, clocked(call)))
+        )
         for owner, name in ((owner, name) for owner, names in ENTRIES.items() for name in names):
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         yield inside

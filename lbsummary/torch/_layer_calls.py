@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._kernels.norms import shared_reads
 from . import _compat
 from ._hooks import Event
 from ._model import GradientCall, Layer, Output, Role, named_tensors_in, on_gradient_of, outputs_among, tensors_in
@@ -51,12 +52,13 @@ class LayerCalls:
                 self._inputs[threading.get_ident()] = [(tensor, _compat.version_of(tensor)) for tensor in inputs]
 
     def leave(self, returned: Any) -> None:
-        _tell(self._after, returned)
-        inputs = self._inputs.pop(threading.get_ident(), [])
-        for guard, _ in () if _compat.is_rehearsing() else self._output[:1]:
-            with guard:
-                for output in self._outputs_in(returned, inputs):
-                    _tell(self._output, output)
+        with shared_reads:
+            _tell(self._after, returned)
+            inputs = self._inputs.pop(threading.get_ident(), [])
+            for guard, _ in () if _compat.is_rehearsing() else self._output[:1]:
+                with guard:
+                    for output in self._outputs_in(returned, inputs):
+                        _tell(self._output, output)
 
     def inside(self, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
         """A gradient belongs to the latest output that has had none, as the backward pass goes in reverse."""
