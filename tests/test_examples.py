@@ -1,14 +1,17 @@
 """The examples, and the code in the README and the docs."""
 
 import re
+import shlex
 
 import pytest
 
 from launching import ROOT, WITHOUT_TORCH, run
+from lbsummary._cli import main
 from reading import Log, tensorboard
 
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs" / "guide.md"
 
 
 def code_in(page):
@@ -102,10 +105,27 @@ def test_the_readme_shows_the_first_example():
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_in(page) and page != GUIDE], ids=lambda page: page.name
+)
 def test_the_code_in_a_page_runs(tmp_path, page):
     """A page's blocks are one program."""
     (tmp_path / "page.py").write_text("\n".join(code_in(page)))
     launcher, env = ("torchrun", {}) if page.name == "pytorch.md" else ("mpirun", WITHOUT_TORCH)
     finished = run(tmp_path, "page.py", launcher=launcher, ranks=2, env=env)
     assert "SummaryWarning" not in finished.err and len(list(tmp_path.iterdir())) > 1
+
+
+def test_the_guide_shows_what_its_program_gives(tmp_path, capsys, monkeypatch):
+    """Up to the first colon after a name, as the figures depend on the machine and on Python's version."""
+    (tmp_path / "guide.py").write_text("\n".join(code_in(GUIDE)))
+    (line,) = run(tmp_path, "guide.py", launcher="torchrun", ranks=2, preload="torch._dynamo").out.splitlines()
+    assert line in GUIDE.read_text()
+    monkeypatch.chdir(tmp_path)
+    shown = re.findall(r"^\$ lbsummary (.*)\n(?:Anomalies\n|tag .*\n)?(.*)", GUIDE.read_text(), re.MULTILINE)
+    assert len(shown) == 4
+    for command, first in shown:
+        main(shlex.split(command))
+        assert (
+            re.search(r"straggler.*?:|.*?\d:|\S+", first.replace("  step 0", "").strip())[0] in capsys.readouterr().out
+        )

@@ -70,7 +70,8 @@ def with_integers_apart(buckets: Buckets, histogram: Histogram, least: float, gr
     places = buckets.limits[:-1].searchsorted(values, "right")
     lows, highs = np.r_[least, buckets.limits][places], np.r_[buckets.limits[:-1], greatest + 0.5][places]
     limits = np.union1d(buckets.limits, np.r_[values[lows <= values - 1] - 0.5, values[highs > values + 1] + 0.5])
-    return Buckets(limits, np.bincount(limits[:-1].searchsorted(values, "right"), counts, len(limits)))
+    counted = np.bincount(limits[:-1].searchsorted(values, "right"), counts, len(limits))
+    return Buckets(limits, counted.astype(np.float64))
 
 
 @functools.cache

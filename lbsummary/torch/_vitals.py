@@ -32,7 +32,7 @@ from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Vitals
 from .._session import Recorder
 from . import _compat
 from ._hooks import Sight
-from ._model import GradientMarks, Holding, Layer, Model, Output, Role, instances_of, subclasses_of
+from ._model import GradientMarks, Holding, Layer, Model, Output, Role, class_of, instances_of, subclasses_of
 from ._omissions import Guard, LeftOutError
 from ._options import Options
 from ._steps import Block, Calls, Probe
@@ -261,13 +261,17 @@ def _signs_from(signs: Sequence[tuple[str, int]], norms: Sequence[float], scale:
 
 
 def _boundaries_of(model: Model) -> list[str]:
-    """A few modules from one end of the model to the other: its numbered blocks, and the layers with weights beside."""
+    """A few modules from one end of the model to the other: its numbered blocks, and the layers beside those.
+
+    torch's own layers without weights are passed over, as they rarely go wrong by themselves.
+    """
     owners = {holding.name.rpartition(".")[0] for holding in model.holdings}
     found: list[str] = []
     for layer in model.layers:
         is_block = layer.name.rpartition(".")[2].isdecimal() and layer.role is not Role.LEAF
+        is_torchs = class_of(layer.module).__module__.startswith("torch.")
         is_wanted = is_block or layer.is_compiled or layer.role is Role.ATTENTION
-        is_wanted |= layer.role is Role.LEAF and (layer.name in owners or len(model.layers) == 1)
+        is_wanted |= layer.role is Role.LEAF and (layer.name in owners or len(model.layers) == 1 or not is_torchs)
         is_inside = bool(found) and layer.name.startswith(f"{found[-1]}.")
         if is_wanted and not is_inside and type(layer.module).forward is not nn.Module.forward:
             found.append(layer.name)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from launching import JOBS, run
 from lbsummary import Summary, SummaryWarning
 from lbsummary.torch import tap, watch
 from reading import Log
@@ -95,13 +96,13 @@ def inputs(length=5):
     return torch.randn(3, length, 4, generator=torch.Generator().manual_seed(length), requires_grad=True)
 
 
-def train(folder, model, run, lengths, **options):
+def train(folder, model, forward, lengths, **options):
     """The log, and each step's output and gradients. The even steps are recorded."""
     results = []
     with Summary(folder) as summary, watch(model, summary, every=2, activation_gradients=True, **options) as watcher:
         for step, length in enumerate(lengths):
             with watcher.step(step, torch.arange(3 * length).view(3, length) % 4 > 0):
-                (output := run(inputs(length))).square().sum().backward()
+                (output := forward(inputs(length))).square().sum().backward()
             results.append([output, *(parameter.grad for parameter in model.parameters())])
             model.zero_grad()
     return Log(folder), results
@@ -141,7 +142,7 @@ def test_the_numbers_are_the_eager_models(tmp_path, compiled, around, options):
 @pytest.mark.parametrize("compiled", [whole, by_block, as_a_function])
 def test_find_nan_names_the_layer(summary, compiled):
     model = Stack()
-    block, run, found = model.blocks[1], compiled(model), {}
+    block, forward, found = model.blocks[1], compiled(model), {}
     faults = {
         ("blocks.1.root", "forward"): {block.root.shift: -9.0},
         ("blocks.1", "forward"): {block.glue: math.nan},
@@ -155,7 +156,7 @@ def test_find_nan_names_the_layer(summary, compiled):
                 buffer.fill_(value)
             watcher._search.__init__(watcher._search._recorder, watcher._options, watcher._runner.omissions)
             with watcher.step(len(found)):
-                (run(inputs()).sum() * (1.0 if changes else math.nan)).backward()
+                (forward(inputs()).sum() * (1.0 if changes else math.nan)).backward()
             summary.flush()
             found[fault] = watcher.first_nonfinite.module, watcher.first_nonfinite.phase
     assert list(found.values()) == list(faults) and graphs() == 1
@@ -163,9 +164,9 @@ def test_find_nan_names_the_layer(summary, compiled):
 
 def test_a_model_that_has_run_before_and_its_copies(summary, written):
     model = Stack()
-    (run := whole(model, backend="eager"))(inputs())
+    (forward := whole(model, backend="eager"))(inputs())
     with watch(model, summary, compiled="graph", gradients=False) as watcher, watcher.step(0):
-        run(inputs())
+        forward(inputs())
         whole(copy.deepcopy(model), backend="eager")(inputs())
         torch.save(model.blocks, io.BytesIO())
         assert "lbsummary" not in str(torch.export.export(model, (inputs(),)).graph)
@@ -177,3 +178,16 @@ def test_attention_is_left_out_with_a_warning(summary):
     with pytest.warns(SummaryWarning, match='compiled="eager"'):
         with watch(model, summary, compiled="graph", attention=True) as watcher, watcher.step(0):
             whole(model, backend="eager")(inputs()).sum().backward()
+
+
+def test_two_ranks_equal_one_process_on_a_padded_batch(tmp_path):
+    pytest.importorskip("transformers")
+    job = run(tmp_path, JOBS / "inside_ranks.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
+    alone = Log(tmp_path / "alone")
+    for name in ("eager", "ddp", "fsdp2"):
+        facts, log = job.result(name, 0), Log(tmp_path / name)
+        assert (facts.get("message"), facts["warnings"]) == (None, []), name
+        folders = ("activation", "attention") if name == "eager" else "activation"
+        tags = [tag for tag in alone.tags if tag.startswith(folders) and tag.endswith(("2norm", "logit", "entropy"))]
+        assert len(tags) > 40
+        assert {tag: log.scalar(tag) for tag in tags} == pytest.approx({tag: alone.scalar(tag) for tag in tags}, 1e-4)

@@ -246,7 +246,8 @@ class VitalsRules:
             tensor = self._origin_among_gradients(signs, ~np.isfinite(signs.norms)) if is_backward else None
             tag, tensor = self._named(signs.names[first], tensor)
             rank, has_inf = int(signs.ranks[0, first]) if is_alone else None, bool(INF in top[bad])
-            found = Finding(signs.step, NONFINITE, tag, "NaN or Inf", tensor, rank, has_inf=has_inf)
+            text = "NaN or Inf, made in it or just before" if first in outputs else "NaN or Inf"
+            found = Finding(signs.step, NONFINITE, tag, text, tensor, rank, has_inf=has_inf)
             self._pending = found if is_backward else None
             if not (is_backward and signs.is_scaled):
                 self._keep(found)
