@@ -117,7 +117,7 @@ def test_the_code_in_a_page_runs(tmp_path, page):
 
 
 def test_the_guide_shows_what_its_program_gives(tmp_path, capsys, monkeypatch):
-    """Up to the first colon after a name, as the figures depend on the machine and on Python's version."""
+    """Only the names, as the figures depend on the machine and on Python's version."""
     (tmp_path / "guide.py").write_text("\n".join(code_in(GUIDE)))
     (line,) = run(tmp_path, "guide.py", launcher="torchrun", ranks=2, preload="torch._dynamo").out.splitlines()
     assert line in GUIDE.read_text()
@@ -126,6 +126,4 @@ def test_the_guide_shows_what_its_program_gives(tmp_path, capsys, monkeypatch):
     assert len(shown) == 4
     for command, first in shown:
         main(shlex.split(command))
-        assert (
-            re.search(r"straggler.*?:|.*?\d:|\S+", first.replace("  step 0", "").strip())[0] in capsys.readouterr().out
-        )
+        assert re.search(r"straggler.*?:|step .*?:|activation\S+", first)[0] in capsys.readouterr().out

@@ -48,3 +48,9 @@ def test_a_resumed_log_of_many_files_opens(capsys):
     assert log.series("loss") == [(0, 0), (1, 1), (2, 20)] and Log(folder / "fit" / "train").series("fit") == [(0, 3)]
     assert "activations/1" in log.text("_overview/anomalies") and log.pixels("_overview/activations").ndim == 3
     assert main(["show", str(folder)]) == 1 and "step 4  dead  activations/1" in capsys.readouterr().out
+
+
+def test_a_stored_anomaly_keeps_its_rank_and_evidence(capsys):
+    """examples/bad_batch.py wrote it."""
+    assert main(["show", str(RELEASES / "0.3.0" / "bad_batch")]) == 1
+    assert "step 57  spike  vitals/loss on rank 1: the loss jumped from" in capsys.readouterr().out

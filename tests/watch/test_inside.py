@@ -169,6 +169,14 @@ def test_a_mask_that_may_not_fit_is_not_applied(summary, written):
         assert_stats(log, f"activations/{name}", tensor[{"source": MASK > 0, "target": target > 0}.get(name, ...)])
 
 
+@pytest.mark.parametrize("width", [4, 5])
+def test_a_pooled_output_is_not_taken_for_one_number_a_token(summary, written, width):
+    model, x = nn.ModuleDict({"hidden": nn.Identity(), "last": nn.Identity()}), torch.randn(2, 5, width)
+    with watch(model, summary, **ONLY) as watcher, watcher.step(0, MASK):
+        last = model.last(model.hidden(x).mean(1 if width == 5 else 2))
+    assert_stats(written(), "activations/last", last if width == 5 else last[MASK > 0])
+
+
 def test_bad_masks(summary):
     model = nn.Identity()
     with watch(model, summary, **ONLY) as watcher:

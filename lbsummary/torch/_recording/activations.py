@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -36,7 +35,7 @@ class _OfOutputs(Quantity):
         return cls.sent if is_wanted else cls.sent & ~Sight.OUTPUTS
 
     def begin_block(self, block: Block) -> None:
-        self._block, self._names = block, set[str | None]()
+        self._block, self._names, self._widths = block, set[str | None](), set[int]()
         self._sharing, self._saw_a_batch = Sharing(self.out.recorder.size, False, {}, False), False
         meshes = {id(layout.mesh): layout.mesh for holding in block.model.holdings if (layout := holding.layout)}
         with unobserved():  # The lowest of the ranks that compute on one batch together with this one, if any do.
@@ -63,25 +62,33 @@ class _OfOutputs(Quantity):
             if output.suffix and name in self._names:
                 raise LeftOutError("a further output or a tap has the name of a module, whose own output keeps the tag")
             with unobserved():
-                part_of = functools.partial(self._part_of, self._block.masks)
-                self._take(name, tensor, output, part_of, self._group_that_may_repeat(tensor))
+                part = self._part_of(tensor)
+                part = part._replace(keep=None if tensor.is_nested else self._mask_for(part.values))
+                self._take(name, part, output, self._group_that_may_repeat(tensor))
 
-    def _take(self, name: str, tensor: Tensor, output: Output, part_of: Callable[..., Part], group: int | None) -> None:
+    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
         raise NotImplementedError
 
     def _record(self, name: str, part: Part, group: int | None) -> Soon[Measurement]:
         tag = f"{self.folder}/{name}"
         return self.out.stats(tag, part) if group is None else self.out.stats_unless_repeated(tag, part, group)
 
-    def _part_of(self, masks: list[Tensor], tensor: Any) -> Part:
+    def _part_of(self, tensor: Any) -> Part:
         """Data-parallel ranks have other samples, so copies that a mesh does not show are none."""
-        part = Part(real_values(tensor), None)
         if tensors.is_dtensor(tensor):
-            part = self._sharing.on_mesh(part.values, tensor.device_mesh, tensor.placements)
-        if not masks or tensor.is_nested or (keep := fitting(masks, part.values)) is None:
-            return part
+            return self._sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
+        return Part(real_values(tensor), None)
+
+    def _mask_for(self, values: Tensor) -> Tensor | None:
+        """Where a layer has as many features as there are positions, a pooled output has just the mask's shape."""
+        if (keep := fitting(self._block.masks, values)) is None:
+            return None
         self._block.mask_has_fitted = True
-        return part._replace(keep=keep)
+        if values.dim() > keep.dim():
+            self._widths.add(values.shape[-1])
+        elif values.dim() > 1 and values.shape[-1] in self._widths:
+            return None
+        return keep
 
     def _group_that_may_repeat(self, tensor: Tensor) -> int | None:
         """An output with a single row, after one with several, does not depend on the batch. All ranks may have it."""
@@ -99,12 +106,12 @@ class Activations(_OfOutputs):
         super().begin_block(block)
         self.out.outputs = []
 
-    def _take(self, name: str, tensor: Tensor, output: Output, part_of: Callable[..., Part], group: int | None) -> None:
+    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
         def measure_gradient(gradient: Tensor) -> None:
             with self.out.guard(f"the gradient of {name}"), unobserved():
                 blob.diff = measure_part(Part(real_values(gradient), None, keep=keep), Need.RANGE)
 
-        if not is_recomputing() and (part := part_of(tensor)).counts:
+        if part.counts and not is_recomputing():
             blob, keep = Blob(name, name, tuple(part.values.shape), self._record(name, part, group)), part.keep
             self.out.outputs.append(blob)
             output.follow(measure_gradient)
@@ -115,10 +122,11 @@ class ActivationGradients(_OfOutputs):
 
     sent = Sight.OUTPUTS | Sight.GRADIENTS
 
-    def _take(self, name: str, tensor: Tensor, output: Output, part_of: Callable[..., Part], group: int | None) -> None:
+    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
         def record(gradient: Tensor) -> None:
             with self.out.guard(f"{self.folder}/{name}"), unobserved():
-                if (part := part_of(gradient)).counts:
-                    self._record(name, part, group)
+                if (its := self._part_of(gradient)).counts:
+                    self._record(name, its._replace(keep=keep if its.values.shape == shape else None), group)
 
+        keep, shape = part.keep, part.values.shape  # The output itself must not be kept alive.
         output.follow(record)
