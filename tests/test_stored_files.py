@@ -51,6 +51,6 @@ def test_a_resumed_log_of_many_files_opens(capsys):
 
 
 def test_a_stored_anomaly_keeps_its_rank_and_evidence(capsys):
-    """examples/bad_batch.py wrote it."""
+    """examples/bad_batch.py wrote it, with `stats=["rms"]`."""
     assert main(["show", str(RELEASES / "0.3.0" / "bad_batch")]) == 1
     assert "step 57  spike  vitals/loss on rank 1: the loss jumped from" in capsys.readouterr().out
