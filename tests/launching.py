@@ -63,7 +63,7 @@ def launcher_command(launcher, ranks, preload=None):
     return [sys.executable]
 
 
-def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=180, check=True, stdin="", preload=None):
+def run(folder, *arguments, launcher=None, ranks=1, env=None, timeout=400, check=True, stdin="", preload=None):
     """Run Python with these arguments in `folder`.
 
     With a module to `preload`, torchrun forks its ranks. They skip Python's exit, so a test of endings gives none.

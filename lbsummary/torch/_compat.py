@@ -73,6 +73,14 @@ def has_compiled() -> bool:
     return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
 
 
+@private('under compiled="graph", a watched model may run the graph of an unwatched one of its class', bool)
+def guard_hooks(is_wanted: bool) -> bool:
+    """Whether new graphs check that a module without hooks still has none. Returns the setting before."""
+    config: Any = torch._dynamo.config
+    was_wanted, config.skip_nnmodule_hook_guards = not config.skip_nnmodule_hook_guards, not is_wanted
+    return was_wanted
+
+
 def may_compile() -> bool:
     """Whether the compiler is loaded."""
     return "torch._dynamo" in sys.modules

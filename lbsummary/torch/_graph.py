@@ -98,6 +98,7 @@ class GraphHooks(ModuleHooks):
         super().__init__()
         self._installed = weakref.WeakKeyDictionary[nn.Module, tuple[_Before, _After]]()
         torch.compiler.reset()  # It would go on using graphs that it has made without the hooks.
+        self._was_guarded = _compat.guard_hooks(True)
 
     def install(self, layers: Sequence[Layer], sight_of: Callable[[Layer], Sight]) -> None:
         for layer in [layer for layer in layers if layer.module not in self._installed]:
@@ -119,6 +120,7 @@ class GraphHooks(ModuleHooks):
         return False
 
     def remove(self) -> None:
+        _compat.guard_hooks(self._was_guarded)
         for module in list(self._installed):
             del self._installed[module]
             for table in _compat.hook_tables(module):

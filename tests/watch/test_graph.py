@@ -166,6 +166,7 @@ def test_a_model_that_has_run_before_and_its_copies(summary, written):
     model = Stack()
     (forward := whole(model, backend="eager"))(inputs())
     with watch(model, summary, compiled="graph", gradients=False) as watcher, watcher.step(0):
+        whole(Stack(), backend="eager")(inputs())  # Its graph has no hooks, and must not be taken for the model's.
         forward(inputs())
         whole(copy.deepcopy(model), backend="eager")(inputs())
         torch.save(model.blocks, io.BytesIO())
