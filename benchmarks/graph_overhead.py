@@ -28,14 +28,17 @@ def main() -> None:
     plain, watched = ((one, torch.optim.AdamW(one.parameters(), lr=1e-4)) for one in (copy.deepcopy(model), model))
     for block in (*plain[0].model.layers, *model.model.layers):
         block.compile(fullgraph=True)
-    with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
-        with watch(model, summary, every=NEVER, spikes=False, compiled="graph") as watcher:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Summary(folder) as summary,
+        watch(model, summary, every=NEVER, spikes=False, compiled="graph") as watcher,
+    ):
 
-            def watched_step(step: int) -> None:
-                with watcher.step(step):
-                    train(*watched)
+        def watched_step(step: int) -> None:
+            with watcher.step(step):
+                train(*watched)
 
-            turns = [(cpu_seconds(train, *plain), cpu_seconds(watched_step, step)) for step in range(1, TURNS + 3)][2:]
+        turns = [(cpu_seconds(train, *plain), cpu_seconds(watched_step, step)) for step in range(1, TURNS + 3)][2:]
     title = f"{machine()}: {duration(statistics.median(alone for alone, _ in turns))} a compiled step."
     added = cell([(1, [together / alone - 1 for alone, together in turns])])
     print_table(title, ["Watching", "Whole steps"], [['`compiled="graph"`, without the vital signs', added]])

@@ -62,6 +62,11 @@ def compiled_call(module: torch.nn.Module) -> Any:
     return module._compiled_call_impl
 
 
+def has_compiled_forward(module: torch.nn.Module) -> bool:
+    """As after `module.forward = torch.compile(module.forward)`. If the mark is gone, that is compiled twice."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
     module._compiled_call_impl = call
 

@@ -19,7 +19,7 @@ from ..debug import DebugInformation
 from ._compat import unobserved
 from ._nan import NonFinite, Search
 from ._options import Options, prefix_of
-from ._recording import Recording, checked_mask
+from ._recording import Recording, checked_masks
 from ._steps import StepRunner
 from ._vitals import VitalSigns
 
@@ -142,9 +142,10 @@ class Watcher:
 
         `prefix` goes before every tag of this block. Such a block needs no backward pass, as in an evaluation.
         An activation whose leading axes are those of `mask`, or are the mask's flattened, counts only where it is true.
+        Of a tuple of masks, such as a source's and a target's, each activation takes the only one that fits.
         """
         number, prefix = whole_number(step, "step"), prefix_of(prefix)
-        masks = [] if mask is None else [checked_mask(mask)]
+        masks = checked_masks(mask)
         if self._in_step:
             raise RuntimeError("watcher.step() blocks cannot be nested")
         runner = self._runner
@@ -196,7 +197,7 @@ class Watcher:
     def _use_mask(self, *masks: Any) -> None:
         """For the rest of the block. An activation that several of the masks fit takes none."""
         if self._runner is not None:
-            self._runner.use_masks([checked_mask(mask) for mask in masks if mask is not None])
+            self._runner.use_masks([checked for mask in masks for checked in checked_masks(mask)])
 
     def _remove(self, may_raise: bool) -> None:
         was_active, self._active = self._active, False

@@ -160,10 +160,10 @@ def test_a_mask_that_may_not_fit_is_not_applied(summary, written):
     shapes = {"heads": (2, 5, 5, 3), "source": (2, 5, 3), "target": (2, 4, 3), "cached": (2, 1, 3), "both": (2, 5, 3)}
     model = nn.ModuleDict({name: nn.Identity() for name in shapes})
     values, target = {name: torch.randn(shape) for name, shape in shapes.items()}, MASK[:, 1:]
-    with watch(model, summary, **ONLY) as watcher, watcher.step(0):
+    with watch(model, summary, **ONLY) as watcher:
         for name, tensor in values.items():
-            watcher._use_mask(MASK, 1 - MASK if name == "both" else target)
-            model[name](tensor)
+            with watcher.step(0, (MASK, 1 - MASK if name == "both" else target)):
+                model[name](tensor)
     log = written()
     for name, tensor in values.items():
         assert_stats(log, f"activations/{name}", tensor[{"source": MASK > 0, "target": target > 0}.get(name, ...)])
@@ -175,6 +175,25 @@ def test_a_pooled_output_is_not_taken_for_one_number_a_token(summary, written, w
     with watch(model, summary, **ONLY) as watcher, watcher.step(0, MASK):
         last = model.last(model.hidden(x).mean(1 if width == 5 else 2))
     assert_stats(written(), "activations/last", last if width == 5 else last[MASK > 0])
+
+
+def test_rows_that_are_sorted_by_expert_are_not_masked(summary, written):
+    model, x = nn.ModuleDict({"gate": nn.Identity(), "experts": nn.Sequential(nn.Identity())}), torch.randn(10, 3)
+    with watch(model, summary, **ONLY) as watcher, watcher.step(0, MASK):
+        model.experts(model.gate(x).flip(0))
+    assert_stats(written(), "activations/experts.0", x)
+
+
+def test_a_sources_mask_is_not_applied_to_a_target_of_its_length(summary, written):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model, tokens = transformers.T5Model(config), torch.randint(9, (2, 5))
+    with pytest.warns(SummaryWarning, match="source and target"), watch(model, summary, **ONLY) as watcher:
+        with watcher.step(0, MASK):
+            model(tokens, attention_mask=MASK, decoder_input_ids=tokens)
+    log = written()
+    counts = [log.histogram(f"activations/{side}.final_layer_norm/histogram").num for side in ("encoder", "decoder")]
+    assert counts == [7 * 8, 10 * 8]
 
 
 def test_bad_masks(summary):
@@ -242,6 +261,21 @@ def test_attention_in_torchs_own_layers(summary, written):
     projected = nn.functional.linear(x, model.self_attn.in_proj_weight, model.self_attn.in_proj_bias)
     q, k, _ = projected.view(2, 5, 3, 2, 4).permute(2, 0, 3, 1, 4)
     assert_attention(written(), "self_attn", q @ k.mT / 2)
+
+
+@pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
+@pytest.mark.parametrize("whole", [True, False])
+def test_attention_makes_no_model_compile_again(summary, whole):
+    model, graphs = Apply(attend), []
+    compiled = torch.compile(model if whole else model.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    if not whole:
+        model.forward, compiled = compiled, model
+    torch.compiler.reset()
+    with watch(model, summary, attention=True, every=2, **ONLY) as watcher:
+        for step in range(2):
+            with watcher.step(step):
+                compiled(*[torch.ones(1, 2, 3)] * 3)
+    assert len(graphs) == 1
 
 
 def test_no_attention_draws_one_warning(summary):

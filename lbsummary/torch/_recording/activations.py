@@ -63,7 +63,7 @@ class _OfOutputs(Quantity):
                 raise LeftOutError("a further output or a tap has the name of a module, whose own output keeps the tag")
             with unobserved():
                 part = self._part_of(tensor)
-                part = part._replace(keep=None if tensor.is_nested else self._mask_for(part.values))
+                part = part._replace(keep=None if tensor.is_nested else self._mask_for(name, part.values))
                 self._take(name, part, output, self._group_that_may_repeat(tensor))
 
     def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
@@ -79,9 +79,11 @@ class _OfOutputs(Quantity):
             return self._sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
         return Part(real_values(tensor), None)
 
-    def _mask_for(self, values: Tensor) -> Tensor | None:
-        """Where a layer has as many features as there are positions, a pooled output has just the mask's shape."""
-        if (keep := fitting(self._block.masks, values)) is None:
+    def _mask_for(self, name: str, values: Tensor) -> Tensor | None:
+        """Two fits are by chance. Inside a mixture's experts, the tokens are sorted by expert. And where a layer has
+        as many features as there are positions, a pooled output has just the mask's shape.
+        """
+        if (keep := fitting(self._block.masks, values)) is None or (keep.dim() == 1 and "experts." in name):
             return None
         self._block.mask_has_fitted = True
         if values.dim() > keep.dim():

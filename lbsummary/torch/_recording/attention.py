@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._backends.torch import is_dtensor
-from .._compat import is_recomputing, is_rehearsing, is_transformed, unobserved
+from .._compat import has_compiled_forward, is_recomputing, is_rehearsing, is_transformed, unobserved
 from .._model import Layer, Part, real_values
 from .._omissions import LeftOutError
 from .._steps import Block, Calls
@@ -59,12 +59,14 @@ class Attention(Quantity):
     def begin_block(self, block: Block) -> None:
         self._block, self._saw_a_call = block, False
         self._listeners: dict[int, _Listener] = {}  # By thread.
-        self._compiled = {layer.module for layer in block.model.layers if layer.is_compiled}
+        self._compiled = {
+            one.module for one in block.model.layers if one.is_compiled or has_compiled_forward(one.module)
+        }
 
     def calls_for(self, layer: Layer) -> Calls:
         """A mode would make compiled code compile again, and would turn off the fused kernels."""
         inside = list(layer.module.modules())
-        if self.out.options.compiled == "graph" or not self._compiled.isdisjoint(inside):
+        if self.out.options.compiled == "graph" or layer.is_compiled or not self._compiled.isdisjoint(inside):
             return Calls()
         fusable = [module for module in inside if isinstance(module, _FUSED_IN_EVALUATION)]
         return Calls(functools.partial(self._enter, layer, fusable), functools.partial(self._leave, layer))

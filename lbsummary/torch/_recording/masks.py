@@ -12,8 +12,14 @@ from ..._kernels.torch import hold
 from ..._stats import Measurement, Need
 
 
-def checked_mask(mask: Any) -> Tensor:
-    """As a tensor. Its values are checked only on the host, where that waits for nothing."""
+def checked_masks(mask: Any) -> list[Tensor]:
+    """Of None, one mask, or a tuple of several."""
+    is_several = isinstance(mask, tuple) and all(getattr(one, "ndim", 0) for one in mask)
+    return [_checked(one) for one in (mask if is_several else [mask]) if one is not None]
+
+
+def _checked(mask: Any) -> Tensor:
+    """Its values are checked only on the host, where that waits for nothing."""
     try:
         tensor = torch.as_tensor(mask).detach()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -36,6 +42,12 @@ def fitting(masks: Sequence[Tensor], values: Tensor) -> Tensor | None:
         elif shape[:1] == (mask.numel(),):
             found.append(mask.reshape(-1))
     return found[0].to(values.device, non_blocking=found[0].is_cpu) if len(found) == 1 else None
+
+
+def fits_the_target_too(masks: Sequence[Tensor], arguments: Any) -> bool:
+    """Whether a single mask, which is mostly the source's, fits what a decoder of Transformers is given."""
+    tokens = [*arguments[0][:1], *(arguments[1].get(name) for name in ("input_ids", "inputs_embeds"))]
+    return len(masks) == 1 and any(isinstance(one, Tensor) and one.shape[:2] == masks[0].shape for one in tokens)
 
 
 def measure_where(keep: Tensor, values: Tensor, need: Need) -> Soon[Measurement]:

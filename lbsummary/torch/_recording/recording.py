@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
@@ -19,6 +19,7 @@ from .._options import Options
 from .._steps import Block, Calls, Probe
 from .activations import ActivationGradients, Activations
 from .attention import Attention
+from .masks import fits_the_target_too
 from .quantities import Gradients, OptimizerState, Quantity, Updates, Weights
 from .step_recorder import Blob, ReplicaCheck, StepRecorder
 
@@ -74,11 +75,13 @@ class Recording(Probe):
 
     def __init__(self, recorder: Recorder, options: Options, omissions: Omissions, notices: Notices) -> None:
         self.overview: Overview | None = None
-        self.needs_all_layers = options.activations or options.activation_gradients
+        self.needs_all_layers = options.activations or options.activation_gradients or options.attention
         self._recorder, self._options, self._omissions, self._notices = recorder, options, omissions, notices
         self._replica_check = ReplicaCheck(recorder)
         self._snapshots: dict[str, _Snapshot] = {}  # Those of the present step, by prefix.
         self._open: _Snapshot | None = None  # That of the block under way.
+        self._block: Block | None = None
+        self._has_encoder = False
         self._blobs: tuple[list[Blob], dict[str, Blob]] = [], {}
         self._steps_without_optimizer: int | None = 0  # None once one has stepped.
 
@@ -98,10 +101,20 @@ class Recording(Probe):
         snapshot.found_gradients = None if snapshot.has_backward else GradientMarks(block.model.holdings)
         for quantity in snapshot.quantities:
             quantity.begin_block(block)
-        self._open = snapshot
+        self._open, self._block = snapshot, block
+        self._has_encoder = any(layer.name.rpartition(".")[2] == "encoder" for layer in block.model.layers)
 
     def calls_for(self, layer: Layer) -> Sequence[Calls]:
-        return [quantity.calls_for(layer) for quantity in self._open.quantities] if self._open else ()
+        calls = [quantity.calls_for(layer) for quantity in self._open.quantities] if self._open else []
+        is_decoder = layer.name.rpartition(".")[2] == "decoder" and hasattr(layer.module, "config")
+        return [Calls(before=self._before_decoder), *calls] if is_decoder and self._has_encoder else calls
+
+    def _before_decoder(self, arguments: Any) -> None:
+        if self._block is not None and fits_the_target_too(self._block.masks, arguments):
+            self._block.masks = []
+            if self._recorder.rank == 0:
+                message = "source and target have one length, so the mask is not applied from the decoder on"
+                self._notices.warn_once("target", message)
 
     def on_tap(self, layer: Layer, output: Output) -> None:
         for quantity in self._open.quantities if self._open else ():
@@ -120,7 +133,7 @@ class Recording(Probe):
             self._warn_of_parameters(block, snapshot)
 
     def end(self, block: Block, failed: bool) -> None:
-        snapshot, self._open = self._open, None
+        snapshot, self._open, self._block = self._open, None, None
         if snapshot is not None:
             snapshot.found_gradients = None
             for quantity in snapshot.quantities:
