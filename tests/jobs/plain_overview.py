@@ -1,12 +1,14 @@
 """Programs without torch, on 4 ranks with `overview=True`."""
 
 import time
+import types
 
 import numpy as np
 from mpi4py import MPI
 
 from job import rank, scenario, size
 from lbsummary import Summary
+from lbsummary._session import timers
 
 
 def solve(summary, steps, rate_at, heating):
@@ -39,15 +41,24 @@ with scenario("filling") as facts:
         solve(summary, 200, lambda _: 0.2, 0.1 * (rank == 1))
     facts["found"] = found(summary)
 
+
+def spend(seconds):
+    """The timers' clock moves only here, so a busy host changes nothing."""
+    spent.append(seconds)
+    time.sleep(seconds)
+
+
+spent = []
+timers.time = types.SimpleNamespace(time=time.time, perf_counter=lambda: sum(spent))
 for name, flush_secs in (("slow", None), ("slow_by_the_clock", 0.2)):
     with scenario(name) as facts:
         with Summary(name, overview=True, flush_secs=flush_secs) as summary:
             for step in range(25):
                 for _ in range(2):
                     with summary.timer("compute", step):
-                        time.sleep(0.02 * (rank == 2 and step >= 3))
+                        spend(0.004 + 0.02 * (rank == 2 and step >= 3))
                 with summary.timer("load", step):
-                    time.sleep(0.1 * (rank == 1 and step == 9))
+                    spend(0.004 + 0.1 * (rank == 1 and step == 9))
                 summary.reduce_ranks("samples", 8 + 8 * rank, step)
                 summary.reduce_mean("train/loss", 3 + np.sin(step + rank) / 20 + 5 * ((rank, step) == (1, 20)), step)
         facts["found"] = found(summary)

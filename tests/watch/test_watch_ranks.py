@@ -39,7 +39,7 @@ def whole_tensors():
         optimizer.step()
         optimizer.zero_grad()
         loss_of(model, batch(step)).backward()
-    found["activations/pair"] = found["activations/norm"] + 1
+    found["activations/pair"], found["activations/pair.both.2"] = (found["activations/norm"] + 1).tensor_split([3], -1)
     found |= {f"weights/{name}": parameter.detach().clone() for name, parameter in model.named_parameters()}
     optimizer.step()
     for name, parameter in model.named_parameters():
