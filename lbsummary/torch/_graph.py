@@ -151,7 +151,7 @@ def _outputs(found: Named, arguments: list[Any], output: Any, is_leaf: bool) -> 
 # torch.compile leaves the next two as they are. They run when autograd is traced, so their hooks join the graph.
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 @torch.fx.node.has_side_effect
 def _give(site: Tensor, event: str, suffix: str, tensor: Tensor, with_gradient: bool) -> None:
     _send(site, event, suffix, [tensor])
@@ -159,13 +159,14 @@ def _give(site: Tensor, event: str, suffix: str, tensor: Tensor, with_gradient: 
         on_gradient_of(tensor, lambda gradient: _send(site, Event.GRADIENT, suffix, [gradient]))
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 @torch.fx.node.has_side_effect
 def _cross(site: Tensor, event: str, tensors: list[Tensor]) -> None:
     """What crosses a module's boundary, and later the gradients that leave the code which made it."""
     tensors = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     _send(site, event, "", tensors)
-    for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None} if event == Event.LEAVE else ():
+    ends: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
+    for node in ends if event == Event.LEAVE else ():
         if (earlier := node.metadata.get(_ARRIVALS)) is not None:  # The outermost module speaks for the node.
             earlier.remove()
         if earlier is not None or not is_claimed(node, _TRACE):

@@ -32,10 +32,11 @@ from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Vitals
 from .._session import Recorder
 from . import _compat
 from ._hooks import Sight
+from ._layer_calls import Calls
 from ._model import GradientMarks, Holding, Layer, Model, Output, Role, class_of, instances_of, subclasses_of
 from ._omissions import Guard, LeftOutError
 from ._options import Options
-from ._steps import Block, Calls, Probe
+from ._probes import Block, Probe
 
 _MOST_BOUNDARIES = 16
 _MOST_OWN_GRADIENTS = 6

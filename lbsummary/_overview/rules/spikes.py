@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,41 +13,13 @@ from numpy.typing import NDArray
 from ..._records.vitals import INF, NAN
 from ..findings import EXPLODING, MOST_FINDINGS, NONFINITE, SPIKE, Finding, figure
 from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENT_NORM, GRADIENTS, LOSS, Tensor
+from .jumps import NEAR_THE_LOSS, RECENT, STEADY_STEPS, WINDOW, Jump, Past, Vector, threshold_of
 
 MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
 AROUND = 16  # The steps on either side of a spike that its card shows.
-_WINDOW, _RECENT, _LEAST_PAST = 200, 16, 8  # In steps.
 _AFTERMATH = 12  # Steps without a spike, after which the next one is news.
 _HABIT = 3  # So many spikes within the window become a part of what is usual.
-_EARLY_LEAP = 30.0
-_LOSS_OF_ALL = 0.26  # Where no rank stands out, the others cannot show what the loss would have been.
-_STEADY_GROWTH, _STEADY_STEPS = 20.0, 64
-_CALM = 0.05  # Decades of scatter.
-_FADING = 10 ** (-1 / 5000)  # A sign's greatest value is forgotten by a decade in this many steps.
 _MOST_CARDS = 4
-
-Vector = NDArray[np.float64]
-
-
-class _Threshold(NamedTuple):
-    """How far one kind of sign must jump above its usual value."""
-
-    least: float  # In decades.
-    least_if_calm: float  # The same, for a sign that scatters as little as a loss does.
-    scatters: float
-    lead: float  # The factor by which a rank must lead the next one, to be named.
-    what: str
-
-
-_OF_LOSS = _Threshold(0.17, 0.17, 6.0, 1.4, "the loss")
-_OF_NORM = _Threshold(1.2, 1.0, 4.5, 1.0, "the gradient norm")
-# One rank's gradients in the first layers jump a hundredfold in healthy runs.
-_THRESHOLDS = {
-    ACTIVATIONS: _Threshold(0.7, 0.7, 8.0, 1.4, "its output"),
-    ACTIVATION_GRADIENTS: _Threshold(2.7, 2.7, 7.0, 4.0, "the gradient of an output"),
-    GRADIENTS: _Threshold(2.7, 2.7, 6.0, 4.0, "a weight's own gradient"),
-}
-_NEAR_THE_LOSS = _Threshold(2.7, 0.3, 7.0, 1.8, "")  # For the gradients of the last two outputs, which follow the loss.
 
 
 class Signs(NamedTuple):
@@ -78,89 +49,6 @@ class Spike:
         return sum(signs.step > self.finding.step for signs in self.steps) >= AROUND
 
 
-class _Jump(NamedTuple):
-    """How far a sign stands above its past."""
-
-    column: int
-    decades: float
-    usual: float
-    is_spike: bool
-    is_unusual: bool  # Enough to say where a spike began, but not to make one.
-    rank: int | None  # The one that stands out.
-    is_shared: bool  # A second rank has jumped too.
-
-
-class _Past:
-    """The latest values of one sign on its two leading ranks, and the greatest of the run."""
-
-    def __init__(self) -> None:
-        self.firsts: deque[float] = deque(maxlen=_WINDOW)
-        self.seconds: deque[float] = deque(maxlen=_RECENT)
-        self.peak = self.early = -math.inf
-        self.count = 0
-
-    def learn(self, first: float, second: float) -> None:
-        self.firsts.append(first)
-        self.seconds.append(second)
-        self.peak, self.count = max(first, self.peak * _FADING), self.count + 1
-        if self.count == _LEAST_PAST:
-            self.early = float(np.median(self.firsts))
-
-    def jump(self, column: int, values: Vector, rank: int, threshold: _Threshold, allowance: float) -> _Jump | None:
-        """A spike is far beyond the sign's own scatter, and beyond each rise of its last 200 steps.
-
-        Half as far will do for twice the greatest value of the run. Once the sign has fallen by a decade, only such
-        a record counts. The `allowance` is taken off the rise.
-        """
-        value, second = float(values[0]), float(values[1]) if len(values) > 1 else -math.inf
-        if self.count < _LEAST_PAST:
-            return self._early_jump(column, value, second, rank) if threshold is _OF_LOSS else None
-        if value <= (recent := max(itertools.islice(reversed(self.firsts), _RECENT))):
-            return None
-        past = np.array(self.firsts)
-        least, usual = past.min(), float(np.median(past[-_RECENT:]))
-        zero = 0.0 if least > 0 else least - 4 * (past.max() - least)  # A loss may be negative, and a gradient zero.
-        if usual <= zero or (rise := math.log10((value - zero) / (usual - zero)) - allowance) < _OF_LOSS.least:
-            return None
-        # The scatter is the rise that one step in ten has, over the four steps before it.
-        sizes = np.log10(past - zero)
-        rises = sizes[4:] - np.median(np.lib.stride_tricks.sliding_window_view(sizes, 4)[:-1], 1)
-        scatter = float(max(np.quantile(rises, 0.9), np.median(np.abs(rises)))) * (1 + _LEAST_PAST / len(past))
-        needed = threshold.least_if_calm if scatter < _CALM else threshold.least
-        is_far = rise > threshold.scatters * scatter and rise > rises.max() + 0.1
-        is_record = value > 2 * self.peak and rise > threshold.scatters * scatter / 2
-        has_fallen = least > 0 and usual < self.early / 10
-        usual_second = float(np.median(self.seconds))
-        second_rise = math.log10((second - zero) / (usual_second - zero)) if min(second, usual_second) > zero else 0.0
-        leads = rank >= 0 and second > -math.inf and value - zero > threshold.lead * (second - zero)
-        needed = _LOSS_OF_ALL if threshold is _OF_LOSS and not leads else needed
-        is_spike = rise > needed and (is_record or (is_far and not has_fallen))
-        return _Jump(
-            column,
-            rise,
-            usual,
-            is_spike,
-            is_unusual=is_spike or (is_far and rise > min(needed, 0.3)),
-            rank=rank if leads and second_rise < rise / 2 else None,
-            is_shared=second > recent and second_rise > rise / 2,
-        )
-
-    def _early_jump(self, column: int, value: float, second: float, rank: int) -> _Jump | None:
-        """Before there is a scatter to go by, only 30 times a steady loss is a spike."""
-        if self.count < 2 or not 0 < self.peak < 10 * min(self.firsts) or value < _EARLY_LEAP * self.peak:
-            return None
-        usual, is_alone = float(np.median(self.firsts)), rank >= 0 and -math.inf < second < 2 * self.peak
-        return _Jump(column, math.log10(value / usual), usual, True, True, rank if is_alone else None, not is_alone)
-
-    def grown_from(self, value: float) -> float | None:
-        """Its greatest value of 64 steps ago, if it has since grown 20 times as much as the square of the steps."""
-        if self.count < 1.5 * _STEADY_STEPS or value < max(self.peak, 1.0):
-            return None
-        earlier = max(itertools.islice(self.firsts, len(self.firsts) - _STEADY_STEPS))
-        allowed = _STEADY_GROWTH * (self.count / (self.count - _STEADY_STEPS)) ** 2
-        return earlier if 0 < earlier * allowed < value else None
-
-
 class VitalsRules:
     """The vital signs of one model, or one loss, step by step. Its memory does not grow with the steps."""
 
@@ -170,7 +58,7 @@ class VitalsRules:
         self.growth: Finding | None = None  # It only stands in until a full record names the layer.
         self._spike_counts: deque[int] = deque(maxlen=_HABIT)
         self._prefix, self._loss_tag = prefix, loss_tag or prefix + LOSS
-        self._pasts: dict[str, _Past] = {}
+        self._pasts: dict[str, Past] = {}
         self._latest: deque[Signs] = deque(maxlen=2 * AROUND)
         self._last_spike: tuple[int, int | None] | None = None  # The count of steps then, and its rank.
         self._count = self._bad_steps = 0
@@ -187,7 +75,7 @@ class VitalsRules:
         is_new_spike = self._check_spike(signs, is_bad)
         if is_new_spike and self._last_spike is not None and self._last_spike[1] is None:
             self._spike_counts.append(self._count)
-        is_habit = len(self._spike_counts) == _HABIT and self._count - self._spike_counts[0] < _WINDOW
+        is_habit = len(self._spike_counts) == _HABIT and self._count - self._spike_counts[0] < WINDOW
         if not (is_bad or (is_new_spike and not is_habit)):  # A spike must not hide the next one.
             self._learn(signs)
         self._latest.append(signs)
@@ -195,10 +83,10 @@ class VitalsRules:
     def _learn(self, signs: Signs) -> None:
         for name, column in zip(signs.names, signs.values[:2].T.tolist(), strict=True):
             if -INF < column[0] < INF:
-                past = self._pasts.get(name) or self._pasts.setdefault(name, _Past())
+                past = self._pasts.get(name) or self._pasts.setdefault(name, Past())
                 if self.growth is None and name.startswith(ACTIVATIONS + "/") and (base := past.grown_from(column[0])):
                     tag, tensor = self._named(name, None)
-                    text = f"grew from {figure(base)} to {figure(column[0])} in {_STEADY_STEPS} steps"
+                    text = f"grew from {figure(base)} to {figure(column[0])} in {STEADY_STEPS} steps"
                     self.growth = Finding(signs.step, EXPLODING, tag, text, tensor, sudden=False)
                 past.learn(column[0], column[-1])
 
@@ -271,21 +159,21 @@ class VitalsRules:
         self._note_spike(signs, first, {signs.names[jump.column]: jump for jump in spikes}, rank)
         return True
 
-    def _jumps(self, signs: Signs) -> list[_Jump]:
+    def _jumps(self, signs: Signs) -> list[Jump]:
         # The mean over a smaller batch than usual scatters more.
         allowance, found = 0.0, []
         if BATCH in signs.names and (past := self._pasts.get(BATCH)) is not None:
-            smallness = signs.values[0, signs.names.index(BATCH)] / np.median(list(past.firsts)[-_RECENT:])
+            smallness = signs.values[0, signs.names.index(BATCH)] / np.median(list(past.firsts)[-RECENT:])
             allowance = math.log10(max(smallness, 1.0)) / 2
         last = [name for name in signs.names if name.startswith(ACTIVATION_GRADIENTS) and name in self._pasts][:2]
         for column, (name, value) in enumerate(zip(signs.names, signs.values[0].tolist(), strict=True)):
             if name != BATCH and value < INF and (past := self._pasts.get(name)) is not None:
                 rank, values = int(signs.ranks[0, column]), signs.values[:, column]
-                threshold = _NEAR_THE_LOSS if name in last else _threshold_of(name)
+                threshold = NEAR_THE_LOSS if name in last else threshold_of(name)
                 found.append(past.jump(column, values, rank, threshold, allowance))
         return [jump for jump in found if jump is not None]
 
-    def _note_spike(self, signs: Signs, first: _Jump, spikes: dict[str, _Jump], rank: int | None) -> None:
+    def _note_spike(self, signs: Signs, first: Jump, spikes: dict[str, Jump], rank: int | None) -> None:
         name, origin = signs.names[first.column], None
         shown = first if first.is_spike else spikes.get(LOSS) or next(iter(spikes.values()))
         if name != LOSS and not name.startswith(ACTIVATIONS + "/"):
@@ -294,7 +182,7 @@ class VitalsRules:
             shown = spikes.get(GRADIENT_NORM) or shown
         sign, value = signs.names[shown.column], float(signs.values[0, shown.column])
         what = (
-            "a later output" if sign.startswith(ACTIVATIONS + "/") and shown is not first else _threshold_of(sign).what
+            "a later output" if sign.startswith(ACTIVATIONS + "/") and shown is not first else threshold_of(sign).what
         )
         text = f"{what} jumped from {figure(shown.usual)} to {figure(value)}"
         if rank is not None and shown.rank is not None:
@@ -349,7 +237,3 @@ def norms_by_step(steps: list[Signs], parameters: tuple[str, ...]) -> Vector:
         known = dict(zip(signs.parameters, np.where(np.isnan(signs.norms), np.inf, signs.norms).tolist(), strict=True))
         norms[:, column] = [known.get(name, math.nan) for name in parameters]
     return norms
-
-
-def _threshold_of(sign: str) -> _Threshold:
-    return {LOSS: _OF_LOSS, GRADIENT_NORM: _OF_NORM}.get(sign) or _THRESHOLDS[sign.partition("/")[0]]

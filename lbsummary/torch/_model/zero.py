@@ -160,7 +160,7 @@ def _fragment(engine: Engine, parameter: Any) -> tuple[Tensor, Any]:
         optimizer._wait_for_offload_copies()  # As its own step does first.
     fragments = optimizer.offload_gradient_dict if optimizer.cpu_offload else optimizer.averaged_gradients
     if engine.places is None:  # Not by the parameter's `_hp_mapping`, which is wrong with round_robin_gradients.
-        places = {}
+        places: dict[Any, Any] = {}
         for group, owned in enumerate(optimizer.params_in_partition):
             real = [n for n, one in enumerate(fragments[group]) if one.numel() and not hasattr(one, "_zero_padding")]
             places |= {id(one): (group, real[n]) for n, one in enumerate(one for one in owned if one.numel())}

@@ -10,10 +10,11 @@ from ..._records import Record
 from ..._session import Recorder
 from .._compat import may_compile
 from .._hooks import Sight
+from .._layer_calls import Calls
 from .._model import Layer, Model
 from .._omissions import Omissions
 from .._options import Options
-from .._steps import Block, Calls, Probe
+from .._probes import Block, Probe
 from .checks import Buffers, Checks
 from .tracer import Tracer
 from .verdicts import Sighting, Stage, Verdicts

@@ -12,10 +12,11 @@ from ..._kernels import Soon
 from ..._stats import Measurement, Need
 from .._compat import is_recomputing, is_transformed, unobserved
 from .._hooks import Sight
+from .._layer_calls import Calls
 from .._model import Layer, Output, Part, Role, Sharing, real_values
 from .._omissions import LeftOutError
 from .._options import Options
-from .._steps import Block, Calls
+from .._probes import Block
 from .masks import fitting
 from .quantities import Quantity
 from .step_recorder import Blob, measure_part

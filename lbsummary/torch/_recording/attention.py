@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..._backends.torch import is_dtensor
 from .._compat import has_compiled_forward, is_recomputing, is_rehearsing, is_transformed, unobserved
+from .._layer_calls import Calls
 from .._model import Layer, Part, real_values
 from .._omissions import LeftOutError
-from .._steps import Block, Calls
+from .._probes import Block
 from .masks import fitting
 from .quantities import Quantity
 
@@ -68,7 +69,7 @@ class Attention(Quantity):
         inside = list(layer.module.modules())
         if self.out.options.compiled == "graph" or layer.is_compiled or not self._compiled.isdisjoint(inside):
             return Calls()
-        fusable = [module for module in inside if isinstance(module, _FUSED_IN_EVALUATION)]
+        fusable: list[nn.Module] = [module for module in inside if isinstance(module, _FUSED_IN_EVALUATION)]
         return Calls(functools.partial(self._enter, layer, fusable), functools.partial(self._leave, layer))
 
     def end_block(self) -> None:

@@ -16,10 +16,11 @@ from ..._records.ratios import Ratio
 from ..._stats import Measurement
 from .._compat import unobserved
 from .._hooks import Sight, is_inside_another_optimizer
+from .._layer_calls import Calls
 from .._model import Holding, Layer, NotYetReducedError, Output, Part, Sharing
 from .._omissions import FAILURES, LeftOutError
 from .._options import Options
-from .._steps import Block, Calls
+from .._probes import Block
 from .step_recorder import Blob, StepRecorder, tolerance_for
 
 _TOTAL = "gradients/total_2norm"

@@ -13,10 +13,11 @@ from ..._overview import Overview
 from ..._session import Recorder
 from ...debug._blobs import BlobType, DebugInformation, Location, blob_of_moments
 from .._hooks import Sight
+from .._layer_calls import Calls
 from .._model import GradientMarks, Holding, Layer, Model, Output
 from .._omissions import Omissions
 from .._options import Options
-from .._steps import Block, Calls, Probe
+from .._probes import Block, Probe
 from .activations import ActivationGradients, Activations
 from .attention import Attention
 from .masks import fits_the_target_too
