@@ -38,6 +38,8 @@ _THRESHOLDS = {
     ACTIVATION_GRADIENTS: _Threshold(2.7, 2.7, 7.0, 4.0, "the gradient of an output"),
     GRADIENTS: _Threshold(2.7, 2.7, 6.0, 4.0, "a weight's own gradient"),
 }
+# The last weight's own gradient sees a batch of one repeated token, which moves the others little.
+OF_THE_LAST_WEIGHT = _Threshold(0.9, 0.9, 6.0, 6.0, "")
 NEAR_THE_LOSS = _Threshold(2.7, 0.3, 7.0, 1.8, "")  # For the gradients of the last two outputs, which follow the loss.
 
 
@@ -98,6 +100,7 @@ class Past:
         leads = rank >= 0 and second > -math.inf and value - zero > threshold.lead * (second - zero)
         needed = _LOSS_OF_ALL if threshold is _OF_LOSS and not leads else needed
         is_spike = rise > needed and (is_record or (is_far and not has_fallen))
+        is_spike &= threshold is not OF_THE_LAST_WEIGHT or (is_record and leads)
         return Jump(
             column,
             rise,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..._records.vitals import INF, NAN
 from ..findings import EXPLODING, MOST_FINDINGS, NONFINITE, SPIKE, Finding, figure
 from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENT_NORM, GRADIENTS, LOSS, Tensor
-from .jumps import NEAR_THE_LOSS, RECENT, STEADY_STEPS, WINDOW, Jump, Past, Vector, threshold_of
+from .jumps import NEAR_THE_LOSS, OF_THE_LAST_WEIGHT, RECENT, STEADY_STEPS, WINDOW, Jump, Past, Vector, threshold_of
 
 MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
 AROUND = 16  # The steps on either side of a spike that its card shows.
@@ -165,11 +165,13 @@ class VitalsRules:
         if BATCH in signs.names and (past := self._pasts.get(BATCH)) is not None:
             smallness = signs.values[0, signs.names.index(BATCH)] / np.median(list(past.firsts)[-RECENT:])
             allowance = math.log10(max(smallness, 1.0)) / 2
-        last = [name for name in signs.names if name.startswith(ACTIVATION_GRADIENTS) and name in self._pasts][:2]
+        known = [name for name in signs.names if name in self._pasts]
+        special = dict.fromkeys([name for name in known if name.startswith(ACTIVATION_GRADIENTS)][:2], NEAR_THE_LOSS)
+        special |= dict.fromkeys([name for name in known if name.startswith(GRADIENTS)][:1], OF_THE_LAST_WEIGHT)
         for column, (name, value) in enumerate(zip(signs.names, signs.values[0].tolist(), strict=True)):
             if name != BATCH and value < INF and (past := self._pasts.get(name)) is not None:
                 rank, values = int(signs.ranks[0, column]), signs.values[:, column]
-                threshold = NEAR_THE_LOSS if name in last else threshold_of(name)
+                threshold = special.get(name) or threshold_of(name)
                 found.append(past.jump(column, values, rank, threshold, allowance))
         return [jump for jump in found if jump is not None]
 
