@@ -134,8 +134,8 @@ def test_steady_growth_between_two_records():
 
 @pytest.mark.parametrize(("others", "expected"), [(1, [(57, "vitals/gradient_2norm", "spike", 1)]), (12, [])])
 def test_one_ranks_gradient_of_the_last_weight(monkeypatch, others, expected):
-    monkeypatch.setitem(USUAL, "gradients/head.weight", (0.6, 0.1))
-    assert found(both(fault(14, "ts/head", rank=1), fault(others, "ts/head", rank=0))) == expected
+    monkeypatch.setitem(USUAL, "gradients/head.weight", (0.6, 0.05))
+    assert found(both(fault(16, "ts/head", rank=1), fault(others, "ts/head", rank=0))) == expected
 
 
 def test_one_process_names_no_rank():

@@ -39,7 +39,7 @@ _THRESHOLDS = {
     GRADIENTS: _Threshold(2.7, 2.7, 6.0, 4.0, "a weight's own gradient"),
 }
 # The last weight's own gradient sees a batch of one repeated token, which moves the others little.
-OF_THE_LAST_WEIGHT = _Threshold(0.9, 0.9, 6.0, 6.0, "")
+OF_THE_LAST_WEIGHT = _Threshold(0.9, 0.9, 6.0, 10.0, "")
 NEAR_THE_LOSS = _Threshold(2.7, 0.3, 7.0, 1.8, "")  # For the gradients of the last two outputs, which follow the loss.
 
 
