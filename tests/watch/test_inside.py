@@ -253,7 +253,7 @@ def test_attention_in_torchs_own_layers(summary, written):
     with watch(model, summary, attention=True, activations=False) as watcher:
         with watcher.step(0):
             checkpoint(model.train(), x, use_reentrant=False).sum().backward()
-        with watcher.step(0, prefix="eval/"), torch.no_grad():
+        with pytest.warns(SummaryWarning, match="fused"), watcher.step(0, prefix="eval/"), torch.no_grad():
             assert torch.equal(model.eval()(x), fused)
         with pytest.raises(AssertionError), watcher.step(1, prefix="failed/"):
             model.train()(x[..., :3])
