@@ -138,6 +138,20 @@ def test_one_ranks_gradient_of_the_last_weight(monkeypatch, others, expected):
     assert found(both(fault(16, "ts/head", rank=1), fault(others, "ts/head", rank=0))) == expected
 
 
+@pytest.mark.parametrize(
+    ("loss", "gradients", "rank"),
+    [
+        (fault(1.42, "loss", rank=1), fault(1.5, "ts/b", "ts/a", "ts/head", rank=1), 1),
+        (fault(1.7, "loss"), fault(4, "weight"), None),
+    ],
+)
+def test_a_calm_loss_needs_less_if_the_gradients_bear_it_out(monkeypatch, loss, gradients, rank):
+    monkeypatch.setitem(USUAL, "vitals/loss", (3, 0.005))
+    monkeypatch.setitem(USUAL, "gradients/head.weight", (0.6, 0.02))
+    assert found(loss) == found(gradients) == []
+    assert found(both(loss, gradients)) == [(57, "vitals/loss", "spike", rank)]
+
+
 def test_one_process_names_no_rank():
     assert found(fault(3, "loss"), ranks=1) == [(57, "vitals/loss", "spike", None)]
 

@@ -13,6 +13,7 @@ from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENT_NORM, GRADIENTS, 
 WINDOW, RECENT, _LEAST_PAST = 200, 16, 8  # In steps.
 _EARLY_LEAP = 30.0
 _LOSS_OF_ALL = 0.26  # Where no rank stands out, the others cannot show what the loss would have been.
+_LEAST_RISE, _SUSPECT_SCATTERS = 0.1, 4.0  # What one rank's loss needs if the gradients bear it out.
 _STEADY_GROWTH, STEADY_STEPS = 20.0, 64
 _CALM = 0.05  # Decades of scatter.
 _FADING = 10 ** (-1 / 5000)  # A sign's greatest value is forgotten by a decade in this many steps.
@@ -53,6 +54,8 @@ class Jump(NamedTuple):
     is_unusual: bool  # Enough to say where a spike began, but not to make one.
     rank: int | None  # The one that stands out.
     is_shared: bool  # A second rank has jumped too.
+    is_steepest: bool = False  # Of all rises in its past.
+    is_suspect: bool = False  # A loss that makes a spike if the gradients bear it out.
 
 
 class Past:
@@ -85,19 +88,23 @@ class Past:
         past = np.array(self.firsts)
         least, usual = past.min(), float(np.median(past[-RECENT:]))
         zero = 0.0 if least > 0 else least - 4 * (past.max() - least)  # A loss may be negative, and a gradient zero.
-        if usual <= zero or (rise := math.log10((value - zero) / (usual - zero)) - allowance) < _OF_LOSS.least:
+        if usual <= zero or (rise := math.log10((value - zero) / (usual - zero)) - allowance) < _LEAST_RISE:
             return None
         # The scatter is the rise that one step in ten has, over the four steps before it.
         sizes = np.log10(past - zero)
         rises = sizes[4:] - np.median(np.lib.stride_tricks.sliding_window_view(sizes, 4)[:-1], 1)
         scatter = float(max(np.quantile(rises, 0.9), np.median(np.abs(rises)))) * (1 + _LEAST_PAST / len(past))
         needed = threshold.least_if_calm if scatter < _CALM else threshold.least
-        is_far = rise > threshold.scatters * scatter and rise > rises.max() + 0.1
+        is_new = rise > rises.max() + 0.1
+        is_far = is_new and rise > threshold.scatters * scatter
         is_record = value > 2 * self.peak and rise > threshold.scatters * scatter / 2
         has_fallen = least > 0 and usual < self.early / 10
         usual_second = float(np.median(self.seconds))
         second_rise = math.log10((second - zero) / (usual_second - zero)) if min(second, usual_second) > zero else 0.0
-        leads = rank >= 0 and second > -math.inf and value - zero > threshold.lead * (second - zero)
+        lead = (value - zero) / max(second - zero, 1e-300) if rank >= 0 and second > -math.inf else 0.0
+        leads, is_alone = lead > threshold.lead, lead > 10**_LEAST_RISE and second_rise < rise / 2
+        is_suspect = rise > _SUSPECT_SCATTERS * scatter if is_alone else is_far and rise > _OF_LOSS.least
+        is_suspect &= threshold is _OF_LOSS and is_new and not has_fallen
         needed = _LOSS_OF_ALL if threshold is _OF_LOSS and not leads else needed
         is_spike = rise > needed and (is_record or (is_far and not has_fallen))
         is_spike &= threshold is not OF_THE_LAST_WEIGHT or (is_record and leads)
@@ -107,8 +114,10 @@ class Past:
             usual,
             is_spike,
             is_unusual=is_spike or (is_far and rise > min(needed, 0.3)),
-            rank=rank if leads and second_rise < rise / 2 else None,
+            rank=rank if is_alone and (is_suspect or (leads and rise > _OF_LOSS.least)) else None,
             is_shared=second > recent and second_rise > rise / 2,
+            is_steepest=rise > rises.max(),
+            is_suspect=is_suspect,
         )
 
     def _early_jump(self, column: int, value: float, second: float, rank: int) -> Jump | None:

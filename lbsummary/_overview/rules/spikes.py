@@ -20,6 +20,7 @@ AROUND = 16  # The steps on either side of a spike that its card shows.
 _AFTERMATH = 12  # Steps without a spike, after which the next one is news.
 _HABIT = 3  # So many spikes within the window become a part of what is usual.
 _MOST_CARDS = 4
+_WITNESSES, _DOUBLED = 3, 0.3
 
 
 class Signs(NamedTuple):
@@ -173,7 +174,11 @@ class VitalsRules:
                 rank, values = int(signs.ranks[0, column]), signs.values[:, column]
                 threshold = special.get(name) or threshold_of(name)
                 found.append(past.jump(column, values, rank, threshold, allowance))
-        return [jump for jump in found if jump is not None]
+        jumps = [jump for jump in found if jump is not None]
+        return [
+            jump._replace(is_spike=True, is_unusual=True) if _is_borne_out(jump, jumps, signs) else jump
+            for jump in jumps
+        ]
 
     def _note_spike(self, signs: Signs, first: Jump, spikes: dict[str, Jump], rank: int | None) -> None:
         name, origin = signs.names[first.column], None
@@ -230,6 +235,19 @@ class VitalsRules:
     def _keep(self, finding: Finding) -> None:
         if sum(found.kind == finding.kind for found in self.findings) < MOST_FINDINGS:
             self.findings.append(finding)
+
+
+def _is_borne_out(loss: Jump, jumps: list[Jump], signs: Signs) -> bool:
+    """Whether a loss that has jumped too little to be a spike by itself has moved the gradients as never before.
+
+    For one rank's loss, that takes three of its gradients' signs. For that of all, the gradient norm must double.
+    """
+    if not loss.is_suspect:
+        return False
+    later = [jump for jump in jumps if jump.is_steepest and jump.column > loss.column]
+    if loss.rank is None:
+        return any(signs.names[jump.column] == GRADIENT_NORM and jump.decades > _DOUBLED for jump in later)
+    return sum(signs.ranks[0, jump.column] in (loss.rank, -1) for jump in later) >= _WITNESSES
 
 
 def norms_by_step(steps: list[Signs], parameters: tuple[str, ...]) -> Vector:
