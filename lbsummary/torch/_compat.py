@@ -25,6 +25,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < _LOWEST:
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 _REHEARSALS = ("_shape_inference", "_forward_metadata_inference")  # As older and newer torch name it.
+_NO_CHANGE = contextlib.nullcontext()
 
 gone: dict[str, str] = {}  # For each cost, the error that showed it. The watcher takes them out, and warns.
 
@@ -112,7 +113,7 @@ def is_recomputing() -> bool:
 def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Keeps our operations from dispatch modes: selective checkpointing expects the same ones in both passes."""
     if not torch._C._len_torch_dispatch_stack() or torch.compiler.is_compiling():  # The compiler traces by modes.
-        return contextlib.nullcontext()
+        return _NO_CHANGE
     from torch.utils._python_dispatch import _disable_current_modes
 
     return _disable_current_modes()

@@ -88,15 +88,15 @@ class ModuleHooks(contextlib.ExitStack):
         if layer.is_compiled and _compat.compiled_call(module) is not None:
             self._surround(module, before, after)
             return
-        first, last = self._kept.get(module) or self._kept.setdefault(module, (Hook(), Hook()))
-        hooks_before, hooks_after, keywords_before, keywords_after, always_called = _compat.hook_tables(module)
+        hooks = self._kept.get(module) or self._kept.setdefault(module, (Hook(), Hook()))
+        tables = hooks_before, hooks_after, keywords_before, keywords_after, always_called = _compat.hook_tables(module)
+        self.callback(self._detach, tables, hooks)
         if before is not None:
-            self._put_hook(hooks_before, first, before)
-            self._put(keywords_before, True)
+            hooks[0].aim(before, functools.partial(self._clear_copy, hooks_before))
+            hooks_before[self._key], keywords_before[self._key] = hooks[0], True
         if after is not None:
-            self._put_hook(hooks_after, last, after)
-            self._put(keywords_after, True)
-            self._put(always_called, True)
+            hooks[1].aim(after, functools.partial(self._clear_copy, hooks_after))
+            hooks_after[self._key], keywords_after[self._key], always_called[self._key] = hooks[1], True, True
 
     def take_off(self, root: nn.Module) -> bool:
         """For the rest of the step, if it can. From a hook before `root`, this takes effect for the call under way."""
@@ -134,18 +134,15 @@ class ModuleHooks(contextlib.ExitStack):
         _compat.set_compiled_call(module, call)
         self.callback(restore)
 
-    def _put_hook(self, table: dict[int, Any], hook: Hook, call: Call) -> None:
-        def on_copy(copies: dict[int, Any]) -> None:
-            """Even an idle hook would keep the copy from being scripted, and from its fused kernels."""
-            self.callback(copies.get(id(table), {}).pop, self._key, None)
+    def _detach(self, tables: Sequence[dict[int, Any]], hooks: Sequence[Hook]) -> None:
+        for table in tables:
+            table.pop(self._key, None)
+        for hook in hooks:
+            hook.aim()
 
-        hook.aim(call, on_copy)
-        self.callback(hook.aim)
-        self._put(table, hook)
-
-    def _put(self, table: dict[int, Any], value: Any) -> None:
-        table[self._key] = value
-        self.callback(table.pop, self._key, None)
+    def _clear_copy(self, table: dict[int, Any], copies: dict[int, Any]) -> None:
+        """Even an idle hook would keep a copy of the module from being scripted, and from its fused kernels."""
+        self.callback(copies.get(id(table), {}).pop, self._key, None)
 
 
 class OptimizerHooks:

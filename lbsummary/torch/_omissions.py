@@ -82,6 +82,7 @@ class Guard(NamedTuple):
         pass
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> bool:
-        if isinstance(error, FAILURES):
-            self.omissions.add(self.subject, error)
-        return isinstance(error, FAILURES)
+        if error is None or not isinstance(error, FAILURES):
+            return False
+        self.omissions.add(self.subject, error)
+        return True

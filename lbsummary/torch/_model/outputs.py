@@ -14,6 +14,7 @@ from .. import _compat
 _DEEPEST_OBJECT = 3
 _LONGEST_LIST_IN_AN_OBJECT = 256  # A longer one is a data set or a history, and no output.
 _MARK = "lbsummary"  # In the metadata of autograd's nodes.
+_PLAIN = {types.NoneType, bool, int, float, str}
 _NO_OUTPUTS = (nn.Module, type, types.ModuleType, types.FunctionType)
 
 Named = list[tuple[str, Tensor]]  # Each name is the way into the containers, such as ".1" or ".logits".
@@ -79,7 +80,8 @@ def _walk(value: Any, name: str, depth: int, in_object: bool = False) -> Iterato
         items = [*getattr(value, "__dict__", {}).items(), *((key, getattr(value, key, None)) for key in slots)]
         depth, in_object = depth - 1, True
     for key, item in items:
-        yield from _walk(item, f"{name}.{key}", depth, in_object)
+        if type(item) not in _PLAIN:
+            yield from _walk(item, f"{name}.{key}", depth, in_object)
 
 
 def on_gradient_of(tensor: Tensor, call: GradientCall) -> list[RemovableHandle]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,8 @@ from torch import Tensor, nn
 from ..._backends import torch as tensors
 from .._compat import version_of
 from .._omissions import LeftOutError
+
+_Result = TypeVar("_Result")
 
 
 class NotYetReducedError(LeftOutError):
@@ -71,8 +72,7 @@ class Sharing:
         return claim if self.replicated is None else Claim(self.replicated)
 
     def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
-        with _refusals():
-            position, owned = tensors.place_on(mesh, placements)
+        position, owned = _or_left_out(tensors.place_on, mesh, placements)
         self._check_reach(math.prod(n for n, way in zip(mesh.shape, placements, strict=True) if not way.is_replicate()))
         if position is not None and mesh.size() > self.ranks:  # Its first holder may be no rank of this Summary.
             return Part(values, position)
@@ -179,17 +179,15 @@ def real_values(tensor: Tensor) -> Tensor:
     """This rank's elements, or their magnitudes if they are complex."""
     if tensor.is_meta:
         raise LeftOutError("a tensor on the meta device has no values")
-    with _refusals():
-        values = tensors.local_tensor(tensor)
+    values = _or_left_out(tensors.local_tensor, tensor)
     if tensors.wraps_others(values):
         raise LeftOutError(f"a {type(values).__name__} is stored in another form than its values")
     return (values.coalesce() if values.is_sparse else values).abs() if values.is_complex() else values
 
 
-@contextlib.contextmanager
-def _refusals() -> Iterator[None]:
+def _or_left_out(read: Callable[..., _Result], *arguments: Any) -> _Result:
     try:
-        yield
+        return read(*arguments)
     except ValueError as error:  # The backend's way to say that a tensor has no values of its own.
         raise LeftOutError(str(error)) from None
 
