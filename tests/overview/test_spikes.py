@@ -132,6 +132,13 @@ def test_steady_growth_between_two_records():
     assert rest == ["activations/b", "exploding", None] and step < 180
 
 
+@pytest.mark.parametrize(("scatter", "expected"), [(0.01, [["vitals/loss", "exploding", None]]), (0.1, [])])
+def test_a_loss_that_climbs_smoothly(monkeypatch, scatter, expected):
+    monkeypatch.setitem(USUAL, "vitals/loss", (3, scatter))
+    lines = found(lambda step, name, _: 1.02**step if "loss" in name else 1)
+    assert [rest for step, *rest in lines if 70 < step < 95] == expected and len(lines) == len(expected)
+
+
 @pytest.mark.parametrize(("others", "expected"), [(1, [(57, "vitals/gradient_2norm", "spike", 1)]), (12, [])])
 def test_one_ranks_gradient_of_the_last_weight(monkeypatch, others, expected):
     monkeypatch.setitem(USUAL, "gradients/head.weight", (0.6, 0.05))

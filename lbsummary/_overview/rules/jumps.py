@@ -15,6 +15,7 @@ _EARLY_LEAP = 30.0
 _LOSS_OF_ALL = 0.26  # Where no rank stands out, the others cannot show what the loss would have been.
 _LEAST_RISE, _SUSPECT_SCATTERS = 0.1, 4.0  # What one rank's loss needs if the gradients bear it out.
 _STEADY_GROWTH, STEADY_STEPS = 20.0, 64
+_CLIMB = 4.0  # A GAN's loss triples in a healthy run.
 _CALM = 0.05  # Decades of scatter.
 _FADING = 10 ** (-1 / 5000)  # A sign's greatest value is forgotten by a decade in this many steps.
 
@@ -66,13 +67,14 @@ class Past:
         self.seconds: deque[float] = deque(maxlen=RECENT)
         self.peak = self.early = -math.inf
         self.count = 0
+        self.began_calm = False
 
     def learn(self, first: float, second: float) -> None:
         self.firsts.append(first)
         self.seconds.append(second)
         self.peak, self.count = max(first, self.peak * _FADING), self.count + 1
         if self.count == _LEAST_PAST:
-            self.early = float(np.median(self.firsts))
+            self.early, self.began_calm = float(np.median(self.firsts)), self._is_calm()
 
     def jump(self, column: int, values: Vector, rank: int, threshold: _Threshold, allowance: float) -> Jump | None:
         """A spike is far beyond the sign's own scatter, and beyond each rise of its last 200 steps.
@@ -134,6 +136,15 @@ class Past:
         earlier = max(itertools.islice(self.firsts, len(self.firsts) - STEADY_STEPS))
         allowed = _STEADY_GROWTH * (self.count / (self.count - STEADY_STEPS)) ** 2
         return earlier if 0 < earlier * allowed < value else None
+
+    def has_climbed(self) -> bool:
+        """Whether it has gone smoothly to 4 times its early value. Losses that rise in healthy runs are restless."""
+        is_high = self.began_calm and min(itertools.islice(reversed(self.firsts), RECENT)) > _CLIMB * self.early
+        return is_high and self._is_calm()
+
+    def _is_calm(self) -> bool:
+        latest = np.array(self.firsts)[-RECENT:]
+        return bool(latest.min() > 0 and np.quantile(np.abs(np.diff(np.log10(latest))), 0.9) < _CALM)
 
 
 def threshold_of(sign: str) -> _Threshold:

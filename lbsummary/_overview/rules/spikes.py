@@ -90,6 +90,9 @@ class VitalsRules:
                     text = f"grew from {figure(base)} to {figure(column[0])} in {STEADY_STEPS} steps"
                     self.growth = Finding(signs.step, EXPLODING, tag, text, tensor, sudden=False)
                 past.learn(column[0], column[-1])
+                if self.growth is None and name == LOSS and past.has_climbed():
+                    text = f"the loss climbed from {figure(past.early)} to {figure(column[0])}"
+                    self.growth = Finding(signs.step, EXPLODING, self._loss_tag, text, None, sudden=False)
 
     def _rewind(self, step: int) -> None:
         self.findings = [found for found in self.findings if found.step < step]
