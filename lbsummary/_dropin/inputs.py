@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from .._backends import as_array, local_shard
 from .._records import pixels
 
-_BLOCK = 2**18
 _NUMBERS = (int, np.floating, np.integer, str)  # torch's writer takes a number that is spelled out.
 _EDGES = [*itertools.accumulate([1.1] * 773, operator.mul, initial=1e-12)]  # Each is a tenth more, up to 1e20.
 DEFAULT_BINS = [*(-edge for edge in reversed(_EDGES)), 0, *_EDGES]  # Those of the other writers.
@@ -81,12 +80,8 @@ def levels_of(value: Any) -> NDArray[np.uint8]:
     if array.type_name == "uint8" and array.mask is None:
         return array.data
     scale = 1.0 if array.type_name == "uint8" else 255.0
-    levels, start = np.empty(array.data.size, np.uint8), 0
-    for block in array.in_order(_BLOCK):
-        with np.errstate(over="ignore"):
-            levels[start : start + len(block)] = np.fmin(np.fmax(block * scale, 0), 255)
-        start += len(block)
-    return levels.reshape(array.shape) if array.mask is None else levels.reshape(array.shape) * ~array.mask
+    with np.errstate(over="ignore"):
+        return pixels.levels_by(array, lambda block: np.fmin(np.fmax(block * scale, 0), 255))
 
 
 def check_size(images: Any, axes: str) -> None:
@@ -112,6 +107,5 @@ def batch_of(images: Any, dataformats: str) -> NDArray[np.uint8]:
         raise ValueError(f"shape {shape} with dataformats={dataformats!r} does not have 1 to 4 channels")
     pixels.check_size(shape, axes)
     levels = np.stack([*map(levels_of, images)]) if isinstance(images, list) else levels_of(images)
-    missing = "".join(axis for axis in "NC" if axis not in axes)
-    batch = levels.reshape(shape + (1,) * len(missing)).transpose([(axes + missing).index(axis) for axis in "NHWC"])
+    batch = pixels.as_nhwc(levels, axes)
     return batch[..., [0, 0, 0, 1]] if batch.shape[3] == 2 else batch  # Two channels are grey and alpha.

@@ -15,7 +15,7 @@ from .._base.notices import NONFINITE, Notices
 from .._kernels import join_each
 from .._records import Key, Pixels, Record
 from .._records.base import ScalarForm
-from .._records.pixels import MOST_PIXELS
+from .._records.pixels import MODES, MOST_PIXELS
 from .._records.tensors import measurements_in
 from .._stats import Histogram, Measurement, Moments
 from .._stats.buckets import Buckets
@@ -23,7 +23,6 @@ from . import protobuf
 
 _FLOAT32_MAX = 3.4028235677973362e38  # The greatest that still rounds to a finite float32.
 _FLOAT32_ZERO = 2.0**-150  # The greatest that rounds to 0.
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GAP = 2  # Between tiles, in pixels.
 
 
@@ -174,7 +173,7 @@ def _tiled(images: Sequence[Pixels]) -> tuple[Image.Image, int]:
         columns = math.ceil(math.sqrt(count))
         size = (columns * (width + _GAP) - _GAP, math.ceil(count / columns) * (height + _GAP) - _GAP)
         if size[0] * size[1] <= MOST_PIXELS:
-            sheet = Image.new(_MODES[channels], size)
+            sheet = Image.new(MODES[channels], size)
             for index, image in enumerate(images[:count]):
                 row, column = divmod(index, columns)
                 sheet.paste(_picture(image).convert(sheet.mode), (column * (width + _GAP), row * (height + _GAP)))
@@ -192,4 +191,4 @@ def _encoded(picture: Image.Image, encoding: str) -> bytes:
 
 def _picture(pixels: Pixels) -> Image.Image:
     height, width, channels, data = pixels
-    return Image.frombytes(_MODES[channels], (width, height), data)
+    return Image.frombytes(MODES[channels], (width, height), data)

@@ -5,18 +5,19 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from .._records.pixels import CARD_HEIGHT, CARD_WIDTH
 from .findings import on_rank
 from .history import Grid
 from .tags import ACTIVATION_GRADIENTS, ACTIVATIONS, ATTENTION, GRADIENTS, TENSORS, WEIGHTS, block_of
 
-WIDTH, HEIGHT = 352, 215  # What a card holds. TensorBoard drops pixels from a larger picture, which ruins text.
+WIDTH, HEIGHT = CARD_WIDTH, CARD_HEIGHT  # TensorBoard drops pixels from a larger picture, which ruins text.
 INK, RED, WHITE = (40, 40, 40), (205, 0, 30), (255, 255, 255)
 _TOP, _BOTTOM, _RIGHT, _WIDEST_LABEL = 20, 28, 48, 120
 _LINE = 11
@@ -84,18 +85,12 @@ def heat_map(
     labels = labels_of(names, marked, edges, _LINE, noted)
     left = max(text_mask(name, _WIDEST_LABEL).width for _, name, _ in labels) + 10
     width = WIDTH - left - _RIGHT
-    columns = np.arange(width) * len(grid.starts) // width
-    picture.paste(Image.fromarray(coloured(squeezed(grid, edges, height), scale)[:, columns]), (left, _TOP))
+    picture.paste(cells_image(grid, edges, scale, width, height), (left, _TOP))
 
     lead = f"Step {marks[0].step:,}, {marks[0].kind}{on_rank(marks[0].rank)}" if marks else ""
     name = "" if not marks or scale is OF_RANKS else names[marks[0].row]
-    put(
-        picture,
-        text_mask(name if marks else title, WIDTH - 8, 13, lead + ": " * bool(name)),
-        4,
-        8,
-        RED if marks else INK,
-    )
+    heading = text_mask(name if marks else title, WIDTH - 8, 13, lead + ": " * bool(name))
+    put(picture, heading, 4, 8, RED if marks else INK)
     draw_labels(picture, labels, left, _TOP)
     onsets = [(max(bisect.bisect(grid.starts, mark.step) - 1, 0), mark) for mark in marks]
     for column, mark in onsets:
@@ -125,7 +120,12 @@ def edges_of(rows: int, marked: Collection[int], height: int) -> NDArray[np.floa
     return np.concatenate([[0], heights.cumsum()])
 
 
-def squeezed(grid: Grid, edges: NDArray[np.float64], height: int) -> NDArray[np.float32]:
+def cells_image(grid: Grid, edges: NDArray[np.float64], scale: Scale, width: int, height: int) -> Image.Image:
+    columns = np.arange(width) * len(grid.starts) // width
+    return Image.fromarray(coloured(_squeezed(grid, edges, height), scale)[:, columns])
+
+
+def _squeezed(grid: Grid, edges: NDArray[np.float64], height: int) -> NDArray[np.float32]:
     """A row of cells for each row of pixels. Where tensors share one, it shows the largest, or what stands out most."""
     cells, usual, _ = grid
     with np.errstate(invalid="ignore"):
@@ -197,13 +197,18 @@ def draw_steps(
             put(picture, text, start, bottom + 10, colour)
 
 
+def draw_swatches(picture: Image.Image, left: int, swatches: Iterable[tuple[tuple[int, ...], str]]) -> None:
+    """Colours and their meanings, along the bottom of the card."""
+    for colour, meaning in swatches:
+        ImageDraw.Draw(picture).rectangle((left, HEIGHT - 11, left + 8, HEIGHT - 3), colour)
+        put(picture, text := text_mask(meaning, WIDTH), left + 12, HEIGHT - 7)
+        left += text.width + 18
+
+
 def _draw_legend(picture: Image.Image, caption: str) -> None:
-    text, x = text_mask(caption, WIDTH), 4
+    text = text_mask(caption, WIDTH)
     put(picture, text, WIDTH - 2 - text.width, HEIGHT - 7)
-    for colour, meaning in ((_ZERO, "zeros"), (_NONFINITE, "NaN, Inf"), (_ABSENT, "no record")):
-        ImageDraw.Draw(picture).rectangle((x, HEIGHT - 11, x + 8, HEIGHT - 3), colour)
-        put(picture, text := text_mask(meaning, WIDTH), x + 12, HEIGHT - 7)
-        x += text.width + 18
+    draw_swatches(picture, 4, [(_ZERO, "zeros"), (_NONFINITE, "NaN, Inf"), (_ABSENT, "no record")])
 
 
 def _draw_scale(picture: Image.Image, left: int, height: int, scale: Scale, cells: NDArray[np.float32]) -> None:

@@ -60,17 +60,13 @@ def _draw_gradients(picture: Image.Image, spike: Spike, steps: list[int]) -> Non
     marked = [names.index(tensor.name)] if tensor is not None and tensor.name in names else []
     noted = [row for row in [int(np.nan_to_num(cells[:, onset], nan=-np.inf).argmax())] if row not in marked]
     edges = maps.edges_of(len(names), marked + noted, height)
-    rows = maps.squeezed(Grid(cells, np.zeros(len(names), np.float32), steps), edges, height)
-    columns = np.arange(_MAP_WIDTH) * len(steps) // _MAP_WIDTH
-    picture.paste(Image.fromarray(maps.coloured(rows, _SCALE)[:, columns]), (_LEFT, _TOP))
+    grid = Grid(cells, np.zeros(len(names), np.float32), steps)
+    picture.paste(maps.cells_image(grid, edges, _SCALE, _MAP_WIDTH, height), (_LEFT, _TOP))
     maps.draw_labels(picture, maps.labels_of(names, marked, edges, 11, noted), _LEFT, _TOP)
     put(picture, text := text_mask("Gradient norm over its usual:", WIDTH), 4, HEIGHT - 7)
-    x = text.width + 10
-    for decade, label in list(_SCALE.labels.items())[1:]:
-        colour = maps.coloured(np.array([decade], np.float32), _SCALE)[0].tolist()
-        ImageDraw.Draw(picture).rectangle((x, HEIGHT - 11, x + 8, HEIGHT - 3), tuple(colour))
-        put(picture, text := text_mask(label, WIDTH), x + 12, HEIGHT - 7)
-        x += text.width + 18
+    colours = maps.coloured(np.array(list(_SCALE.labels), np.float32), _SCALE).tolist()
+    swatches = zip(map(tuple, colours), _SCALE.labels.values(), strict=True)
+    maps.draw_swatches(picture, text.width + 10, [(colour, label) for colour, label in swatches if label])
 
 
 def _draw_ranks(picture: Image.Image, spike: Spike) -> None:
@@ -80,10 +76,9 @@ def _draw_ranks(picture: Image.Image, spike: Spike) -> None:
     pitch = min((_BOTTOM + 14 - 34) // len(bars), 24)
     for row, (label, value) in enumerate(bars):
         top, is_culprit = 34 + row * pitch, label == f"rank {spike.finding.rank}"
-        put(picture, text_mask(label, room), _RANKS_LEFT, top + 5, RED if is_culprit else INK)
-        put(
-            picture, text := text_mask(figure(value), room), WIDTH - 4 - text.width, top + 5, RED if is_culprit else INK
-        )
+        ink = RED if is_culprit else INK
+        put(picture, text_mask(label, room), _RANKS_LEFT, top + 5, ink)
+        put(picture, text := text_mask(figure(value), room), WIDTH - 4 - text.width, top + 5, ink)
         bar = _RANKS_LEFT, top + 12, _RANKS_LEFT + round(room * abs(value) / greatest), top + pitch - 4
         ImageDraw.Draw(picture).rectangle(bar, RED if is_culprit else _BAR if row else (190, 190, 190))
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from .base import Pixels
+from .pixels import CARD_HEIGHT, CARD_WIDTH
 
 NOT_FINITE, MISSING = (255, 0, 255), (190, 190, 190)
 # Evenly spaced samples of viridis, the colour map by Nathaniel Smith, Stefan van der Walt and Eric Firing (CC0).
@@ -14,7 +15,6 @@ _ANCHORS = np.frombuffer(bytes.fromhex("440154 472d7b 3b528b 2c728e 21918c 28ae8
 SCALE = np.stack([np.interp(np.linspace(0, 8, 256), range(9), band) for band in _ANCHORS.reshape(9, 3).T], 1).round()
 _PALETTE = np.array([*SCALE, NOT_FINITE, MISSING], np.uint8)
 _LEAST_WIDTH, _LEAST_SIDE = 512, 64
-_CARD_WIDTH, _CARD_HEIGHT = 352, 215  # The room for a picture in one of TensorBoard's cards.
 _EM, _LEGEND_HEIGHT = 14, 46  # In the card's pixels.
 # Moves the borders between colours off round numbers, where the order of a cell's sum would decide the colour.
 _NUDGE = 1.2345e-4
@@ -30,7 +30,7 @@ def draw_field(values: NDArray[np.float64], missing: NDArray[np.bool_], ends: tu
     field = Image.fromarray(_PALETTE[colours]).resize((width, height), Image.Resampling.NEAREST)
     marks = [(name, code) for name, code in (("NaN or Inf", 256), ("missing", 257)) if (colours == code).any()]
     sheet_width = max(width, height, _LEAST_WIDTH)
-    legend = _legend(sheet_width, max(sheet_width / _CARD_WIDTH, height / (_CARD_HEIGHT - _LEGEND_HEIGHT)), ends, marks)
+    legend = _legend(sheet_width, max(sheet_width / CARD_WIDTH, height / (CARD_HEIGHT - _LEGEND_HEIGHT)), ends, marks)
     sheet = Image.new("RGB", (legend.width, height + legend.height), "white")
     sheet.paste(field, ((legend.width - width) // 2, 0))
     sheet.paste(legend, (0, height))

@@ -1,7 +1,7 @@
 """From a user's tensor to 8-bit pixels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from .._stats import Moments, Need
 from .base import Pixels
 
 MOST_PIXELS = 2**26
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, for each number of channels that an image may have.
+CARD_WIDTH, CARD_HEIGHT = 352, 215  # The room for a picture in one of TensorBoard's cards.
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
-_CHANNELS = (1, 3, 4)
 _BLOCK = 2**18
 
 ValueRange = tuple[float, float]
@@ -23,7 +24,7 @@ def resolve_layout(shape: tuple[int, ...], layout: object) -> str:
     """Checks the shape against the layout, which is inferred if None."""
     if layout is None:
         ends = {2: ["HW"], 3: ["CHW", "HWC"], 4: ["NCHW", "NHWC"]}.get(len(shape), [])
-        fitting = [name for name in ends if "C" not in name or shape[name.index("C")] in _CHANNELS]
+        fitting = [name for name in ends if "C" not in name or shape[name.index("C")] in MODES]
         if len(fitting) != 1:
             choices = " or ".join(fitting) or "one of " + ", ".join(_LAYOUTS) + ", with 1, 3 or 4 channels"
             raise ValueError(f"cannot tell the channels in shape {shape}: pass layout= as {choices}")
@@ -32,7 +33,7 @@ def resolve_layout(shape: tuple[int, ...], layout: object) -> str:
         raise ValueError(f"layout= must be one of {', '.join(_LAYOUTS)}, not {layout!r}")
     if len(layout) != len(shape):
         raise ValueError(f"shape {shape} does not fit layout={layout!r}")
-    if dict(zip(layout.upper(), shape, strict=True)).get("C", 1) not in _CHANNELS:
+    if dict(zip(layout.upper(), shape, strict=True)).get("C", 1) not in MODES:
         raise ValueError(f"shape {shape} with layout={layout!r} does not have 1, 3 or 4 channels")
     return layout.upper()
 
@@ -41,6 +42,26 @@ def check_size(shape: tuple[int, ...], layout: str) -> None:
     pixels = math.prod(length for axis, length in zip(layout, shape, strict=True) if axis != "C")
     if pixels > MOST_PIXELS:
         raise ValueError(f"shape {shape} has {pixels:,} pixels; the limit for one call is {MOST_PIXELS:,} (64 Mi)")
+
+
+def as_nhwc(elements: NDArray[Any], layout: str) -> NDArray[Any]:
+    """The same elements in the layout NHWC."""
+    missing = [axis for axis in "NC" if axis not in layout]
+    axes = layout + "".join(missing)
+    return elements.reshape(elements.shape + (1,) * len(missing)).transpose([axes.index(axis) for axis in "NHWC"])
+
+
+def levels_by(array: Array, convert: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[np.uint8]:
+    """`convert` takes a block of elements at a time to the range from 0 to 255. Masked elements become 0."""
+    flat = np.empty(array.data.size, np.uint8)
+    start = 0
+    for block in array.in_order(_BLOCK):
+        flat[start : start + len(block)] = convert(block)
+        start += len(block)
+    levels = flat.reshape(array.shape)
+    if array.mask is not None:
+        levels[array.mask] = 0
+    return levels
 
 
 class Scale(NamedTuple):
@@ -68,25 +89,25 @@ def stretched_pixels(array: Array, layout: str) -> list[Pixels]:
     moments, natural = _range_of(array), _natural_range(array)
     held = (float(moments.least), float(moments.greatest)) if moments.finite else (0.0, 1.0)
     flat = held[0] == held[1] and natural[0] <= held[0] <= natural[1]
-    return [_packed(image) for image in _images(_levels(array, natural if flat else held), layout)]
+    return [_packed(image) for image in as_nhwc(_levels(array, natural if flat else held), layout)]
 
 
 def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: ValueRange | None = None) -> list[Tile]:
     """NaN and masked elements become black. `look` is the scale of an image that has one of its own."""
     moments = None if value_range else _range_of(array)
     if moments is None or not moments.finite:
-        return [Tile(_packed(image)) for image in _images(_levels(array, value_range or (0.0, 1.0)), layout)]
+        return [Tile(_packed(image)) for image in as_nhwc(_levels(array, value_range or (0.0, 1.0)), layout)]
     held, natural = look or (float(moments.least), float(moments.greatest)), _natural_range(array)
     stretched = held[0] < 0 or held[1] > natural[1]
     scale = Scale(held if stretched else natural, held, stretched)
-    tiles = [Tile(_packed(image), tuple(scale)) for image in _images(_levels(array, scale.shown), layout)]
+    tiles = [Tile(_packed(image), tuple(scale)) for image in as_nhwc(_levels(array, scale.shown), layout)]
     # A dim image has few levels, which would show as bands if a shared scale brightened it.
     if not stretched and "float" in array.type_name and held[1] - held[0] < 0.5:
-        details = _images(_levels(array, held), layout)
+        details = as_nhwc(_levels(array, held), layout)
         tiles = [tile._replace(detail=image.tobytes()) for tile, image in zip(tiles, details, strict=True)]
     if moments.nonfinite or array.mask is not None:
         fixed = ~np.isfinite(array.widen()) | (False if array.mask is None else array.mask)
-        marks = _images(fixed, layout)
+        marks = as_nhwc(fixed, layout)
         tiles = [tile._replace(fixed=np.packbits(mark).tobytes()) for tile, mark in zip(tiles, marks, strict=True)]
     return tiles
 
@@ -124,15 +145,7 @@ def _natural_range(array: Array) -> ValueRange:
 
 
 def _levels(array: Array, shown: ValueRange) -> NDArray[np.uint8]:
-    flat = np.empty(array.data.size, np.uint8)
-    start = 0
-    for block in array.in_order(_BLOCK):
-        flat[start : start + len(block)] = _rounded(_shares(block, shown))
-        start += len(block)
-    levels = flat.reshape(array.shape)
-    if array.mask is not None:
-        levels[array.mask] = 0
-    return levels
+    return levels_by(array, lambda block: _rounded(_shares(block, shown)))
 
 
 def _shares(values: NDArray[Any], shown: ValueRange) -> NDArray[np.float64]:
@@ -147,13 +160,6 @@ def _rounded(shares: NDArray[np.float64]) -> NDArray[np.uint8]:
     with np.errstate(all="ignore"):
         levels: NDArray[np.uint8] = np.rint(np.fmin(np.fmax(shares, 0.0), 1.0) * 255).astype(np.uint8)
     return levels
-
-
-def _images(elements: NDArray[Any], layout: str) -> NDArray[Any]:
-    """The same in the layout NHWC."""
-    missing = [axis for axis in "NC" if axis not in layout]
-    axes = layout + "".join(missing)
-    return elements.reshape(elements.shape + (1,) * len(missing)).transpose([axes.index(axis) for axis in "NHWC"])
 
 
 def _packed(image: NDArray[np.uint8]) -> Pixels:

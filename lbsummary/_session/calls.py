@@ -92,7 +92,7 @@ def image(recorder: Recorder, tag: Any, img_format: Any, value: Any, dims: Any, 
     key, now, priority = recorder.key("image", tag, step), time.time(), recorder.priority()
     shape = arguments.dims_of(dims)
     encoding = arguments.image_format_of(img_format, shape)
-    if shape[0] not in (1, 3, 4):
+    if shape[0] not in pixels.MODES:
         raise ValueError(f"dims {shape} must be (channels, height, width), with 1, 3 or 4 channels")
     pixels.check_size(shape, "CHW")
     shard = local_shard(pillow.planes(value, shape) if pillow.is_image(value) else value)

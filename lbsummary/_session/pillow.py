@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._records.pixels import ValueRange, check_size
-
-_MODE_WITH = {1: "L", 3: "RGB", 4: "RGBA"}
+from .._records.pixels import MODES, ValueRange, check_size
 
 
 def is_image(value: object) -> bool:
@@ -63,7 +61,7 @@ def _converted(image: Any, channels: int) -> NDArray[Any]:
         image = sys.modules["PIL.Image"].fromarray(levels)
     # Pillow has no direct conversion between some modes.
     way = {"La": "LA", "RGBa": "RGBA", "LAB": "RGB", "HSV": "RGB", "YCbCr": "RGB"}.get(image.mode)
-    return np.asarray((image.convert(way) if way else image).convert(_MODE_WITH[channels]))
+    return np.asarray((image.convert(way) if way else image).convert(MODES[channels]))
 
 
 def _look(images: Any, arrays: list[NDArray[Any]]) -> ValueRange | None:
