@@ -1,7 +1,7 @@
 """Text for a terminal: safe names, short numbers and aligned tables."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -21,16 +21,22 @@ def position_text(coordinates: Sequence[int]) -> str:
     return "[" + ", ".join(map(str, coordinates)) + "]"
 
 
+def first_few(names: Iterable[str], most: int) -> str:
+    """A list for a sentence: 'a, b and 40 more'."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> str:
     """`alignment` has a '<' or a '>' for each column."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(width_of, column)) for column in zip(*lines, strict=True)]
-
-    def padded(cell: str, width: int, side: str) -> str:
-        padding = " " * (width - width_of(cell))
-        return cell + padding if side == "<" else padding + cell
-
     return "\n".join("  ".join(map(padded, line, widths, alignment)).rstrip() for line in lines)
+
+
+def padded(text: str, width: int, side: str = "<") -> str:
+    padding = " " * (width - width_of(text))
+    return text + padding if side == "<" else padding + text
 
 
 def width_of(text: str) -> int:

@@ -1,7 +1,6 @@
 """`lbsummary inspect`: a row of statistics for each saved tensor."""
 
 import math
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from .._kernels import Array
 from .._stats import Measurement, Need
 from .._stats.buckets import join_bins
 from .sources import Source, name_unread
-from .terminal import COULD_NOT_RUN, FINE, FOUND, Progress
+from .terminal import COULD_NOT_RUN, FINE, FOUND, Progress, shows_unicode
 
 _BLOCK = 2**20
 _CELLS = 16
@@ -79,7 +78,7 @@ def _cells(measured: Measurement) -> list[str]:
 
 def _sparkline(measured: Measurement) -> str:
     """Equal cells from the least value to the greatest. Only an empty cell is blank."""
-    bars = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " .:-=+*#@"
+    bars = " ▁▂▃▄▅▆▇█" if shows_unicode() else " .:-=+*#@"
     least, greatest = float(measured.moments.least), float(measured.moments.greatest)
     limits, counts = join_bins(measured.histogram, least, greatest)
     width = greatest / 2 - least / 2

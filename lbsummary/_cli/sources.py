@@ -6,9 +6,7 @@ import io
 import itertools
 import json
 import math
-import operator
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +19,7 @@ from .._backends import as_array
 from .._kernels import Array
 from .._overview.tags import by_number
 from ..debug._traces import TraceError, records_in
-from .terminal import InputError, cause_of, complain
+from .terminal import InputError, cause_of, complain_below_results
 
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _ARM_NN_SUFFIX = ".numpy"  # Arm NN's files for single layers, which hold trace records despite their name.
@@ -130,7 +128,7 @@ class Source:
         if values.dtype.names:
             for field in values.dtype.names:
                 inner = f"{name}.{field}" if name else field
-                yield from self._fields(path, inner, _after(load, operator.itemgetter(field)), mapped)
+                yield from self._fields(path, inner, functools.partial(_field_of, load, field), mapped)
             return
         with self._noting_failure(f"{path}: '{name}'" if name else path):
             yield Entry(name, as_array(values), functools.partial(_reopened, path, load) if mapped else None)
@@ -155,10 +153,7 @@ def holds_tensors(path: str) -> bool:
 
 def name_unread(sources: Sequence[Source]) -> None:
     """Name what was not read on standard error, below the results."""
-    sys.stdout.flush()
-    for source in sources:
-        for problem in (*source.passed_over, *source.failures):
-            complain(problem)
+    complain_below_results(problem for source in sources for problem in (*source.passed_over, *source.failures))
 
 
 def _npy_array_at(path: str, start: int) -> tuple[Callable[[], NDArray[Any]], int]:
@@ -184,8 +179,8 @@ def _npy_array_at(path: str, start: int) -> tuple[Callable[[], NDArray[Any]], in
     return lambda: np.memmap(path, dtype, "r", offset, shape, "F" if fortran_order else "C"), end
 
 
-def _after(load: Callable[[], NDArray[Any]], select: Callable[[Any], Any]) -> Callable[[], NDArray[Any]]:
-    return lambda: select(load())
+def _field_of(load: Callable[[], NDArray[Any]], field: str) -> NDArray[Any]:
+    return load()[field]
 
 
 def _reopened(path: str, load: Callable[[], NDArray[Any]]) -> Array:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Iterable
 from typing import TextIO
 
 from .._base.display import printable
@@ -21,6 +22,16 @@ def complain(problem: InputError | str) -> None:
         print(f"lbsummary: {printable(str(problem))}", file=sys.stderr, flush=True)
     except OSError:  # The exit status must tell it alone.
         discard(sys.stderr)
+
+
+def complain_below_results(problems: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for problem in problems:
+        complain(problem)
+
+
+def shows_unicode() -> bool:
+    return "utf" in (sys.stdout.encoding or "").lower()
 
 
 def cause_of(error: Exception) -> str:

@@ -43,9 +43,12 @@ class Tensor(NamedTuple):
     @property
     def layer(self) -> str:
         """The module that made the activation, or that owns the parameter."""
-        if self.family in (ACTIVATIONS, ACTIVATION_GRADIENTS):
-            return self.name
-        return self.name[: max(*map(self.name.rfind, "./"), 0)]
+        return self.name if self.family in (ACTIVATIONS, ACTIVATION_GRADIENTS) else owner_of(self.name)
+
+
+def owner_of(parameter: str) -> str:
+    """The name of the module that has a parameter."""
+    return parameter[: max(*map(parameter.rfind, "./"), 0)]
 
 
 def tensor_of(tag: str, known_prefix: str = "") -> Tensor | None:

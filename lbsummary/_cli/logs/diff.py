@@ -3,12 +3,11 @@
 import heapq
 import itertools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._base.display import printable, table
-from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
+from ..._base.display import first_few, printable, table
+from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain_below_results
 from .comparison import Comparison, Points, Result
 from .order import role_of
 from .places import Place
@@ -39,9 +38,7 @@ def diff(locations: Sequence[str], globs: Sequence[str], rtol: float, atol: floa
         problems.insert(0, f"{sides[0].name} and {sides[1].name} have no {'chosen ' * bool(globs)}number in common")
     if omissions := list(_omissions(walk)):
         print("\n" * bool(walk.steps) + "Not compared:", *(printable(f"  {line}") for line in omissions), sep="\n")
-    sys.stdout.flush()
-    for problem in problems:
-        complain(problem)
+    complain_below_results(problems)
     return COULD_NOT_RUN if problems else FOUND if walk.growth else FINE
 
 
@@ -220,8 +217,7 @@ def _omissions(walk: _Walk) -> Iterator[str]:
 
 
 def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:_MOST_NAMES]) + f" and {len(listed) - _MOST_NAMES:,} more" * (len(listed) > _MOST_NAMES)
+    return first_few(names, _MOST_NAMES)
 
 
 def _count(number: int, noun: str) -> str:

@@ -14,6 +14,7 @@ from ..._overview.tags import (
     by_number,
     group_of,
     is_alphabetical,
+    owner_of,
 )
 
 UPDATES, OPTIMIZER = "updates", "optimizer"
@@ -86,7 +87,7 @@ def _depth(family: str, name: str, depths: dict[str, int], otherwise: float) -> 
     if family in (ACTIVATIONS, ACTIVATION_GRADIENTS):
         return depths.get(name, otherwise) + (0.5 if family == ACTIVATION_GRADIENTS and name in depths else 0)
     if family == GRADIENTS:
-        return depths.get(name[: max(*map(name.rfind, "./"), 0)], otherwise)
+        return depths.get(owner_of(name), otherwise)
     if family == ATTENTION:  # Just before the module's last layer, which projects the result.
         module = name.rpartition("/")[0] + "."
         return max((depth - 0.5 for layer, depth in depths.items() if layer.startswith(module)), default=otherwise)

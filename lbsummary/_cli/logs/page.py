@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..._base.display import number, printable, width_of
+from ..._base.display import first_few, number, padded, printable, width_of
 from ..._overview.findings import on_rank
 from ..._overview.tags import group_of
+from ..terminal import shows_unicode
 from .contents import Contents, Series
 from .points import Kind
 
@@ -33,8 +34,7 @@ def page(runs: Mapping[str, Contents], globs: Sequence[str], width: int) -> str:
         list(_wrapped(f"Choose with --tags GLOB from {', '.join(notes)}", width)) if notes else [],
     ]
     if others := list(dict.fromkeys(tag for run in runs.values() for tag in run.others())):
-        more = f" and {len(others) - 6:,} more" if len(others) > 6 else ""
-        sections.append(list(_wrapped(f"Not numbers: {', '.join(others[:6])}{more}", width)))
+        sections.append(list(_wrapped(f"Not numbers: {first_few(others, 6)}", width)))
     elif globs and not labels:
         sections.append(list(_wrapped(f"No tag matches {' or '.join(globs)}", width)))
     anomalies = [_anomalies(name if len(runs) > 1 else "", run, width) for name, run in runs.items()]
@@ -99,7 +99,7 @@ def _tables(runs: Mapping[str, Mapping[str, Series]], labels: Mapping[str, str],
 def _titles(names: Sequence[str], label_width: int, column_width: int) -> Iterator[str]:
     pieces = [list(_wrapped(name, column_width, indent="")) for name in names]
     for line in range(max(map(len, pieces))):
-        texts = [_padded(piece[line] if line < len(piece) else "", column_width) for piece in pieces]
+        texts = [padded(piece[line] if line < len(piece) else "", column_width) for piece in pieces]
         yield _GAP.join([" " * label_width, *texts]).rstrip()
 
 
@@ -118,11 +118,11 @@ def _row(label: str, label_width: int, columns: Sequence[str], width: int) -> It
     if width_of(label) > label_width:
         yield from _wrapped(label, width)
         label = ""
-    yield _GAP.join([_padded(label, label_width), *columns]).rstrip()
+    yield _GAP.join([padded(label, label_width), *columns]).rstrip()
 
 
 def _sparkline(means: Sequence[float]) -> str:
-    bars = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-:=+*#"
+    bars = "▁▂▃▄▅▆▇█" if shows_unicode() else "_.-:=+*#"
     heights = iter(_heights([mean for mean in means if math.isfinite(mean)]))
     return "".join(bars[next(heights)] if math.isfinite(mean) else "!" for mean in means)
 
@@ -152,10 +152,6 @@ def _shown(text: str) -> str:
     """As the terminal will get it, so that its width is known."""
     encoding = sys.stdout.encoding or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _padded(text: str, width: int) -> str:
-    return text + " " * (width - width_of(text))
 
 
 def _wrapped(text: str, width: int, indent: str = "  ") -> Iterator[str]:

@@ -67,8 +67,10 @@ class Place:
 
 def is_log(location: str) -> bool:
     """Whether it is a URL, an event file, or a folder with event files somewhere within it."""
-    if is_url(location) or not os.path.isdir(location):
-        return is_url(location) or _is_event_file(os.path.basename(location))
+    if is_url(location):
+        return True
+    if not os.path.isdir(location):
+        return _is_event_file(os.path.basename(location))
     try:
         return bool(Place(location).runs())
     except InputError:

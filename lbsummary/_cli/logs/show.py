@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from time import sleep
 
-from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain
+from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain_below_results
 from .contents import Contents
 from .page import page
 from .places import Place, Sizes
@@ -95,12 +95,10 @@ class Runs:
 
     def status(self) -> int:
         """The exit status. What was not read is named, once."""
-        sys.stdout.flush()
         damage = [note for log in self.by_name.values() for note in log.run.damage.values()]
-        for problem in damage + self._failures:
-            if problem not in self._said:
-                self._said.add(problem)
-                complain(problem)
+        unsaid = [problem for problem in dict.fromkeys(damage + self._failures) if problem not in self._said]
+        self._said.update(unsaid)
+        complain_below_results(unsaid)
         if self._failures:
             return COULD_NOT_RUN
         return FOUND if any(log.contents.anomalies() for log in self.by_name.values()) else FINE
