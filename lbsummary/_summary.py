@@ -97,8 +97,8 @@ class Summary:
         self._logdir: str | None = session.logdir
         if has_writer:
             self._session, self._recorder = session, Recorder(session, transport.rank, transport.size, prefix)
-            session.plugins.add(timers := Timers(by_the_clock=self._automatic))
-            self._timers = timers
+            self._timers = Timers(by_the_clock=self._automatic)
+            session.plugins.add(self._timers)
             if overview and transport.rank == 0:
                 Overview.of(session.plugins, session.notices, transport.size).takes_everything = True
             exits.watch_over(session, self._silence)

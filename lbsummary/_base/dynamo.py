@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .notices import Notices
+from .internals import warn_of_loss
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _unannounced: list[Callable[..., Any]] = []
@@ -33,5 +33,4 @@ def announce() -> None:
             frames.set_code_exec_strategy(_unannounced.pop().__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError) as error:  # All of this is private.
         _unannounced.clear()
-        with (notices := Notices()).delivered(may_raise=False):
-            notices.warn(f"torch lacks what lbsummary uses ({error}), so a call in compiled code may cost more graphs")
+        warn_of_loss(f"torch lacks what lbsummary uses ({error}), so a call in compiled code may cost more graphs")

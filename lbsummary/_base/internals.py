@@ -7,7 +7,7 @@ import functools
 import sys
 from typing import Any
 
-from .notices import Notices
+from .notices import warn_now
 
 
 def is_dtensor(value: object) -> bool:
@@ -60,9 +60,7 @@ def jax_place() -> tuple[int, int] | None:
 
 def warn_of_loss(message: str) -> None:
     """Warn of a lost feature. It is printed where warnings are errors, as raising it would lose a record."""
-    notices = Notices()
-    with notices.delivered(may_raise=False):
-        notices.warn(message)
+    warn_now(message, may_raise=False)
 
 
 _warn_once = functools.cache(warn_of_loss)

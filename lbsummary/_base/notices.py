@@ -99,10 +99,10 @@ class Digest:
             self._warn(*lines, *self._conclusions.get(topic, {}).values())
 
 
-def warn_now(message: str) -> None:
+def warn_now(message: str, may_raise: bool = True) -> None:
     """Warn where there is no Summary whose Notices could."""
     notices = Notices()
-    with notices.delivered():
+    with notices.delivered(may_raise):
         notices.warn(message)
 
 

@@ -45,8 +45,7 @@ def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, 
     note_histogram()
 
     def to_record(measurements: Sequence[Measurement]) -> Record:
-        whole = Measurement.merge(measurements) if measurements else Measurement()
-        return Shards(wall_time, whole, (recorder.rank,) if whole.moments.nonfinite else ())
+        return Shards.of_rank(wall_time, Measurement.merge(measurements), recorder.rank)
 
     measured = together([shard.measure(need) for shard in shards_of(values) if calls.counts_here(recorder, shard)])
     handle.add("histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)

@@ -16,7 +16,7 @@ _PREFIX = "events.out.tfevents."
 class LocalFolder:
     """A folder on a disk. It is created if it is missing, also in the middle of a run."""
 
-    def __init__(self, path: str, file_suffix: str = "") -> None:
+    def __init__(self, path: str, file_suffix: str) -> None:
         self.file_suffix = file_suffix
         os.makedirs(path, exist_ok=True)
         self.path = os.path.abspath(path)  # The program may change its working folder.
@@ -45,7 +45,7 @@ class LocalFolder:
 class RemoteFolder:
     """A folder in one of fsspec's file systems."""
 
-    def __init__(self, system: Any, path: str, file_suffix: str = "") -> None:
+    def __init__(self, system: Any, path: str, file_suffix: str) -> None:
         self._system, self._path, self.file_suffix = system, path.rstrip("/"), file_suffix
         self.path: str = system.unstrip_protocol(self._path)  # Without any password that the URL holds.
         # GCS refuses to write one name twice in a second.

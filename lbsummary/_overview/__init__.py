@@ -4,9 +4,9 @@
 """
 
 from .analysis import Analysis
-from .findings import Anomaly, Finding
+from .findings import Anomaly
 from .plugin import Overview
 from .rules.spikes import MOST_SKIPPED
 from .tags import Tensor, tensor_of
 
-__all__ = ["MOST_SKIPPED", "Analysis", "Anomaly", "Finding", "Overview", "Tensor", "tensor_of"]
+__all__ = ["MOST_SKIPPED", "Analysis", "Anomaly", "Overview", "Tensor", "tensor_of"]

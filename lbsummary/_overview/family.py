@@ -138,7 +138,7 @@ class Track:
         self.peaks = [record for record in self.peaks if record[0] < step]
         self.last_ill.clear()
 
-    def falls_ill(self, kind: str, record: int, calm: float = math.inf) -> bool:
+    def falls_ill(self, kind: str, record: int, calm: int) -> bool:
         """Notes an anomaly, and tells whether it is new: the first of its kind for `calm` records."""
         last, self.last_ill[kind] = self.last_ill.get(kind), record
         return last is None or record - last > calm

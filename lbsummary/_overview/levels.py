@@ -26,7 +26,7 @@ def level_of_moments(moments: Moments, family: str, need: Need) -> float | None:
     if family == ATTENTION:  # The greatest logit.
         return moments.greatest if moments.greatest > 0 else None
     is_rms = need >= Need.MOMENTS and family != TENSORS
-    return moments.root_mean_square if is_rms else float(max(moments.greatest, -moments.least))
+    return moments.root_mean_square if is_rms else float(moments.magnitude)
 
 
 def level_of_statistics(values: Mapping[str, float], family: str) -> tuple[float | None, str]:

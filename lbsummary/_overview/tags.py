@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from .._stats.selection import is_offered
+from .._stats.statistics import is_offered
 
 # In the order of a step. The last family holds all tensors that are no layer's.
 FAMILIES = ("weights", "attention", "activations", "activation_gradients", "gradients", "tensors")

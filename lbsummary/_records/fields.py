@@ -50,7 +50,7 @@ class Field(NamedTuple):
         offset: Pair,
         shape: Pair,
         value_range: tuple[float, float] | None,
-        combine: str = MEAN,
+        combine: str,
     ) -> Field:
         """The record of one block, which must lie within the field."""
         blank = cls._blank(wall_time, ((shape, combine),), value_range or _NO_RANGE)

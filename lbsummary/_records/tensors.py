@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._kernels import merge_each
 from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
-from .._stats.selection import selection_named
+from .._stats.statistics import selection_named
 from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
 from .batch import merge_gathered
 
@@ -183,20 +183,20 @@ class Copy(NamedTuple):
         mine, theirs = self.shards.measurement.moments, other.shards.measurement.moments
         if mine == theirs:
             return True
-        if (mine.nans, mine.positive_infs, mine.negative_infs) != (
-            theirs.nans,
-            theirs.positive_infs,
-            theirs.negative_infs,
-        ):
+        if _nonfinite_counts(mine) != _nonfinite_counts(theirs):
             return False
         if not math.isclose(mine.finite, theirs.finite, rel_tol=1e-12):
             return False
         tolerance = max(self.tolerance, other.tolerance)
-        typical, peak = mine.root_mean_square, max(mine.greatest, -mine.least)
+        typical, peak = mine.root_mean_square, mine.magnitude
         return (
             max(abs(mine.center - theirs.center), abs(mine.spread - theirs.spread)) <= tolerance * typical
             and max(abs(mine.least - theirs.least), abs(mine.greatest - theirs.greatest)) <= tolerance * peak
         )
+
+
+def _nonfinite_counts(moments: Moments) -> tuple[int, int, int]:
+    return moments.nans, moments.positive_infs, moments.negative_infs
 
 
 def with_pieces_joined(batch: Batch) -> Batch:

@@ -3,8 +3,7 @@
 from .histogram import EMPTY_HISTOGRAM, MOST_BINS, Histogram
 from .measurement import Measurement, Need
 from .moments import Moments
-from .selection import USUAL, Selection, selection_of
-from .statistics import STATISTICS
+from .statistics import STATISTICS, USUAL, Selection, selection_of
 
 __all__ = [
     "EMPTY_HISTOGRAM",

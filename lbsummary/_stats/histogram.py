@@ -77,7 +77,7 @@ class Histogram:
         return len(self._form) if isinstance(self._form, bytes) else 2 * self._form[1].nbytes
 
     @classmethod
-    def of_sorted(cls, bins: Integers, counts: Integers | None = None, shift: int = 0) -> Histogram:
+    def of_sorted(cls, bins: Integers, counts: Integers | None, shift: int) -> Histogram:
         """From ascending bins at `shift`, which may repeat. Without `counts`, each stands for one value."""
         bins, counts = _add_repeats(bins, counts)
         if len(bins) > MOST_BINS:

@@ -95,6 +95,11 @@ class Moments(NamedTuple):
         return math.hypot(self.center, self.spread)
 
     @property
+    def magnitude(self) -> float:
+        """The greatest absolute value among the finite elements."""
+        return max(self.greatest, -self.least)
+
+    @property
     def infs(self) -> int:
         return self.positive_infs + self.negative_infs
 

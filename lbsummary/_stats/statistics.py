@@ -1,9 +1,12 @@
-"""The table of statistics, and those that are read from the histogram. A new statistic is a new row."""
+"""The table of statistics, and the selection from it that `stats=` asks for. A new statistic is a new row."""
+
+from __future__ import annotations
 
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +47,8 @@ OFFERED = DEFAULT | {
     "absmax": Statistic(Need.RANGE, lambda measured: measured.moments.absmax()),
     "underflow_fp16": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _FP16_ZERO)),
     "overflow_fp16": Statistic(Need.HISTOGRAM, lambda measured: _share_above(measured, _FP16_FINITE)),
-    "underflow_e4m3": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _peak(measured) / _E4M3_RANGE)),
-    "underflow_e5m2": Statistic(Need.HISTOGRAM, lambda measured: _share_up_to(measured, _peak(measured) / _E5M2_RANGE)),
+    "underflow_e4m3": Statistic(Need.HISTOGRAM, lambda measured: _share_lost(measured, _E4M3_RANGE)),
+    "underflow_e5m2": Statistic(Need.HISTOGRAM, lambda measured: _share_lost(measured, _E5M2_RANGE)),
 }
 # Also those that only a call of their own writes.
 STATISTICS = OFFERED | {
@@ -59,6 +62,84 @@ def statistic_named(name: str) -> Statistic | None:
     if (match := _PERCENTILE.fullmatch(name)) and float(match[1]) <= 100:
         return Statistic(Need.HISTOGRAM, functools.partial(percentile, percent=float(match[1])))
     return STATISTICS.get(name)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A selection names statistics, in a fixed order. Whoever records one has measured at least to its `need`."""
+
+    names: tuple[str, ...]  # Empty only once the histogram is taken away, or after a merge.
+    left_out: tuple[str, ...] = ()  # Those that only some parts of a point asked for.
+
+    @functools.cached_property
+    def statistics(self) -> list[tuple[str, Statistic]]:
+        return [(name, found) for name in self.names if (found := statistic_named(name))]
+
+    @functools.cached_property
+    def need(self) -> Need:
+        """How much of a shard must be measured. A replicated tensor needs more, as copies are compared by moments."""
+        return max((statistic.need for _, statistic in self.statistics), default=Need.RANGE)
+
+    def need_for(self, replicated: bool) -> Need:
+        return max(self.need, Need.MOMENTS) if replicated else self.need
+
+    def without_histogram(self) -> Selection:
+        """Percentiles stay, and so does the need to count bins for them."""
+        return selection_named(tuple(name for name in self.names if name != "histogram"), self.left_out)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Selection]) -> Selection:
+        """Only what every part asked for is sure to be measured in all of them."""
+        if parts.count(parts[0]) == len(parts):
+            return parts[0]
+        common = set(parts[0].names).intersection(*(part.names for part in parts))
+        asked = {name for part in parts for name in (*part.names, *part.left_out)}
+        return selection_named(_in_order(common), _in_order(asked - common))
+
+
+@functools.lru_cache(1024)
+def selection_named(names: tuple[str, ...], left_out: tuple[str, ...] = ()) -> Selection:
+    """From names that are checked and in order. Equal selections are mostly one object, which is quick to compare."""
+    return Selection(names, left_out)
+
+
+USUAL = selection_named(tuple(DEFAULT), ())
+
+
+def selection_of(stats: object) -> Selection:
+    """Checks a user's `stats`: None for the usual nine, a name, or several. A Selection passes as it is."""
+    if stats is None or isinstance(stats, Selection):
+        return stats or USUAL
+    if isinstance(stats, bytes) or not isinstance(stats, Iterable):
+        raise TypeError(f"stats must be a list of names, such as ['mean', 'p99'], not {type(stats).__name__}")
+    names = (stats,) if isinstance(stats, str) else tuple(stats)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"stats must hold names, such as 'mean' or 'p99', not {type(name).__name__}")
+    return _checked(names)
+
+
+def is_offered(name: str) -> bool:
+    """Whether `stats=` takes this name."""
+    return name in OFFERED or (name not in STATISTICS and statistic_named(name) is not None)
+
+
+@functools.lru_cache(1024)
+def _checked(names: tuple[str, ...]) -> Selection:
+    if not names:
+        raise ValueError("stats is empty: name a statistic, or pass None for the usual nine")
+    plain = {name.encode(errors="backslashreplace").decode() for name in names}  # A subclass of str cannot travel.
+    for name in sorted(plain):
+        if not is_offered(name):
+            raise ValueError(
+                f"stats has no {name[:40]!r}: choose from {', '.join(OFFERED)}, and percentiles from p0 to p100, "
+                "such as p50 or p99.9"
+            )
+    return selection_named(_in_order(plain), ())
+
+
+def _in_order(names: set[str]) -> tuple[str, ...]:
+    return (*(name for name in OFFERED if name in names), *sorted(names.difference(OFFERED)))
 
 
 def percentile(measurement: Measurement, percent: float) -> float | None:
@@ -97,9 +178,9 @@ def _element(measurement: Measurement, totals: Integers, index: int) -> float:
     return float(start + (end - start) * ((before + 0.5) / count))
 
 
-def _peak(measurement: Measurement) -> float:
-    """The greatest magnitude of the finite elements."""
-    return max(measurement.moments.greatest, -measurement.moments.least)
+def _share_lost(measurement: Measurement, float8_range: float) -> float | None:
+    """The share that becomes 0 once the greatest magnitude is scaled to the type's greatest number."""
+    return _share_up_to(measurement, measurement.moments.magnitude / float8_range)
 
 
 def _share_up_to(measurement: Measurement, limit: float) -> float | None:

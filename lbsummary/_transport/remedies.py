@@ -39,7 +39,7 @@ def lone_rank(launch: Launch, remedy: str) -> str:
     )
 
 
-def for_launch(launch: Launch, missing_library: str = "") -> str:
+def for_launch(launch: Launch, missing_library: str) -> str:
     """What would connect this launcher's processes. `missing_library` is why mpi4py did not load, if it did not."""
     if not launch.may_be_mpi:
         return _WITHOUT_MPI[launch.launcher.kind]
