@@ -151,7 +151,7 @@ def _measure_counted(values: NDArray[Any], counts: NDArray[np.int64], need: Need
 def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
     """Measure float64 or 64-bit integers. Those that float64 arithmetic would spoil are measured anew, with care."""
     measured = kernel.measure_floats(values.astype(np.float64, copy=False), need)
-    peak = max(measured.moments.greatest, -measured.moments.least)
+    peak = measured.moments.magnitude
     if values.dtype.kind == "f":
         is_safe = need == Need.RANGE or peak <= 0 or _SAFE_MAGNITUDES[0] < peak < _SAFE_MAGNITUDES[1]
         careful = _measure_extreme_floats
@@ -167,7 +167,7 @@ def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measu
 
 def _measure_extreme_floats(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
     moments, histogram = kernel.measure_floats(values, need)
-    factor = math.ldexp(1.0, math.frexp(max(moments.greatest, -moments.least))[1] - 1)
+    factor = math.ldexp(1.0, math.frexp(moments.magnitude)[1] - 1)
     scaled = kernel.measure_floats(values / factor, Need.MOMENTS).moments.rescaled(factor)
     return Measurement(moments._replace(origin=scaled.origin, offset=scaled.offset, spread=scaled.spread), histogram)
 

@@ -62,6 +62,12 @@ def tensor_of(tag: str, known_prefix: str = "") -> Tensor | None:
     return Tensor(known_prefix + match[1], match[2], match[3])
 
 
+def parts_of(tag: str) -> tuple[str, str, str] | None:
+    """The prefix, the folder and the name, such as `eval/`, `updates` and `fc.weight`. None if it is not a layer's."""
+    match = _PER_LAYER.fullmatch(tag)
+    return match and (match[1], match[2], match[3])
+
+
 def group_of(tag: str) -> str | None:
     """What a tag shares with those of all other layers, such as `eval/activations/`. None if it is not a layer's."""
     match = _PER_LAYER.fullmatch(tag)

@@ -5,7 +5,7 @@ import zlib
 from types import TracebackType
 from typing import NamedTuple
 
-from .._base.display import printable
+from .._base.display import first_few, printable
 from .._base.errors import SummaryError
 from .._base.notices import Notices
 from .._flushing import Answer, Plugin
@@ -47,9 +47,9 @@ class Omissions(Plugin[Findings]):
         unsaid, self._unsaid, recorder = self._unsaid, {}, self._recorder
         for cause, (error, subjects) in unsaid.items():
             self._said.add(cause)
-            named = ", ".join(map(printable, list(subjects)[:_MOST_NAMED]))
-            more = f" and {len(subjects) - _MOST_NAMED:,} more" if len(subjects) > _MOST_NAMED else ""
-            lead = f"{named}{more} {'is' if len(subjects) == 1 else 'are'} left out"
+            lead = (
+                f"{first_few(map(printable, subjects), _MOST_NAMED)} {'is' if len(subjects) == 1 else 'are'} left out"
+            )
             topic, is_foreseen = zlib.crc32(cause.encode()), isinstance(error, LeftOutError | SummaryError)
             if recorder.rank > 0 and not recorder.closed:
                 finding = f"on rank {recorder.rank}, {lead}", cause if is_foreseen else repr(error)[:300], is_foreseen

@@ -104,6 +104,9 @@ def test_the_order_of_computing():
             assert ordered == [family + name for name in numbered[::direction]]
     stages = ["s0/activations/x", "s1/activations/x", "s1/gradients/x.w", "s0/gradients/x.w"]
     assert in_order_of_computing(sorted(stages)) == stages
+    for prefix in ("cross_attention/", "loss_weights/"):
+        tags = [f"{prefix}weights/fc.weight", f"{prefix}activations/fc", f"{prefix}gradients/fc.weight"]
+        assert in_order_of_computing(tags[::-1]) == tags
 
 
 def test_a_watched_llama(diff, monkeypatch):

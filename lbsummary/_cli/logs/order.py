@@ -12,9 +12,9 @@ from ..._overview.tags import (
     GRADIENTS,
     WEIGHTS,
     by_number,
-    group_of,
     is_alphabetical,
     owner_of,
+    parts_of,
 )
 
 UPDATES, OPTIMIZER = "updates", "optimizer"
@@ -29,7 +29,6 @@ _STAGES = (
     (UPDATES, OPTIMIZER),
 )
 _STAGE_OF = {family: stage for stage, families in enumerate(_STAGES) for family in families}
-_LAYER = re.compile(rf"(.*?)({'|'.join(f for f in _STAGE_OF if f not in (_LOSS, _OTHER))})/(.+)", re.DOTALL)
 _EVALUATION = re.compile(r"(?<![a-z])(eval|val|valid|validation|test)(?![a-z])")
 
 
@@ -47,9 +46,8 @@ class Role(NamedTuple):
 
 @functools.cache
 def role_of(source: str) -> Role:
-    match = _LAYER.fullmatch(source)
-    if match and group_of(source):
-        return Role(*match.groups())
+    if parts := parts_of(source):
+        return Role(*parts)
     return Role("", _LOSS if "loss" in source.lower() else _OTHER, source)
 
 
