@@ -80,6 +80,7 @@ class HeldPoints:
         self._histories: dict[Series, _History] = {}
         self._steps: dict[Series, tuple[Position, Position, bool]] = {}
         self._absent: dict[Series, Pace] = {}
+        self._pace: Pace | None = None  # Of all ranks that are still open.
         self._remembered: OrderedDict[tuple[Series, Position], int] = OrderedDict()
         self._held_bytes = self._remembered_bytes = self._round = 0
 
@@ -89,7 +90,7 @@ class HeldPoints:
         self._round += 1
         if write.complete:  # A rank that has left may have handed in its progress before its last records.
             known = progress if isinstance(progress, Progress) and not write.deserted else None
-            self._steps, self._absent = (known.steps, known.absent) if known else ({}, {})
+            self._steps, self._absent, self._pace = (known.steps, known.absent, known.pace) if known else ({}, {}, None)
         whole = batch.copy()  # Unlike building a dict, this hashes no key again.
         others = {key: whole.pop(key) for key in batch if not key.serial}
         self._hold({key: record for key, record in others.items() if key.call}, now)
@@ -112,9 +113,10 @@ class HeldPoints:
         age = now - history.first_seen
         if age < self._grace:
             return True
-        if series not in self._absent or history.written or age >= min(_LONGEST_WAIT_FOR_A_NEW_SERIES, self._timeout):
+        pace = self._absent.get(series) if series in self._steps else self._pace  # Else its ranks have closed.
+        if pace is None or history.written or age >= min(_LONGEST_WAIT_FOR_A_NEW_SERIES, self._timeout):
             return False
-        idle_rounds, *greatest = self._absent[series]
+        idle_rounds, *greatest = pace
         return idle_rounds >= self._round - history.first_round or greatest[_has_laps(series)] <= min(history.held)
 
     def _hold(self, batch: Batch, now: float) -> None:

@@ -59,9 +59,10 @@ def test_after_close_rank_0_goes_on_alone_and_says_so(job):
         assert ["only rank 0's" in warning for warning in job.result("after_close", rank)["warnings"]] == [True]
 
 
-def test_a_new_tag_waits_for_a_slow_rank(job):
-    assert job.result("first_point", 0)["warnings"] == []
-    assert Log(job.folder / "first_point").series("eval") == [(step, 10) for step in range(3)]
+@pytest.mark.parametrize("name", ["first_point", "last_point"])
+def test_a_new_tag_waits_for_a_slow_rank(job, name):
+    assert job.result(name, 0)["warnings"] == []
+    assert Log(job.folder / name).series("eval") == [(step, 10) for step in range(3)]
 
 
 def test_a_tight_loop_is_slowed_down_and_loses_nothing(job):

@@ -45,6 +45,11 @@ with scenario("first_point"), SummaryWriter("first_point", flush_secs=0.1, comm=
         writer.add_scalar("eval", 10 * rank, step)
     barrier()
 
+with scenario("last_point"), SummaryWriter("last_point", flush_secs=0.1, comm="world") as writer:
+    time.sleep(1.5 * (rank == 1))  # The others have closed by then.
+    for step in range(3):
+        writer.add_scalar("eval", 10 * rank, step)
+
 with (
     scenario("tight"),
     mock.patch("lbsummary._dropin.handle._UNAWAITED_BYTES", 2**21),
