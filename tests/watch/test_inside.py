@@ -263,6 +263,17 @@ def test_attention_in_torchs_own_layers(summary, written):
     assert_attention(written(), "self_attn", q @ k.mT / 2)
 
 
+@pytest.mark.parametrize("batch", [3, 4])
+def test_attention_takes_a_mask_that_has_the_position_first(summary, written, batch):
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), torch.randn(4, batch, 8)
+    real = torch.arange(4) < torch.tensor([4, 2, 1, 3])[:batch, None]
+    with watch(model, summary, attention=True) as watcher, watcher.step(0, real.T):
+        model(x).sum().backward()
+    projected = nn.functional.linear(x, model.self_attn.in_proj_weight, model.self_attn.in_proj_bias)
+    q, k, _ = projected.view(4, batch, 3, 2, 4).permute(2, 1, 3, 0, 4)
+    assert_attention(written(), "self_attn", q @ k.mT / 2, real)
+
+
 @pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
 @pytest.mark.parametrize("whole", [True, False])
 def test_attention_makes_no_model_compile_again(summary, whole):

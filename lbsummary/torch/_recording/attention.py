@@ -105,11 +105,20 @@ class Attention(Quantity):
             return
         with out.guard(tag), unobserved(), torch.no_grad():
             greatest, entropies, counts = _of_each_query(*arguments, **options)
-            if (real := fitting(self._block.masks, counts)) is not None:
+            if (real := _real_queries(self._block.masks, layer.module, counts)) is not None:
                 counts = counts & real.reshape(*real.shape, *[1] * (counts.dim() - real.dim()))
             for call, name, values in (("max", "max_logit", greatest), ("mean", "entropy", entropies)):
                 measured = out.measure(Part(values, None, keep=counts))
                 out.record(out.key(call, f"{tag}/{name}"), measured, 0.0, None)
+
+
+def _real_queries(masks: list[Tensor], module: nn.Module, values: Tensor) -> Tensor | None:
+    """The mask as (batch, query). It is shaped like the activations, which may have the position first."""
+    layouts = [masks, [mask.T for mask in masks if mask.dim() == 2]]
+    for layout in layouts if getattr(module, "batch_first", True) else reversed(layouts):
+        if (real := fitting(layout, values)) is not None:
+            return real
+    return None
 
 
 def _of_each_query(
