@@ -85,6 +85,21 @@ def test_the_report(diff):
     assert first(diff("a", "b", "--tags", "activations/3", "--tags", "x")[1]) == (1, "activations/3")
 
 
+def test_a_scalar_that_is_rounding_noise_is_no_evidence(diff):
+    for name, value in (("a", 0.0), ("b", 2.2e-16), ("c", 1e-12)):
+        write(name, [(0, "momentum", value)])
+    status, out, _ = diff("a", "b")
+    assert status == 0 and "near zero" in out
+    assert diff("a", "c")[0] == diff("a", "b", "--rtol", "0")[0] == 1
+
+
+def test_a_percentile_that_is_not_compared_is_named(diff):
+    for name, factor in (("a", 1), ("b", 2)):
+        log(name, lambda _, factor=factor: {"w": np.r_[np.arange(9.0) * factor, 50]}, stats=["absmax", "p50"])
+    status, out, _ = diff("a", "b")
+    assert status == 0 and "w/p50" in out.partition("Not compared")[2]
+
+
 def test_the_order_of_computing():
     expected = [
         *("weights/head.weight", "weights/stem.weight", "weights/a.q.weight", "weights/a.gate"),

@@ -25,6 +25,7 @@ _SIZES, _EXTREMES = ("2norm", "rms", "stdev", HISTOGRAM), ("min", "max", "absmax
 _SMOOTH = ("", "mean", _HISTOGRAM_MEAN, *_SIZES, *_EXTREMES)
 _LEEWAY_OF_EXTREMES = 10  # One element's rounding errors do not average out, as those in a norm do.
 _LEAST_SIZE_OF_A_MEAN = 0.01  # At the default tolerance, that allows float32's rounding of elements near 1.
+_LEAST_SIZE_OF_A_SCALAR = 1e-9  # The same for float64's. Any scalar may be a mean, as from `reduce_mean`.
 _LOUDEST_NOISE = 1e-4  # Of the median gradient.
 _PERCENTILE = re.compile(r"p[\d.]+")
 _CARD = re.compile(r"(^|/)_overview/")
@@ -34,6 +35,7 @@ _ONE_RANK = re.compile(r"^(model\d+/)?rank\d+/")
 TIMINGS, NO_NUMBERS = "timings and single ranks' values, unless --tags chooses them", "images, text and the like"
 NOISE = "parameters whose gradient is rounding noise in both runs"
 LONE_MEANS = "means near zero, of tensors whose size is not logged"
+ROUGH = "percentiles and shares, which rounding can move, unless --rtol is 0"
 SCALED = "a factor that all activation gradients share, as from the number of ranks or a loss scale"
 
 
@@ -110,7 +112,10 @@ class Comparison:
     def _result(self, source: str, names: list[str], a: Mapping[str, float], b: Mapping[str, float]) -> Result:
         if self._rtol and _size({name: b[name] for name in names}):
             # A percentile or a share of the elements jumps when rounding moves one element across a border.
-            names = [name for name in names if name in _SMOOTH or name in COUNTS]
+            rough = [name for name in names if name not in _SMOOTH and name not in COUNTS]
+            names = [name for name in names if name not in rough]
+            for name in [name for name in rough if a[name] != b[name]]:
+                self._leave_out(ROUGH, f"{source}/{name}")
         size = _size(b)
         leeway = _LEEWAY_OF_EXTREMES if any(name in _SIZES for name in names) else 1
         results = [
@@ -127,10 +132,11 @@ class Comparison:
         if not (math.isfinite(a) and math.isfinite(b)):
             return Result(source, name, a, b, math.inf, True)
         gap, scale = abs(a - b), leeway * max(abs(b), size if name and _scales(name) else 0)
-        if not size and (name or source).endswith("mean") and scale < _LEAST_SIZE_OF_A_MEAN:
-            if self._atol + self._rtol * scale < gap <= self._atol + self._rtol * _LEAST_SIZE_OF_A_MEAN:
+        least = _LEAST_SIZE_OF_A_MEAN if (name or source).endswith("mean") else 0 if name else _LEAST_SIZE_OF_A_SCALAR
+        if not size and scale < least:
+            if self._atol + self._rtol * scale < gap <= self._atol + self._rtol * least:
                 self._leave_out(LONE_MEANS, source)
-            scale = _LEAST_SIZE_OF_A_MEAN
+            scale = least
         return Result(source, name, a, b, gap / scale if scale else math.inf, gap > self._atol + self._rtol * scale)
 
     def _find_noise(self, a: _Tensors, b: _Tensors) -> None:
