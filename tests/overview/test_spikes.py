@@ -117,7 +117,6 @@ def converging(step, name, _rank):
         pytest.param(lambda _, name, rank: 4 if rank == 1 else 1, id="a rank with other data"),
         pytest.param(lambda step, name, _: (-1) ** step if "loss" in name else 1, id="a loss of either sign"),
         pytest.param(fault(math.inf, "ns/b", at=range(100)), id="a mask"),
-        pytest.param(fault(math.inf, "gradients", "weight"), id="an overflow that is skipped"),
     ],
 )
 def test_silent_on(factor):
@@ -168,6 +167,12 @@ def test_a_negative_loss_has_spikes_too():
     for step in range(100):
         analysis.add_loss("nll_loss", step, [(rng.normal(-40 + 25 * (step == 70), 0.5), -1)])
     assert [found.anomaly for found in analysis.findings()] == [(70, "nll_loss", "spike")]
+
+
+def test_only_a_scaler_excuses_an_overflow():
+    overflow = fault(math.inf, "gradients", "weight", rank=1)
+    assert found(overflow, is_scaled=True) == []
+    assert found(overflow) == [(57, "vitals/gradient_2norm", "nonfinite", 1)]
 
 
 def test_a_scaler_may_overflow_until_it_does_harm():

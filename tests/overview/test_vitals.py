@@ -168,6 +168,20 @@ def test_a_layer_that_grows_steadily(summary, written, every, start):
     assert {tag.split("/")[1] for tag in log.tags if re.search(link, tag)} == {"1.0", "1.0.weight", "1.0.bias"}
 
 
+def test_an_output_that_grows_towards_a_large_target_is_healthy(summary):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+    optimizer, truth = torch.optim.Adam(model.parameters(), 3e-3), 100 * torch.randn(6, 1)
+    with watch(model, summary) as watcher:
+        for step, x in enumerate(torch.randn(301, 64, 6)):
+            with watcher.step(step):
+                ((output := model(x)) - x @ truth).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    summary.flush()
+    assert output.std() > 100 and watcher.anomalies == []
+
+
 def test_a_nan_between_records(summary):
     with watch(model := perceptron(), summary) as watcher:
         train(model, watcher, range(25), lambda step: step == 20 and model[1][0].bias.fill_(math.nan))

@@ -109,6 +109,14 @@ def test_only_a_rank_that_is_steadily_slow_is_a_straggler(slow_steps, expected):
     assert [(found.kind, found.rank) for found in analysis.findings()] == [("straggler", 5)] * expected
 
 
+@pytest.mark.parametrize(("times", "expected"), [((1, 15, 15), []), ((1, 1, 15), [2])])
+def test_an_idle_rank_makes_no_stragglers(times, expected):
+    analysis = Analysis()
+    for step in range(25):
+        analysis.add_times("t", step, [(time / 1000, rank) for rank, time in enumerate(times)])
+    assert [found.rank for found in analysis.findings()] == expected
+
+
 def test_blocks_add_up_in_any_order_and_one_that_raises_does_not(summary, monkeypatch):
     clock = iter(range(0, 100, 2))
     monkeypatch.setattr("lbsummary._session.timers.time", type("", (), {"time": float, "perf_counter": clock.__next__}))

@@ -64,8 +64,8 @@ def collapsed(family: Family, frame: Frame) -> Iterator[Outlier]:
             track.fell_suddenly = track.size + frame.falling - size > _SUSPICION
         if family.name == GRADIENTS:  # An expert may get few tokens.
             is_excused = family.is_noise(track) or track.is_expert
-        else:  # The model's output may have zero for its target.
-            is_excused = family.order.places[track.tensor.name] == len(family.tracks) - 1
+        else:
+            is_excused = _is_the_output(family, track)
         is_excused |= track.began_at_zero and not track.fell_suddenly  # It swings widely while it finds its size.
         is_low = fall > _COLLAPSE + track.margin and size < family.typical - _BELOW_NEIGHBOURS and not is_excused
         track.lows = track.lows + 1 if is_low else 0
@@ -86,6 +86,7 @@ def outgrew_training(family: Family, frame: Frame) -> Iterator[Outlier]:
             growth = size - max(base, ceiling - 1) - track.allowance_at(frame.step) + track.allowance_at(step)
             if growth > _SUSPICION:
                 certain = height > _LEAST_HEIGHT and height + growth > _HEIGHT_AND_GROWTH
+                certain &= not _is_the_output(family, track)
                 yield Outlier(track, _growth(step, base, size), height + growth, False, certain)
 
 
@@ -150,6 +151,11 @@ def leapt(family: Family, frame: Frame) -> Iterator[Outlier]:
         if size > max(track.greatest + _LEAP, 0.0) and track.greatest - earlier < _ABOVE_NEIGHBOURS:
             text = f"jumped from at most {figure(10**track.greatest)} to {figure(10 ** min(size, 308))}"
             yield Outlier(track, text, size - track.greatest)
+
+
+def _is_the_output(family: Family, track: Track) -> bool:
+    """The model's output goes towards its target, which may be zero or huge."""
+    return family.order.places[track.tensor.name] == len(family.tracks) - 1
 
 
 def _growth(step: int, earlier: float, size: float) -> str:

@@ -109,7 +109,7 @@ class VitalsRules:
         """The first sign that is NaN or Inf is the origin. Returns whether one has done harm.
 
         An output's Inf may be a mask, and counts only if it is new and something later is bad too. Bad gradients do
-        not count while a scaler skips their steps, and an Inf in them does not if they are finite again.
+        not count while a scaler skips their steps, and its overflow does not if they are finite again.
         """
         top, before = signs.values[0], self._latest[-1] if self._latest else None
         bad = [] if top.max() < INF else [int(column) for column in np.flatnonzero(top >= INF)]
@@ -122,7 +122,7 @@ class VitalsRules:
         is_hurt = any(signs.names[column] == LOSS or not signs.is_scaled for column in bad if column not in outputs)
         bad = [c for c in bad if c not in outputs or top[c] == NAN or (is_hurt and signs.names[c] not in masks)]
         if not bad:
-            if self._pending is not None and self._pending.has_inf and self._pending in self.findings:
+            if signs.is_scaled and self._pending and self._pending.has_inf and self._pending in self.findings:
                 self.findings.remove(self._pending)
             if GRADIENT_NORM in signs.names or self._pending is None:
                 self._bad_steps, self._pending = 0, None

@@ -34,7 +34,7 @@ class StragglerRule:
         while self._steps and self._steps[-1][0] >= step:
             self._steps.pop()
         self.is_of_a_pair = len(times) == 2
-        typical = statistics.median(sorted(seconds for seconds, _ in times)[:-1])
+        typical = statistics.median_high(sorted(seconds for seconds, _ in times)[:-1])
         slow = {rank: seconds for seconds, rank in times if seconds > max(_FACTOR * typical, typical + _LEAST_SECONDS)}
         self._steps.append((step, typical, slow))
         for rank in sorted(slow.keys() - self.findings.keys(), key=slow.__getitem__, reverse=True):
