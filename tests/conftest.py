@@ -19,7 +19,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-SLOWEST = ("watch_ranks", "rank_faults", "examples", "environments", "triton_compiles", "transformers", "lightning")
+SLOWEST = {"watch_ranks", "rank_faults", "examples", "environments", "triton_compiles"}
+SLOWEST |= {"transformers", "lightning", "graph", "vitals"}
 WARM_UP = """
 import numpy, lbsummary
 with lbsummary.Summary("log") as summary:
