@@ -89,6 +89,8 @@ class Overview(Plugin[Record]):
             return True
         if isinstance(record, Copy) and record.is_left_out:
             return False
+        if isinstance(record, Copy) and record.hidden_nonfinite and self._is_the_programs(key.tag):
+            self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(record.hidden_nonfinite)))
         shards = record.shards if isinstance(record, Copy) else record
         if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key, shards)):
             levels, details = frames.setdefault((key.step, tensor.prefix, tensor.family), ({}, {}))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .._base.errors import name_ranks
 from .._kernels import merge_each
 from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, Selection
 from .._stats.statistics import selection_named
@@ -118,6 +119,7 @@ class Copy(NamedTuple):
     tolerance: float
     disagreeing: tuple[int, ...] = ()  # Two ranks whose copies differ.
     must_agree: bool = False  # Or else the whole point is left out.
+    nonfinite_ranks: tuple[int, ...] = ()  # Those whose copies hold NaN or Inf, once several are merged.
 
     @classmethod
     def gap(cls, wall_time: float, rank: int, is_open: bool) -> Copy:
@@ -132,6 +134,11 @@ class Copy(NamedTuple):
     def is_left_out(self) -> bool:
         return self.must_agree and bool(self.disagreeing)
 
+    @property
+    def hidden_nonfinite(self) -> tuple[int, ...]:
+        """The ranks whose copies hold NaN or Inf, if the one that is written does not."""
+        return () if self.shards.nonfinite_ranks else self.nonfinite_ranks
+
     @classmethod
     def merge(cls, parts: Sequence[Copy]) -> Copy:
         by_rank: dict[int, list[Copy]] = {}
@@ -141,7 +148,8 @@ class Copy(NamedTuple):
         first, *others = [copy for copy in copies if copy.shards.measurement.moments.size] or copies
         pairs = [part.disagreeing for part in parts if part.disagreeing]
         pairs += [(first.rank, other.rank) for other in others if not first._agrees_with(other)]
-        return first._replace(disagreeing=min(pairs, default=()))
+        holders = first_ranks([part.nonfinite_ranks + part.shards.nonfinite_ranks for part in parts])
+        return first._replace(disagreeing=min(pairs, default=()), nonfinite_ranks=holders)
 
     def footprint(self) -> int:
         return self.shards.footprint()
@@ -164,10 +172,12 @@ class Copy(NamedTuple):
                 )
             return
         if self.disagreeing:
+            holders = self.hidden_nonfinite
             canvas.warn(
-                "copies",
+                ("copies", bool(holders)),  # A NaN is news, even after the copies have drifted apart.
                 f"'{key.tag}' is logged as replicated, but at step {key.step} the copies of rank {self.disagreeing[0]} "
-                f"and rank {self.disagreeing[1]} differ; that of rank {self.rank} is written",
+                f"and rank {self.disagreeing[1]} differ; that of rank {self.rank} is written"
+                + (f", which lacks the NaN or Inf on {name_ranks(holders)}" if holders else ""),
             )
         self.shards.render(key, canvas)
 
@@ -210,7 +220,8 @@ def with_pieces_joined(batch: Batch) -> Batch:
     for key, whole in merge_gathered(split).items():
         copies = [piece for piece in points[key] if isinstance(piece, Copy)]
         if isinstance(whole, Shards):
-            whole = max(copies, key=lambda copy: bool(copy.disagreeing))._replace(shards=whole)
+            worst = max(copies, key=lambda copy: (bool(copy.disagreeing), bool(copy.nonfinite_ranks)))
+            whole = worst._replace(shards=whole)
         points[key] = [whole]
     return {key: pieces[0] for key, pieces in points.items()}
 

@@ -68,3 +68,12 @@ with scenario("nan") as facts:
         for step in range(6):
             summary.reduce_stats("pressure", [np.nan if step >= 3 + (rank != 2) else 1.0], step)
     facts["found"] = found(summary)
+
+for name, holders in {"nan_in_a_copy": [2], "inf_in_two_copies": [1, 3]}.items():
+    with scenario(name) as facts:
+        with Summary(name, overview=True) as summary:
+            for step in range(6):
+                last = (np.nan if "nan" in name else np.inf) if step >= 3 and rank in holders else 1 + rank / 100
+                summary.reduce_stats("weights/w", [1.0, last], step, replicated=True)
+                summary.flush()
+        facts["found"] = found(summary)

@@ -41,6 +41,18 @@ def test_a_field_that_fills_up_is_healthy_and_a_nan_has_its_rank(job):
 
 
 @pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("name", "rank", "words"), [("nan_in_a_copy", 2, "rank 2"), ("inf_in_two_copies", None, "ranks 1, 3")]
+)
+def test_a_nan_in_a_copy_that_is_not_written_is_listed(job, name, rank, words):
+    assert found(job, name) == [(3, "weights/w", "nonfinite", rank)]
+    drift, nonfinite = job.result(name, 0)["warnings"]
+    assert "step 0" in drift and "NaN" not in drift
+    assert "step 3" in nonfinite and nonfinite.endswith(f"NaN or Inf on {words}")
+    assert Log(job.folder / name).series("weights/w/max") == [(step, 1) for step in range(6)]
+
+
+@pytest.mark.mpi
 @pytest.mark.parametrize("name", ["slow", "slow_by_the_clock"])
 def test_a_slow_rank_and_a_bad_loss(job, name):
     (step, *straggler), spike = found(job, name)
