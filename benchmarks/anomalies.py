@@ -1,6 +1,6 @@
 """Trials of the anomaly rules: real training on 2 ranks under `watch`, with every default.
 
-    torchrun --nproc-per-node 2 benchmarks/anomalies.py [--seeds 4 5] [--models lstm distilgpt2] [--verbose]
+    torchrun --nproc-per-node 2 benchmarks/anomalies.py [--seeds 6 7] [--models lstm distilgpt2] [--verbose]
 
 trials.py lists the failures and the healthy runs. The rules were tuned on llama, resnet and perceptron with the seeds 0
 to 2, so the other models are counted apart. distilgpt2 is downloaded, and runs only if it is named.
@@ -100,7 +100,7 @@ def tabulate(title: str, trials: Sequence[Any], run: Any, columns: dict[str, str
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[6])
     parser.add_argument("--models", nargs="+", choices=[*ALL, "distilgpt2"], default=ALL)
     parser.add_argument("--verbose", action="store_true", help="print each miss and each false alarm")
     options = parser.parse_args()
