@@ -50,6 +50,14 @@ def forget_compiling():
 
 
 @pytest.fixture(autouse=True)
+def keep_lightning_from_mpi(monkeypatch):
+    """A Trainer starts MPI just to ask for the job's size, and MPI may end the process that the other tests share."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        if environments := sys.modules.get(f"{package}.plugins.environments"):
+            monkeypatch.setattr(environments.MPIEnvironment, "detect", staticmethod(lambda: False))
+
+
+@pytest.fixture(autouse=True)
 def let_bugs_through(request, monkeypatch):
     """A guard turns an unforeseen error into a warning, which a test may ignore. Mark a test of that as `guarded`."""
 
