@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
 from ._base import dynamo
+from ._base.urls import public_location
 from ._kernels import forced_kernel
 from ._overview import Anomaly, Overview
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
@@ -117,7 +118,7 @@ class Summary:
 
     @property
     def logdir(self) -> str | None:
-        """Rank 0's folder, on every rank. None only for a DummySummary that was given none."""
+        """Rank 0's folder, on every rank, without a URL's credentials and query. None for a dummy given none."""
         return self._logdir
 
     @property
@@ -343,7 +344,7 @@ class DummySummary(Summary):
     ) -> None:
         self._rank, self._world_size = place_in(comm)
         self._prefix, self._automatic = "", flush_secs is not None
-        self._logdir = None if logdir is None else arguments.folder_of(logdir)
+        self._logdir = None if logdir is None else public_location(arguments.folder_of(logdir))
 
 
 def recorder_of(summary: Summary) -> Recorder | None:

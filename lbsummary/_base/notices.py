@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from .display import printable
 from .errors import SummaryWarning
+from .urls import without_secrets
 
 NONFINITE = "nonfinite"  # The topic of the digest for NaN and Inf.
 _MOST_LINES = 4
@@ -31,7 +32,7 @@ class Notices:
 
     def warn(self, *lines: str) -> None:
         """One warning. A line may quote a user's text, so its control characters and line breaks are spelled out."""
-        self._unshown.append("\n".join(map(printable, lines)))
+        self._unshown.append("\n".join(printable(without_secrets(line)) for line in lines))
         if not self.postponed:
             self.show()
 

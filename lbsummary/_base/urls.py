@@ -1,23 +1,87 @@
-"""Opens the file system behind a URL, through fsspec."""
+"""URLs: the file system behind one, through fsspec, and the secrets in one, which nothing may show."""
 
 import functools
 import os
 import re
+import urllib.parse
 from typing import Any
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+# A Path drops one of a URL's slashes, so one is enough. A name without a password, such as `sftp://me@host` or
+# `abfs://container@account`, is no secret, except in HTTP, where it is a token.
+_CREDENTIALS = re.compile(
+    r"""
+    (?P<start> :/{1,2} ) (?P<user> [^/:?\#\[]* ) : (?! \d+ (?: [/?\#] | $ ) )  # What follows the colon is no port.
+    (?P<password> [^/]* | (?: (?! :// ) [^@] )* (?: @ [^/]* )? ) @
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_HTTP_TOKEN = re.compile(r"(?P<start>https?:/{1,2})(?P<token>[^/?#]+)@", re.IGNORECASE)
+_QUERY = re.compile(r"(?:\?|#(?=\w*token=))(?P<query>.+?)(?=::\w+(?:::|:/)|\Z)", re.DOTALL)
+_PUNCTUATION = "'\"`)]>,.:;"
+_UNPARSABLE = re.compile(r"[/?#\[\]]|::")
+_SHORTEST_PASSWORD, _SHORTEST_TOKEN = 4, 8  # Outside a URL, a shorter one cannot be told from a word or a number.
+
+_known_secrets: set[str] = set()  # Those of the URLs that this process has opened.
 
 
 def is_url(location: str) -> bool:
     return _URL.match(location) is not None
 
 
+def public_location(location: str) -> str:
+    """A folder or a URL as anyone may see it: without credentials, and without a query, which may hold a signature."""
+    if ":/" not in location or location.startswith(("/", "file:", "local:")):
+        return location
+    return _stripped(location)
+
+
+def without_secrets(text: str) -> str:
+    """Any text, such as an exception's message, without the credentials and queries of the URLs in it.
+
+    A driver may also quote a password or token by itself. That becomes `***` if it is from a URL that was opened.
+    """
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return re.sub(r"\S+", _public_word, text)
+
+
+def _public_word(match: re.Match[str]) -> str:
+    word = match[0].rstrip(_PUNCTUATION)
+    is_a_url = ":/" in word or ("/" in word and "=" in word.partition("?")[2])  # HTTP clients quote just the path.
+    return _stripped(word) + match[0][len(word) :] if is_a_url else match[0]
+
+
+def _stripped(url: str) -> str:
+    return _QUERY.sub("", _HTTP_TOKEN.sub(r"\g<start>", _CREDENTIALS.sub(r"\g<start>", url)))
+
+
+def _remember_secrets(url: str) -> None:
+    bare = _CREDENTIALS.sub(r"\g<start>", url)
+    passwords = [match["password"] for match in _CREDENTIALS.finditer(url)]
+    tokens = [match["token"] for match in _HTTP_TOKEN.finditer(bare)]
+    tokens += [pair.split("=", 1)[-1] for match in _QUERY.finditer(bare) for pair in match["query"].split("&")]
+    secrets = [password for password in passwords if len(password) >= _SHORTEST_PASSWORD]
+    secrets += [token for token in tokens if len(token) >= _SHORTEST_TOKEN]
+    for secret in secrets:
+        decoded = urllib.parse.unquote(secret)
+        _known_secrets.update((secret, repr(secret)[1:-1], decoded, urllib.parse.quote(decoded, safe="")))
+
+
 def open_url(url: str) -> tuple[Any, str]:
     """An fsspec file system, and the URL's path in it. Raises ValueError with the remedy if it has no driver.
 
-    The file system's own errors are of any type, not only OSError.
+    The file system's own errors are of any type, not only OSError, and may quote the URL's secrets.
     """
+    _remember_secrets(url)
+    # A parser would cut the password there, and take its pieces for a port, a host or a path, which errors quote.
+    if any(_UNPARSABLE.search(match["password"]) for match in _CREDENTIALS.finditer(url)):
+        raise ValueError(
+            "a password in a URL cannot hold /, ?, #, a square bracket or two colons: leave it out, and give it "
+            "through the driver's variables or fsspec's configuration"
+        )
     protocols = [link.partition("://")[0] for link in url.split("::") if "://" in link]
     drivers = [_DRIVERS[protocol] for protocol in protocols if protocol in _DRIVERS]
     try:

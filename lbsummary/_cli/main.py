@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from .._base.display import printable
+from .._base.urls import without_secrets
 from .._session.opening import import_writer
 from .diff import diff
 from .doctor import doctor
@@ -22,10 +23,10 @@ _RTOL_OF_LOGS = 1e-5
 
 
 class _Parser(argparse.ArgumentParser):
-    """A parser whose complaints spell out the control characters in an argument."""
+    """A parser whose complaints spell out the control characters in an argument, and hold no secret of a URL."""
 
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
+        super().error(printable(without_secrets(message)))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from .._base.display import printable
+from .._base.urls import without_secrets
 
 FINE, FOUND, COULD_NOT_RUN = 0, 1, 2
 _DELAY = 0.5
@@ -19,7 +20,7 @@ class InputError(Exception):
 
 def complain(problem: InputError | str) -> None:
     try:
-        print(f"lbsummary: {printable(str(problem))}", file=sys.stderr, flush=True)
+        print(f"lbsummary: {printable(without_secrets(str(problem)))}", file=sys.stderr, flush=True)
     except OSError:  # The exit status must tell it alone.
         discard(sys.stderr)
 

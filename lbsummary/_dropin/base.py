@@ -11,10 +11,11 @@ from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from .._base.notices import warn_now
+from .._base.urls import public_location
 from .._session import Recorder, arguments
 from .._summary import Summary
 from . import inputs
-from .handle import Settings, SummaryHandle, When
+from .handle import Settings, SummaryHandle, When, keep_secret
 
 _Self = TypeVar("_Self", bound="WriterBase")
 
@@ -48,11 +49,13 @@ class WriterBase:
         if "/" in filename_suffix:
             raise ValueError(f"filename_suffix cannot hold a slash: {filename_suffix!r}")
         default = os.path.join("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}")
-        self.logdir = self.log_dir = arguments.folder_of(logdir or log_dir or default)
+        location = arguments.folder_of(logdir or log_dir or default)
+        self.logdir = self.log_dir = public_location(location)
         folder = self.logdir if ":/" in self.logdir else os.path.abspath(self.logdir)
         step = None if purge_step is None else inputs.step_of(purge_step)
         self.scalar_dict: dict[str, list[list[Any]]] = {}
-        self._handle = SummaryHandle(Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk))
+        settings = Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk, keep_secret(location))
+        self._handle = SummaryHandle(settings)
         self.purge_step, self.max_queue, self.filename_suffix = purge_step, max_queue, filename_suffix
         self.flush_secs = self._handle.settings.period if flush_secs is None else flush_secs
         self._open(comm)
@@ -94,7 +97,7 @@ class WriterBase:
         self._all_writers = writers
 
     def get_logdir(self) -> str:
-        """The run's folder. With several ranks, it is rank 0's on all."""
+        """The run's folder. With several ranks, it is rank 0's on all. A URL's secrets are left out."""
         return self.logdir
 
     @contextlib.contextmanager

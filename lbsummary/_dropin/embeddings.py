@@ -28,7 +28,8 @@ def write(logdir: str, tag: str, step: int, points: Any, labels: Any, header: An
     points, images = array_of(points), None if images is None else levels_of(images) / 255
     _check(points, labels, images)
     subfolder = f"{step:05d}/{tag.replace('.', '%2e') if tag in ('.', '..') else tag.translate(_IN_NAMES)}"
-    run, own = open_folder(logdir), open_folder(f"{logdir.rstrip('/')}/{subfolder}")
+    run = open_folder(logdir)
+    own = run.subfolder(subfolder)
     with tempfile.TemporaryDirectory() as staging:
         make_mat(points, staging)
         if labels is not None:
@@ -40,8 +41,8 @@ def write(logdir: str, tag: str, step: int, points: Any, labels: Any, header: An
             own.put(path.name, path.read_bytes())
         config = Path(staging, _CONFIG)
         with _lock_of(os.getpid()):
-            with contextlib.suppress(FileNotFoundError), run.open(_CONFIG) as earlier:
-                config.write_bytes(earlier.read())
+            with contextlib.suppress(FileNotFoundError):
+                config.write_bytes(run.get(_CONFIG))
             append_pbtxt(labels, images, staging, subfolder, step, tag.translate(_IN_QUOTES))
             run.put(_CONFIG, config.read_bytes())
 

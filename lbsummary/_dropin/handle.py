@@ -8,12 +8,14 @@ import os
 import socket
 import sys
 import threading
+import uuid
 import weakref
 from typing import Any
 
+from .._base.display import printable
 from .._base.errors import SummaryError
 from .._base.notices import warn_now
-from .._base.urls import is_url
+from .._base.urls import is_url, public_location
 from .._kernels import Soon
 from .._records import Key, Record
 from .._records.base import Position, Series
@@ -39,18 +41,41 @@ When = tuple[int, float]  # A step and a wall time.
 class Settings:
     """All that it takes to open the Summary again."""
 
-    folder: str  # A URL or an absolute path, as the program may change its working folder.
+    folder: str  # A URL or an absolute path, as the program may change its working folder. It holds no secret.
     purge_step: int | None
     flush_secs: float | None
     filename_suffix: str
     append: bool
     writes: bool
+    secret: str | None  # The key to the whole URL, if `folder` lacks a part of it. A pickle holds only this key.
+
+    @property
+    def location(self) -> str:
+        """The folder, with the secrets that it takes to write there."""
+        if self.secret is None:
+            return self.folder
+        if self.secret not in _whole_urls:
+            raise SummaryError(
+                f"this writer comes from a pickle, which does not hold the credentials for '{printable(self.folder)}'. "
+                "Construct a SummaryWriter in this process, or take the credentials out of the URL, and give them "
+                "through the driver's variables or fsspec's configuration"
+            )
+        return _whole_urls[self.secret]
 
     @property
     def period(self) -> float:
         if self.flush_secs is not None:
             return max(self.flush_secs, _LEAST_SECS)
         return _BUCKET_SECS if is_url(self.folder) or not self.append else _FOLDER_SECS
+
+
+def keep_secret(location: str) -> str | None:
+    """A key by which this process and its forks find a URL again. None if the location holds no secret."""
+    if public_location(location) == location:
+        return None
+    key = uuid.uuid4().hex
+    _whole_urls[key] = location
+    return key
 
 
 class SummaryHandle:
@@ -148,7 +173,7 @@ class SummaryHandle:
     def _start(self, comm: Any, flush_secs: float | None) -> None:
         settings = self.settings
         if settings.writes:
-            folder = SuffixedFolder(settings.folder, settings.filename_suffix)
+            folder = SuffixedFolder(settings.location, settings.filename_suffix)
             self._summary = Summary(
                 folder, comm, resume_step=settings.purge_step, flush_secs=flush_secs, append=settings.append
             )
@@ -200,6 +225,7 @@ def _after_fork() -> None:
         handle.after_fork()
 
 
+_whole_urls: dict[str, str] = {}
 _handles: weakref.WeakSet[SummaryHandle] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -281,7 +281,7 @@ class SummaryWriter(WriterBase):
 
             step, _ = self._when(global_step, None)
             embeddings.write(
-                self._handle.settings.folder, inputs.tag_of(tag), step, mat, metadata, metadata_header, label_img
+                self._handle.settings.location, inputs.tag_of(tag), step, mat, metadata, metadata_header, label_img
             )
 
     def add_hparams(

@@ -5,12 +5,13 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar
 
-from .._base.urls import is_url, open_url
+from .._base.urls import is_url, open_url, public_location, without_secrets
 
 _PREFIX = "events.out.tfevents."
+_Result = TypeVar("_Result")
 
 
 class LocalFolder:
@@ -21,12 +22,19 @@ class LocalFolder:
         os.makedirs(path, exist_ok=True)
         self.path = os.path.abspath(path)  # The program may change its working folder.
 
+    def subfolder(self, name: str) -> "LocalFolder":
+        return LocalFolder(os.path.join(self.path, name), self.file_suffix)
+
     def event_files(self) -> list[str]:
         """The names, in the order in which TensorBoard loads them."""
         return sorted(name for name in os.listdir(self.path) if "tfevents" in name)
 
     def open(self, name: str) -> BinaryIO:
         return open(os.path.join(self.path, name), "rb")
+
+    def get(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
 
     def put(self, name: str, data: bytes) -> None:
         """Create or replace a file, whole."""
@@ -47,31 +55,36 @@ class RemoteFolder:
 
     def __init__(self, system: Any, path: str, file_suffix: str) -> None:
         self._system, self._path, self.file_suffix = system, path.rstrip("/"), file_suffix
-        self.path: str = system.unstrip_protocol(self._path)  # Without any password that the URL holds.
+        self.path = public_location(system.unstrip_protocol(self._path))
         # GCS refuses to write one name twice in a second.
         self.seconds_between_puts = 1.0 if self.path.startswith(("gs:", "gcs:")) else 0.0
         # The asynchronous drivers serve object stores, which need no folders. They would create a misspelt bucket.
         if not system.async_impl:
-            with _as_os_error():
-                system.makedirs(path, exist_ok=True)
+            _by_driver(lambda: system.makedirs(path, exist_ok=True))
+
+    def subfolder(self, name: str) -> "RemoteFolder":
+        # Whoever reads it by URL would take two colons for a chain of file systems.
+        return RemoteFolder(self._system, f"{self._path}/{name.replace('::', '%3A%3A')}", self.file_suffix)
 
     def event_files(self) -> list[str]:
-        with _as_os_error():
-            try:
-                paths = self._system.ls(self._path, detail=False)
-            except FileNotFoundError:
-                return []
+        try:
+            paths = _by_driver(lambda: self._system.ls(self._path, detail=False))
+        except FileNotFoundError:
+            return []
         return sorted(name for path in paths if "tfevents" in (name := path.rpartition("/")[2]))
 
     def open(self, name: str) -> BinaryIO:
-        with _as_os_error():
-            file: BinaryIO = self._system.open(f"{self._path}/{name}", "rb")
+        """Reading the file raises the driver's own errors."""
+        file: BinaryIO = _by_driver(lambda: self._system.open(f"{self._path}/{name}", "rb"))
         return file
+
+    def get(self, name: str) -> bytes:
+        data: bytes = _by_driver(lambda: self._system.cat_file(f"{self._path}/{name}"))
+        return data
 
     def put(self, name: str, data: bytes) -> None:
         """Create or replace a file, whole."""
-        with _as_os_error():
-            self._system.pipe_file(f"{self._path}/{name}", data)
+        _by_driver(lambda: self._system.pipe_file(f"{self._path}/{name}", data))
 
 
 Folder = LocalFolder | RemoteFolder
@@ -81,8 +94,7 @@ def open_folder(logdir: str, file_suffix: str = "") -> Folder:
     """The folder of a path or a URL. `file_suffix` ends the names of its new event files."""
     if not is_url(logdir):
         return LocalFolder(logdir, file_suffix)
-    with _as_os_error():
-        system, path = open_url(logdir)
+    system, path = _by_driver(lambda: open_url(logdir))
     # fsspec would replace a local file in place, and a kill at that moment would cost earlier flushes.
     if logdir.startswith(("file:", "local:")):
         return LocalFolder(path, file_suffix)
@@ -109,12 +121,12 @@ def _stem(microseconds: int) -> str:
     return f"{_PREFIX}{microseconds // 10**6:010d}.{microseconds % 10**6:06d}"
 
 
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    """Each driver has errors of its own for a lost connection or a missing key."""
+def _by_driver(call: Callable[[], _Result]) -> _Result:
+    """The result of a call into a driver, whose errors of any type become an OSError that holds no secret."""
     try:
-        yield
-    except OSError:
-        raise
+        return call()
     except Exception as error:
-        raise OSError(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}") from error
+        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+        is_plain = isinstance(error, OSError) or type(error) is ValueError
+        cause = str(error) if is_plain else f"{type(error).__name__}: {error}"
+    raise kind(without_secrets(cause))  # Out here, the driver's error does not become its context.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 import time
 from collections.abc import Callable, Collection, Container, Iterator
 
@@ -12,7 +11,6 @@ from tensorboardX.proto.types_pb2 import DT_DOUBLE
 
 from .._base.errors import SummaryError
 from .._base.notices import Notices
-from .._base.urls import is_url
 from .._kernels import AT_ONCE
 from .._records import Batch, Key
 from .._records.tensors import with_pieces_joined
@@ -43,12 +41,12 @@ class Writer:
         file_suffix: str = "",
     ) -> None:
         self.points = 0
-        self._folder = logdir if is_url(logdir) else os.path.abspath(logdir)  # The program may change its folder.
-        self._resume_step, self._notices, self._append, self._file_suffix = resume_step, notices, append, file_suffix
+        self._folder = open_folder(logdir, file_suffix)
+        self._resume_step, self._notices, self._append = resume_step, notices, append
         self._canvas, self._on_repeats = EventCanvas(notices), _REPEATS[automatic]
         self._last_steps: dict[tuple[str, str], int] = {}  # By call and tag.
         self._files: dict[str, EventFile] = {}  # By run.
-        self._resume = self._open("", logdir)
+        self._resume = self._open("", self._folder)
 
     @property
     def has_backlog(self) -> bool:
@@ -96,18 +94,16 @@ class Writer:
         if failures:
             raise failures[0]
 
-    def _open(self, run: str, path: str) -> Resume | None:
-        folder = open_folder(path, self._file_suffix)
+    def _open(self, run: str, folder: Folder) -> Resume | None:
         resume = None if self._resume_step is None else Resume(folder, self._resume_step, self._notices)
         self._files[run] = EventFile(folder, self._append, len(self._files) < _MOST_OPEN_FILES, self._notices)
         return resume
 
     def _open_subfolder(self, run: str) -> EventFile | None:
-        # In a URL, two colons would chain another file system.
-        path = os.path.join(self._folder, run.replace("::", "%3A%3A") if is_url(self._folder) else run)
         try:
-            resume = self._open(run, path)
+            resume = self._open(run, self._folder.subfolder(run))
         except (OSError, ValueError) as error:
+            path = f"{self._folder.path}/{run}"
             self._notices.warn_once(("run", run), f"points are left out: cannot create a log in {path!r}: {error}")
             return None
         for event in resume.events(()) if resume else ():

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.display import printable
 from .._base.notices import Notices
+from .._base.urls import is_url, public_location, without_secrets
 from .._flushing import Publisher
 from .arguments import SuffixedFolder, folder_of
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 WRITING, NO_WRITER, FAILED = "writing", "no writer", "failed"
 BY_CLOCK, BY_CALL = "by the clock", "by flush()"  # A rank's mode. Any other text says why it cannot use the clock.
-_URL_IN_A_PATH = re.compile(r"(s3a?|gc?s|hdfs|https?|az|abfss?|memory):/(?!/)")
+_URL_IN_A_PATH = re.compile(r"(\w+::)*(s3a?|gc?s|(web)?hdfs|https?|s?ftp|ssh|smb|az|abfss?|memory):/(?!/)")
 
 
 def import_writer() -> "type[Writer] | str":
@@ -32,7 +33,10 @@ def import_writer() -> "type[Writer] | str":
 def open_log(
     publisher: Publisher, logdir: Any, resume_step: int | None, append: bool, notices: Notices
 ) -> tuple[str, str]:
-    """Gives the publisher its writer. Returns the verdict, with the folder or, for FAILED, the cause."""
+    """Gives the publisher its writer. Returns the verdict, with the folder or, for FAILED, the cause.
+
+    All ranks are told this, so it holds no secret of a URL.
+    """
     modes = publisher.modes
     if obstacles := modes - {BY_CALL, BY_CLOCK}:
         return FAILED, f"flush_secs= is not possible: {min(obstacles)}"
@@ -40,17 +44,18 @@ def open_log(
         return FAILED, "flush_secs= must be given on every rank, or on none"
     try:
         folder = folder_of(logdir)
-        if _URL_IN_A_PATH.match(folder):
-            return (
-                FAILED,
-                f"logdir '{printable(folder)}' is a URL that has lost a slash: pass it as a string, not a Path",
-            )
+    except TypeError as error:
+        return FAILED, f"rank 0 cannot create a log: {error}"
+    shown = public_location(folder)
+    if _URL_IN_A_PATH.match(folder) or (shown != folder and not is_url(folder)):
+        return FAILED, f"logdir '{printable(shown)}' is a URL that has lost a slash: pass it as a string, not a Path"
+    try:
         writer_type = import_writer()
         if isinstance(writer_type, str):
             notices.warn(f"nothing is logged: {writer_type}")
-            return NO_WRITER, folder
+            return NO_WRITER, shown
         suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
         publisher.writer = writer_type(folder, resume_step, notices, BY_CLOCK in modes, append, suffix)
     except (OSError, TypeError, ValueError) as error:
-        return FAILED, f"rank 0 cannot create a log in '{printable(str(logdir))}': {error}"
-    return WRITING, folder
+        return FAILED, f"rank 0 cannot create a log in '{printable(shown)}': {without_secrets(str(error))}"
+    return WRITING, shown

@@ -10,6 +10,7 @@ from .._base import dynamo
 from .._base.display import printable
 from .._base.errors import NonFiniteError, RankError, SummaryError
 from .._base.notices import Notices
+from .._base.urls import without_secrets
 from .._exchange import State, limits
 from .._flushing import Action, Engine, Request, start_driver
 from .._records.bookkeeping import ASKED, MODES, Names
@@ -222,6 +223,6 @@ def is_orderly(error: BaseException) -> bool:
 
 def _describe(error: BaseException) -> str:
     try:
-        return f"{type(error).__name__}: {printable(str(error)[:200])}".removesuffix(": ")
+        return f"{type(error).__name__}: {printable(without_secrets(str(error))[:200])}".removesuffix(": ")
     except Exception:
         return type(error).__name__

@@ -2,22 +2,20 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from ..._base.urls import is_url, open_url
+from ..._base.urls import is_url, open_url, public_location
 from ..terminal import InputError, cause_of
 
 Sizes = dict[str, int]  # By path, in the order in which TensorBoard loads them.
-_PASSWORD = re.compile(r"(?<=://)[^/@]*:[^/@]*@")
 
 
 class Place:
     """An event file, or a folder. As in TensorBoard, each folder within it that holds event files is a run."""
 
     def __init__(self, location: str) -> None:
-        self.name = _PASSWORD.sub("", location).rstrip("/") or location
+        self.name = public_location(location).rstrip("/") or location
         self._system: Any = None
         self._path = location
         if is_url(location):
