@@ -14,8 +14,9 @@ from ._kernels import forced_kernel
 from ._overview import Anomaly, Overview
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
+from ._session.span import Span
 from ._session.timers import Timers
-from ._transport import open_transport, place_in
+from ._transport import is_said_self, members_of, open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
 
@@ -49,6 +50,9 @@ class Summary:
     raises TypeError or ValueError naming the tag, and costs no other record. NaN and Inf never raise.
 
     With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ draw a warning.
+    A DTensor or JAX array that has shards on processes beyond `comm` raises ValueError, unless `comm` is "self".
+    Of a complex array, `reduce_stats`, `reduce_tree`, `reduce_2norm`, `reduce_histogram` and `reduce_field` take the
+    magnitudes.
 
     Args:
         logdir: The run's folder, created if missing, or an fsspec URL such as `s3://bucket/run`. Only rank 0's is used.
@@ -93,6 +97,7 @@ class Summary:
         dynamo.announce()
         transport = open_transport(comm)
         session = Session(transport, timeout, flush_secs)
+        session.span = Span(transport.rank, members_of(comm, transport.size), is_said_self(comm))
         has_writer = session.open(logdir, resume_step, bool(append))
         self._rank, self._world_size = transport.rank, transport.size
         self._logdir: str | None = session.logdir
@@ -222,7 +227,8 @@ class Summary:
 
         A field of over 1,024 elements a side is shrunk before it travels: each cell shows the mean of its elements, or
         with `combine="extreme"` the one of the greatest magnitude. The colour scale spans `value_range`, or else what
-        is drawn. NaN and Inf are magenta, and missing parts grey.
+        is drawn. NaN and Inf are magenta, missing parts grey, and a mean that hides large swings is hatched in red. The
+        legend says where the greatest magnitude, or a NaN, lies.
         """
         self._recorder.call(calls.field, tag, block, step, offset, shape, value_range, combine)
 

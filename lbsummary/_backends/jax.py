@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .._kernels import Array, resolved
 from .._stats import Measurement, Need
 from . import numpy
-from .interface import Shard
+from .interface import COMPLEX_REMEDY, Shard, Spread
 
 
 class _Piece(NamedTuple):
@@ -25,26 +25,29 @@ class _Piece(NamedTuple):
 
 
 class DeviceShard(Shard):
-    """A shard made of pieces on this process's devices. They come to the host one at a time, and only when needed."""
+    """A shard made of pieces on this process's devices. They come to the host one at a time, and only when needed.
+
+    Of complex numbers, it gives the magnitudes.
+    """
 
     def __init__(
         self, pieces: Sequence[_Piece], shape: tuple[int, ...], dtype: Any, owned: bool = True, position: str = ""
     ) -> None:
         self._pieces, self._dtype = pieces, dtype
         self.shape, self.owned, self.position = shape, owned, position
-        self.type_name = numpy.local(np.empty(0, dtype)).type_name  # Also refuses all but real numbers.
+        self.type_name = _on_host(np.empty(0, dtype)).type_name  # Also refuses all but numbers.
 
     def measure(self, need: Need) -> Measurement:
-        return Measurement.merge([resolved(numpy.local(self._fetch(piece)).measure(need)) for piece in self._pieces])
+        return Measurement.merge([resolved(_on_host(self._fetch(piece)).measure(need)) for piece in self._pieces])
 
     def on_host(self) -> Array:
         if len(self._pieces) == 1:
-            return numpy.local(self._fetch(self._pieces[0])).on_host()
+            return _on_host(self._fetch(self._pieces[0])).on_host()
         block = np.empty(self.shape, self._dtype)
         for piece in self._pieces:
             values = self._fetch(piece)
             block[tuple(slice(at, at + length) for at, length in zip(piece.start, values.shape, strict=True))] = values
-        return numpy.local(block).on_host()
+        return _on_host(block).on_host()
 
     def head(self, rows: int) -> DeviceShard:
         pieces = [piece for piece in self._pieces if piece.start[0] < rows]
@@ -57,24 +60,35 @@ class DeviceShard(Shard):
         return values[: self.shape[0] - piece.start[0]] if self.shape else values
 
 
+def _on_host(values: NDArray[Any]) -> Shard:
+    return numpy.local(values, magnitudes=True)
+
+
 def takes(value: object) -> bool:
     array_type = getattr(sys.modules.get("jax"), "Array", None)
     return array_type is not None and (isinstance(value, array_type) or isinstance(_held_by(value), array_type))
 
 
-def shards(value: Any) -> list[Shard]:
-    value = _checked(value)
+def shards(value: Any, magnitudes: bool = False) -> list[Shard]:
+    value = _checked(value, magnitudes)
     if value.is_fully_addressable:  # It is this rank's own, like a NumPy array, however its devices share it.
-        return [local(value)]
+        return [local(value, magnitudes)]
     found: list[Shard] = [
-        _block_of([shard], value.dtype, shard.replica_id == 0, "" if value.is_fully_replicated else str(start))
-        for start, shard in _distinct_shards(value).items()
+        _block_of([shard], value.dtype, shard.replica_id == 0, _position(value, shard.index))
+        for shard in _distinct_shards(value).values()
     ]
+    for shard in found:
+        shard.spread = _spread_of(value)
     return found or [DeviceShard([], (0,), value.dtype, owned=False)]
 
 
-def local(value: Any) -> DeviceShard:
-    value = _checked(value)
+def spreads(value: Any) -> list[Spread]:
+    value = _checked(value, magnitudes=True)
+    return [] if value.is_fully_addressable else [_spread_of(value)]
+
+
+def local(value: Any, magnitudes: bool = False) -> DeviceShard:
+    value = _checked(value, magnitudes)
     if value.is_fully_addressable and len(value.sharding.device_set) == 1:
         return DeviceShard([_Piece((0,) * value.ndim, value)], value.shape, value.dtype)
     seen = _distinct_shards(value)
@@ -86,12 +100,27 @@ def local(value: Any) -> DeviceShard:
     return _block_of(own or list(seen.values()), value.dtype, owned=bool(own))
 
 
+def _spread_of(value: Any) -> Spread:
+    def holders() -> dict[str, set[int]]:
+        found: dict[str, set[int]] = {}
+        for device, index in value.sharding.devices_indices_map(value.shape).items():
+            found.setdefault(_position(value, index), set()).add(device.process_index)
+        return found
+
+    jax = sys.modules["jax"]
+    return Spread(jax.process_index(), jax.process_count(), holders)
+
+
+def _position(value: Any, index: Sequence[slice]) -> str:
+    return "" if value.is_fully_replicated else str(tuple(axis.start or 0 for axis in index))
+
+
 def _held_by(value: Any) -> Any:
     """The array in a holder such as a Flax parameter, or None."""
     return value.__jax_array__() if hasattr(type(value), "__jax_array__") else None
 
 
-def _checked(value: Any) -> Any:
+def _checked(value: Any, magnitudes: bool) -> Any:
     jax = sys.modules["jax"]
     if not isinstance(value, jax.Array):
         value = _held_by(value)
@@ -102,6 +131,8 @@ def _checked(value: Any) -> Any:
         )
     if not isinstance(value.dtype, np.dtype):
         raise TypeError(f"expected real numbers, got values of type {value.dtype}")
+    if value.dtype.kind == "c" and not magnitudes:
+        raise TypeError(f"{value.dtype} is complex: {COMPLEX_REMEDY}")
     if value.is_deleted():
         raise ValueError("this JAX array has been deleted, or donated to a computation")
     if getattr(getattr(value.sharding, "spec", None), "unreduced", None):

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._kernels import Array
 from . import numpy
-from .interface import Backend, Shard
+from .interface import Backend, Shard, Spread
 
 
 class ListBackend:
@@ -33,14 +33,17 @@ class ListBackend:
             any(library.takes(item) for library in self._libraries) or self.takes(item, depth + 1) for item in value
         )
 
-    def shards(self, value: Any) -> list[Shard]:
+    def shards(self, value: Any, magnitudes: bool = False) -> list[Shard]:
         _shape_of(value)
-        return [shard for item in value for shard in self.backend_of(item).shards(item)]
+        return [shard for item in value for shard in self.backend_of(item).shards(item, magnitudes)]
 
-    def local(self, value: Any) -> numpy.HostShard:
-        parts = [self.backend_of(item).local(item) for item in value]
+    def local(self, value: Any, magnitudes: bool = False) -> numpy.HostShard:
+        parts = [self.backend_of(item).local(item, magnitudes) for item in value]
         stacked = numpy.local([_with_mask(part.fetched()) for part in parts]).on_host()
         return numpy.HostShard(stacked, any(part.owned for part in parts))
+
+    def spreads(self, value: Any) -> list[Spread]:
+        return [spread for item in value for spread in self.backend_of(item).spreads(item)]
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .._kernels import Array, kernel_for_array, values_by_pattern
 from .._stats import Measurement, Need
-from .interface import Shard
+from .interface import COMPLEX_REMEDY, Shard, Spread
 
 LISTS = (list, tuple, deque)
 _MOST_AXES = 64  # NumPy's limit.
@@ -42,24 +42,33 @@ def takes(_value: object) -> bool:
     return True
 
 
-def shards(value: Any) -> list[Shard]:
-    return [local(value)]
+def shards(value: Any, magnitudes: bool = False) -> list[Shard]:
+    return [local(value, magnitudes)]
 
 
-def local(value: Any) -> HostShard:
-    return HostShard(value if isinstance(value, Array) else _view(value))
+def local(value: Any, magnitudes: bool = False) -> HostShard:
+    return HostShard(value if isinstance(value, Array) else _view(value, magnitudes))
 
 
-def _view(value: Any) -> Array:
+def spreads(_value: Any) -> list[Spread]:
+    return []
+
+
+def _view(value: Any, magnitudes: bool) -> Array:
     data, mask = _data_and_mask(value)
     if data.dtype == object:
         data = _from_objects(data, mask)
+    if data.dtype.kind == "c":
+        if not magnitudes:
+            raise TypeError(f"expected real numbers, got complex ones: {COMPLEX_REMEDY}")
+        with np.errstate(all="ignore"):  # In float64, as a finite complex64's magnitude may overflow float32.
+            data = np.asarray(np.hypot(data.real, data.imag, dtype=np.float64))
     dtype = data.dtype
     if _is_extension_type(dtype):
         patterns = data.view(np.dtype(f"u{dtype.itemsize}").newbyteorder(dtype.byteorder))
         return Array(patterns, dtype.name, values_by_pattern(dtype.newbyteorder("=")), mask)
     if dtype.kind not in "biuf":
-        cause = {"c": "complex numbers", "U": "strings", "S": "bytes"}.get(dtype.kind, f"values of type {dtype}")
+        cause = {"U": "strings", "S": "bytes"}.get(dtype.kind, f"values of type {dtype}")
         raise TypeError(f"expected real numbers, got {cause}")
     return Array(data, _type_name(dtype), None, mask)
 
@@ -111,16 +120,17 @@ def holds_only_numbers(items: Sequence[Any], depth: int) -> bool:
     """Whether a list has no item to look into. Raises ValueError at a `depth` that shows a list to hold itself."""
     if depth > _MOST_AXES:
         raise ValueError(f"the lists are nested deeper than the limit of {_MOST_AXES}")
-    return all(issubclass(kind, float | int | np.generic) for kind in set(map(type, items)))
+    return all(issubclass(kind, float | int | complex | np.generic) for kind in set(map(type, items)))
 
 
-def _from_objects(data: NDArray[Any], mask: NDArray[np.bool_] | None) -> NDArray[np.float64]:
+def _from_objects(data: NDArray[Any], mask: NDArray[np.bool_] | None) -> NDArray[Any]:
     """Python's own numbers: integers past 64 bits, fractions, decimals. A masked element may be anything."""
     data = data if mask is None else np.where(mask, 0, data)
     for item in data.flat:
-        if not isinstance(item, numbers.Real | Decimal):
+        if not isinstance(item, numbers.Complex | Decimal):
             raise TypeError(f"expected real numbers, got {type(item).__name__}")
+    is_real = all(isinstance(item, numbers.Real | Decimal) for item in data.flat)
     try:
-        return data.astype(np.float64)
+        return data.astype(np.float64 if is_real else np.complex128)
     except OverflowError:
         raise ValueError("a number is too large for float64") from None

@@ -14,7 +14,7 @@ from .._base.internals import awaited, local_part
 from .._base.internals import is_dtensor as is_dtensor
 from .._kernels import Array, Soon, kernel_for_array, kernel_for_tensor, then
 from .._stats import Histogram, Measurement, Moments, Need
-from .interface import Shard
+from .interface import COMPLEX_REMEDY, Shard, Spread
 
 if TYPE_CHECKING:
     import torch
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 class TensorShard(Shard):
     """A shard in a plain tensor, which is measured where its kernel runs: on its own device, or on the host."""
 
-    def __init__(self, tensor: torch.Tensor, owned: bool = True, position: str = "") -> None:
-        self.tensor, self.owned, self.position = tensor, owned, position
+    def __init__(
+        self, tensor: torch.Tensor, owned: bool = True, position: str = "", spread: Spread | None = None
+    ) -> None:
+        self.tensor, self.owned, self.position, self.spread = tensor, owned, position, spread
         self.shape, self.type_name = tuple(tensor.shape), _type_name(tensor.dtype)
 
     def measure(self, need: Need) -> Soon[Measurement]:
@@ -80,13 +82,13 @@ def takes(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def shards(value: Any) -> list[Shard]:
-    return [local(value)]
+def shards(value: Any, magnitudes: bool = False) -> list[Shard]:
+    return [local(value, magnitudes)]
 
 
-def local(value: Any) -> TensorShard:
-    if value.is_complex():
-        raise TypeError(f"{value.dtype} is complex: pass its abs(), real or imag")
+def local(value: Any, magnitudes: bool = False) -> TensorShard:
+    if value.is_complex() and not magnitudes:
+        raise TypeError(f"{value.dtype} is complex: {COMPLEX_REMEDY}")
     if value.is_meta:
         raise ValueError("a tensor on the meta device has no values")
     if isinstance(value, getattr(sys.modules.get("torch.masked"), "MaskedTensor", ())):
@@ -94,9 +96,38 @@ def local(value: Any) -> TensorShard:
     if getattr(value, "quant_state", None) is not None or getattr(value, "SCB", None) is not None:
         raise ValueError("a tensor of bitsandbytes holds quantised codes, not its values: dequantize it first")
     if not is_dtensor(value):
-        return TensorShard(local_tensor(value))
+        return TensorShard(_real(local_tensor(value)))
     position, owned = place_on(value.device_mesh, value.placements)
-    return TensorShard(local_tensor(value), owned, position or "")
+    return TensorShard(_real(local_tensor(value)), owned, position or "", _spread_of(value))
+
+
+def spreads(value: Any) -> list[Spread]:
+    return [_spread_of(value)] if is_dtensor(value) else []
+
+
+def _spread_of(dtensor: Any) -> Spread:
+    def holders() -> dict[str, set[int]]:
+        found: dict[str, set[int]] = {}
+        for coordinate, process in np.ndenumerate(np.array(dtensor.device_mesh.mesh.tolist())):
+            found.setdefault(_position(coordinate, dtensor.placements), set()).add(int(process))
+        return found
+
+    distributed = sys.modules["torch"].distributed
+    if not distributed.is_initialized():  # A program may log its final weights after destroy_process_group().
+        mesh, coordinate = dtensor.device_mesh.mesh, dtensor.device_mesh.get_coordinate()
+        return Spread(-1 if coordinate is None else int(mesh[tuple(coordinate)]), sys.maxsize, holders)
+    return Spread(distributed.get_rank(), distributed.get_world_size(), holders)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor itself, or its magnitudes if it is complex."""
+    if not tensor.is_complex():
+        return tensor
+    import torch
+
+    # A finite complex64's magnitude may overflow float32. But on a device, float64 is slow or missing.
+    wide = torch.promote_types(tensor.dtype, torch.complex128 if tensor.is_cpu else torch.complex64)
+    return (tensor.coalesce() if tensor.is_sparse else tensor).to(wide).abs()
 
 
 def place_on(mesh: Any, placements: Any) -> tuple[str | None, bool]:
@@ -107,10 +138,14 @@ def place_on(mesh: Any, placements: Any) -> tuple[str | None, bool]:
         )
     if (coordinate := mesh.get_coordinate()) is None:
         return None, False
+    copies = [index for index, placement in zip(coordinate, placements, strict=True) if placement.is_replicate()]
+    return _position(coordinate, placements), not any(copies)
+
+
+def _position(coordinate: Sequence[int], placements: Any) -> str:
     # Not is_shard(): FSDP2 over tensor parallelism uses a placement that splits, yet is no Shard.
-    axes = [(index, placement.is_replicate()) for index, placement in zip(coordinate, placements, strict=True)]
-    position = ",".join(str(index) for index, copied in axes if not copied)
-    return position, all(index == 0 for index, copied in axes if copied)
+    axes = zip(coordinate, placements, strict=True)
+    return ",".join(str(index) for index, placement in axes if not placement.is_replicate())
 
 
 def wraps_others(tensor: torch.Tensor) -> bool:

@@ -27,11 +27,6 @@ class Launcher(NamedTuple):
     size_variable: str | None = None  # None where the launcher does not tell the size.
     local_size_variable: str | None = None
 
-    @property
-    def rank_0_needs_peers(self) -> bool:
-        """Elsewhere, rank 0 may log alone, as programs with `if rank == 0: Summary(...)` rely on."""
-        return self is SRUN or (self.kind in (Kind.TORCH, Kind.MPI) and self.size_variable is not None)
-
 
 class Launch(NamedTuple):
     """The place that one launcher has given this process."""

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from .._base.notices import warn_now
 from .._base.urls import public_location
-from .._session import Recorder, arguments
+from .._session import Recorder, arguments, calls
 from .._summary import Summary
+from .._transport import SELF_BY_DEFAULT, is_said_self
 from . import inputs
 from .handle import Settings, SummaryHandle, When, keep_secret
 
@@ -41,7 +42,7 @@ class WriterBase:
         log_dir: str | os.PathLike[str] | None = None,
         comet_config: Mapping[str, Any] | None = None,
         *,
-        comm: Any = "self",
+        comm: Any = SELF_BY_DEFAULT,
         append: bool = True,
     ) -> None:
         if comet_config and not comet_config.get("disabled"):
@@ -54,7 +55,9 @@ class WriterBase:
         folder = self.logdir if ":/" in self.logdir else os.path.abspath(self.logdir)
         step = None if purge_step is None else inputs.step_of(purge_step)
         self.scalar_dict: dict[str, list[list[Any]]] = {}
-        settings = Settings(folder, step, flush_secs, filename_suffix, append, write_to_disk, keep_secret(location))
+        settings = Settings(
+            folder, step, flush_secs, filename_suffix, append, write_to_disk, keep_secret(location), is_said_self(comm)
+        )
         self._handle = SummaryHandle(settings)
         self.purge_step, self.max_queue, self.filename_suffix = purge_step, max_queue, filename_suffix
         self.flush_secs = self._handle.settings.period if flush_secs is None else flush_secs
@@ -172,6 +175,11 @@ class WriterBase:
         except TypeError as error:
             raise inputs.UnsupportedType(*error.args) from None
 
+    def _check_local(self, tag: Any, *values: Any) -> None:
+        """For a call that writes rank 0's values: every rank refuses an array of which it holds only a part."""
+        if (recorder := self._handle.recorder()) is not None:
+            recorder.call(_check_local, tag, values)
+
     def _add_built(self, build: Callable[[ModuleType], Any], step: Any = None, walltime: Any = None) -> None:
         """On rank 0, `build` is given the module `protos`, and returns a summary or a list of events."""
         if not self._is_rank_0():
@@ -181,6 +189,10 @@ class WriterBase:
         when, built = self._when(step, walltime), build(protos)
         events = built if isinstance(built, list) else [protos.event_of(built)]
         self._handle.add_events(events, when)
+
+
+def _check_local(recorder: Recorder, _tag: Any, values: tuple[Any, ...]) -> None:
+    calls.span_of(recorder).check_local(values)
 
 
 class FileWriter:

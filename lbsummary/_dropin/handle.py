@@ -23,6 +23,7 @@ from .._records.dropin import Events
 from .._session import Recorder
 from .._session.arguments import SuffixedFolder
 from .._summary import DummySummary, Summary, recorder_of
+from .._transport import SELF_BY_DEFAULT, is_said_self
 
 _FOLDER_SECS = 5.0
 _BUCKET_SECS = 120.0  # Each write is an upload or a new file.
@@ -48,6 +49,7 @@ class Settings:
     append: bool
     writes: bool
     secret: str | None  # The key to the whole URL, if `folder` lacks a part of it. A pickle holds only this key.
+    said_self: bool  # Whether the user passed comm="self".
 
     @property
     def location(self) -> str:
@@ -124,6 +126,9 @@ class SummaryHandle:
         with self._lock:
             if (recorder := self._recorder or self.recorder()) is None:
                 return
+            is_rank_0s_part = recorder.size == 1 and not self.is_single and call != _EVENTS
+            if is_rank_0s_part:  # It must not go on in the chart of all ranks.
+                tag = f"rank0/{tag}"
             if recorder.size == 1 or call == _EVENTS:
                 key = tuple.__new__(Key, (call, tag, step, None, run, 0, 0, next(self._serials)))  # Key() is slower.
             else:
@@ -139,7 +144,7 @@ class SummaryHandle:
             return
         if self._at_once or self._unawaited > _UNAWAITED_BYTES:
             self.flush()
-        if not self.is_single and call != _EVENTS:
+        if is_rank_0s_part:
             self._warn_of_one_rank(f"'{tag}' is logged")
 
     def add_events(self, events: list[Any], when: When, run: str = "") -> None:
@@ -172,6 +177,8 @@ class SummaryHandle:
 
     def _start(self, comm: Any, flush_secs: float | None) -> None:
         settings = self.settings
+        if is_said_self(comm) and not settings.said_self:  # It is we who go on alone, as after close().
+            comm = SELF_BY_DEFAULT
         if settings.writes:
             folder = SuffixedFolder(settings.location, settings.filename_suffix)
             self._summary = Summary(
@@ -202,7 +209,7 @@ class SummaryHandle:
             self._has_warned = True
             warn_now(
                 f"{what} after close(), in a copy or in a child process, where ranks do not meet: from here on, only "
-                "rank 0's values are written"
+                "rank 0's values are written, with scalars and histograms under rank0/"
             )
 
 

@@ -25,9 +25,10 @@ class SummaryWriter(WriterBase):
         flush_secs: The time between writes. The default is 5 s, or 120 s for a URL and with `append=False`.
         filename_suffix: Ends the name of each event file.
         write_to_disk: False makes every call do nothing.
-        comm: "self" is this process alone, whatever launched it. With "world" or a communicator, every rank
-            constructs the writer, and one run is written: scalars are the mean over the ranks that logged them,
-            histograms are of all shards, images show all ranks' tiles, and every other call is rank 0's.
+        comm: "self" is this process alone, whatever launched it. A DTensor or JAX array with shards on other processes
+            is refused, unless you pass "self" yourself. With "world" or a communicator, every rank constructs the
+            writer, and one run is written: scalars are the mean over the ranks that logged them, histograms are of all
+            shards, images show all ranks' tiles, and every other call is rank 0's.
         append: As in Summary.
     """
 
@@ -92,6 +93,7 @@ class SummaryWriter(WriterBase):
             bins = self.default_bins
         if bins is not inputs.DEFAULT_BINS or max_bins is not None:
             if recorder.size == 1:
+                self._check_local(tag, values)
                 self._add_built(lambda protos: protos.histogram(tag, values, bins, max_bins), global_step, walltime)
                 return
             if recorder.rank == 0:
@@ -114,6 +116,7 @@ class SummaryWriter(WriterBase):
         walltime: float | None = None,
     ) -> None:
         """A histogram that you have counted."""
+        self._check_local(tag, min, max, num, sum, sum_squares, bucket_limits, bucket_counts)
         given = tag, (min, max, num, sum, sum_squares), bucket_limits, bucket_counts
         self._add_built(lambda protos: protos.histogram_raw(*given), global_step, walltime)
 
@@ -144,6 +147,7 @@ class SummaryWriter(WriterBase):
         """Each box is (left, top, right, bottom). Also takes `rescale`, `dataformats` and `labels`."""
         if more and isinstance(more[0], str):  # tensorboardX has no `rescale` before them.
             more = options.pop("rescale", 1), *more
+        self._check_local(tag, img_tensor, box_tensor)
         given = tag, img_tensor, box_tensor, *more
         self._add_built(lambda protos: protos.image_with_boxes(*given, **options), global_step, walltime)
 
@@ -172,12 +176,14 @@ class SummaryWriter(WriterBase):
         dataformats: str = "NTCHW",
     ) -> None:
         """An animated GIF. It needs the package moviepy."""
+        self._check_local(tag, vid_tensor)
         self._add_built(lambda protos: protos.video(tag, vid_tensor, fps, dataformats), global_step, walltime)
 
     def add_audio(
         self, tag: str, snd_tensor: Any, global_step: Any = None, sample_rate: int = 44100, walltime: Any = None
     ) -> None:
         """Samples from -1 to 1, with a column for each channel if there are two."""
+        self._check_local(tag, snd_tensor)
         self._add_built(lambda protos: protos.audio(tag, snd_tensor, sample_rate), global_step, walltime)
 
     def add_text(self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None) -> None:
@@ -186,6 +192,7 @@ class SummaryWriter(WriterBase):
 
     def add_tensor(self, tag: str, tensor: Any, global_step: Any = None, walltime: float | None = None) -> None:
         """A whole torch tensor, to be read back from the file."""
+        self._check_local(tag, tensor)
         self._add_built(lambda protos: protos.tensor(tag, tensor), global_step, walltime)
 
     def add_pr_curve(
@@ -199,6 +206,7 @@ class SummaryWriter(WriterBase):
         walltime: float | None = None,
     ) -> None:
         """The precision-recall curve of binary labels and predicted probabilities."""
+        self._check_local(tag, labels, predictions, weights)
         given = tag, labels, predictions, num_thresholds, weights
         self._add_built(lambda protos: protos.pr_curve(*given), global_step, walltime)
 
@@ -218,6 +226,7 @@ class SummaryWriter(WriterBase):
     ) -> None:
         """A precision-recall curve that you have counted. `weights` has no effect, as in the other writers."""
         counts = true_positive_counts, false_positive_counts, true_negative_counts, false_negative_counts
+        self._check_local(tag, *counts, precision, recall)
         given = tag, (*counts, precision, recall), num_thresholds
         self._add_built(lambda protos: protos.pr_curve_raw(*given), global_step, walltime)
 
@@ -232,6 +241,7 @@ class SummaryWriter(WriterBase):
         walltime: float | None = None,
     ) -> None:
         """Meshes or point clouds, each array of shape (batch, count, 3)."""
+        self._check_local(tag, vertices, colors, faces)
         self._add_built(lambda protos: protos.mesh(tag, vertices, colors, faces, config_dict), global_step, walltime)
 
     def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Sequence[Any]]]) -> None:
@@ -276,6 +286,7 @@ class SummaryWriter(WriterBase):
         metadata_header: Any = None,
     ) -> None:
         """Points for the projector. Its files are written before this returns."""
+        self._check_local(tag, mat, label_img)
         if self._is_rank_0():
             from . import embeddings
 
@@ -308,6 +319,7 @@ class SummaryWriter(WriterBase):
                 name = os.fspath(given)
             elif given is not None:
                 global_step = given
+        self._check_local("hparams", *metric_dict.values())
         if not self._is_rank_0():
             return
         from . import protos
@@ -322,6 +334,7 @@ class SummaryWriter(WriterBase):
         if (recorder := self._handle.recorder()) is not None and recorder.size > 1:
             self._record(recorder, points.tiles, tag, images, self._when(step, walltime), dataformats)
         else:
+            self._check_local(tag, images)
             self._add_built(lambda protos: protos.image(tag, images, dataformats), step, walltime)
 
 

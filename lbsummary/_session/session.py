@@ -16,6 +16,7 @@ from .._flushing import Action, Engine, Request, start_driver
 from .._records.bookkeeping import ASKED, MODES, Names
 from .._transport import Transport
 from .opening import BY_CALL, BY_CLOCK, FAILED, WRITING, open_log
+from .span import Span
 
 _LONGEST_WAIT_AT_EXIT = 15.0
 _LONGEST_STALL_AT_EXIT = 60.0
@@ -27,7 +28,7 @@ class Session:
 
     def __init__(self, transport: Transport, timeout: float, flush_secs: float | None) -> None:
         self.notices = Notices(postponed=True)
-        self.logdir = ""
+        self.logdir, self.span = "", Span()
         self.uses_mpi = transport.uses_mpi
         self._transport, self._automatic, self._timeout = transport, flush_secs is not None, timeout
         self._unawaited: Request | None = None  # The latest flush that nobody waited for.

@@ -83,7 +83,7 @@ def _name_in(jax_key: Any) -> Any:
 
 
 def _is_number(node: Any) -> bool:
-    """Whether it is a number or an array of them. Complex ones and tracers count, so that they draw their errors."""
+    """Whether it is a number or an array of them. Tracers count, so that they draw their error."""
     if any(hasattr(type(node), protocol) for protocol in _ARRAY_PROTOCOLS):
         return getattr(getattr(node, "dtype", None), "kind", "f") not in "USOMm"
     return isinstance(node, numbers.Number | deque | range | array.array)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .._base import ancestry, launcher
@@ -12,6 +13,32 @@ from . import mpi_library, remedies
 from .base import Transport
 
 LARGEST_SMALL_JOB = 64  # Up to so many ranks, the group's store carries all messages, and no port is opened.
+
+
+class _Default(str):
+    """A name for `comm` that the user has not typed."""
+
+
+SELF_BY_DEFAULT = _Default("self")
+
+
+def is_said_self(comm: Any) -> bool:
+    """Whether the user has passed comm="self", and so knows that the log shows only this process."""
+    return _is_named(comm, "self") and not isinstance(comm, _Default)
+
+
+def members_of(comm: Any, size: int) -> Sequence[int]:
+    """For each of the `size` ranks of `comm`, its rank in the whole job."""
+    if size > 1 and _is_mpi(comm):
+        mpi = sys.modules["mpi4py.MPI"]
+        own, world = comm.Get_group(), mpi.COMM_WORLD.Get_group()
+        members = tuple(mpi.Group.Translate_ranks(own, range(size), world))
+        own.Free()
+        world.Free()
+        return members
+    if size > 1 and _is_process_group(comm) and comm is not launcher.torch_world():
+        return tuple(sys.modules["torch.distributed"].get_process_group_ranks(comm))
+    return range(size)
 
 
 def open_transport(comm: Any) -> Transport:
@@ -94,13 +121,7 @@ def _without_peers(launch: Launch | None, missing_library: str = "") -> str:
         return "self"
     if launch.launcher.kind not in (Kind.MPI, Kind.JAX) and ancestry.ancestor_is_python():
         return _alone()
-    remedy = remedies.for_launch(launch, missing_library)
-    if launch.rank == 0 and not any(
-        found.launcher.rank_0_needs_peers and found.size > 1 for found in launcher.launches()
-    ):
-        warn_now(remedies.lone_rank(launch, remedy))
-        return "self"
-    return _refuse_unless_single(launch, remedy)
+    raise SummaryError(remedies.lone_rank(launch, remedies.for_launch(launch, missing_library)))
 
 
 def _refuse_unless_single(launch: Launch | None, remedy: str) -> str:

@@ -48,6 +48,20 @@ def test_a_summary_of_one_process_counts_all_that_it_holds(job):
 
 
 @pytest.mark.mpi
+def test_a_default_writer_refuses_a_part_and_takes_copies(job):
+    log, facts = job
+    for rank, told in enumerate(facts):
+        assert [refusal and "does not span" in refusal for refusal in told["parts"]] == [True, True, None, None]
+        own = Log(Path(log.events.path).with_name(f"default{rank}"))
+        assert own.tags == {"columns", "copies"} and own.histogram("columns").num == VALUES.size
+
+
+@pytest.mark.mpi
+def test_a_complex_array_gives_its_magnitudes(job):
+    assert_stats(job[0], "complex", 5 * np.abs(VALUES))
+
+
+@pytest.mark.mpi
 def test_scalars_and_sums(job):
     log, _ = job
     assert log.series("scalar") == [(5, 5)]
@@ -78,12 +92,11 @@ import subprocess, sys
 rank, address = int(sys.argv[1]), "127.0.0.1:" + sys.argv[2]
 other = None if rank else subprocess.Popen([sys.executable, __file__, "1", sys.argv[2]])
 sys.modules["torch"] = None
-import jax, lbsummary, warnings
-warnings.simplefilter("error", lbsummary.SummaryWarning)  # Rank 0 only warns.
+import jax, lbsummary
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, initialization_timeout=60)
 try:
     lbsummary.Summary("log")
-except (lbsummary.SummaryError, lbsummary.SummaryWarning) as error:
+except lbsummary.SummaryError as error:
     sys.stdout.write(f"{lbsummary.DummySummary().rank} {error}\\n")
 lbsummary.Summary(f"own{rank}", "self").close()
 jax.distributed.shutdown()

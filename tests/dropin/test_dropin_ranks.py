@@ -54,7 +54,7 @@ def test_other_calls_are_those_of_rank_0(job):
 
 
 def test_after_close_rank_0_goes_on_alone_and_says_so(job):
-    assert Log(job.folder / "bins").scalar("late") == 1
+    assert Log(job.folder / "bins").scalar("rank0/late") == 1 and "late" not in Log(job.folder / "bins").tags
     for rank in range(3):
         assert ["only rank 0's" in warning for warning in job.result("after_close", rank)["warnings"]] == [True]
 

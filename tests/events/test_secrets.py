@@ -97,7 +97,9 @@ def test_a_url_loses_its_secrets_and_nothing_else(url, public):
 
 
 def test_a_quoted_path_loses_its_query_but_a_local_folder_keeps_its_name():
-    assert without_secrets("retries exceeded with url: /run?sig=SECRET (403)") == "retries exceeded with url: /run (403)"
+    assert (
+        without_secrets("retries exceeded with url: /run?sig=SECRET (403)") == "retries exceeded with url: /run (403)"
+    )
     assert [public_location(name) for name in ("runs/a?b=1", "file:///a?b=1")] == ["runs/a?b=1", "file:///a?b=1"]
 
 

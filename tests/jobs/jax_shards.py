@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from job import rank, scenario
-from lbsummary import Summary
+from lbsummary import Summary, SummaryWriter
 from lbsummary.debug import TensorInspector
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -54,6 +54,7 @@ with scenario("jax") as facts, Summary("log") as summary:
     summary.reduce_stats("held", Parameter(), 0)
     summary.reduce_stats("list", [arrays["both"], arrays["copies"]], 0)
     summary.reduce_stats("bfloat16", spread(VALUES.astype(jax.numpy.bfloat16), SPECS["both"]), 0)
+    summary.reduce_stats("complex", spread(VALUES * (3 + 4j), SPECS["both"]), 0)
     summary.reduce_stats("empty", spread(VALUES[:0], P(None, "device")), 0)
     summary.reduce_stats("on one process", spread(VALUES, P("d"), Mesh(jax.devices()[2:], ("d",))), 0)
 
@@ -84,6 +85,10 @@ with scenario("jax") as facts, Summary("log") as summary:
         alone.reduce_stats("columns", arrays["columns"], 0)
         alone.reduce_stats("rows", arrays["rows"], 0)
         alone.sum_reduce_scalar("five", five, 0)
+
+    with SummaryWriter(f"default{rank}") as writer:
+        names = ("rows", "interleaved", "columns", "copies")
+        facts["parts"] = [attempt(lambda name=name: writer.add_histogram(name, arrays[name], 0)) for name in names]
 
     arrays["local"] = local
     arrays["int4"] = spread(np.arange(4).astype(jax.numpy.int4), P("process"))  # Even a CPU must copy these.

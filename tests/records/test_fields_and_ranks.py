@@ -87,9 +87,8 @@ def test_a_dataclass_gives_its_numbers(summary, written):
     others = [len, State, torch.nn.ReLU(), np.array(["a"]), b"x"]
     summary.reduce_tree("t", {"a": State({"b": State(torch.ones(2)), "c": [*others, 3]})}, 0, stats="max")
     summary.reduce_tree("array", dataclasses.make_dataclass("Both", ["x"], bases=(Image,))(1), 0, stats="max")
-    with pytest.raises(TypeError, match=r"leaf 'bad/values'.*complex"):
-        summary.reduce_tree("bad", State(np.array([1j])), 0)
-    assert maxima(written()) == {"t/a/values/b/values": 1, "t/a/values/c/5": 3, "array": 5}
+    summary.reduce_tree("complex", State(np.array([2j])), 0, stats="max")
+    assert maxima(written()) == {"t/a/values/b/values": 1, "t/a/values/c/5": 3, "array": 5, "complex/values": 2}
 
 
 def test_sorted_names_go_by_their_numbers_and_others_keep_their_order(summary, written):
@@ -304,7 +303,6 @@ def test_the_bars_labels_tell_its_ends_apart(ends, labels):
         ([[1]], {"shape": (0, 4)}, "each of shape"),
         ([[1]], {"shape": (2**62, 4)}, "limited to"),
         ([[1]], {"value_range": (1, 1)}, "lo < hi"),
-        ([[1j]], {}, "complex"),
         ([[1]], {"combine": "max"}, "combine must be 'mean' or 'extreme', not 'max'"),
     ],
 )

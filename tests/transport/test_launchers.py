@@ -64,6 +64,7 @@ def test_a_python_wrapper_that_leaves_mpi_alone_hands_its_rank_on(tmp_path):
 
 # Each case is the variables, this process's rank, and words of the error.
 REFUSED = [
+    ({"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"}, 0, ["Horovod's Gloo launcher started 2", "horovodrun --mpi"]),
     ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}, 1, ["Horovod's Gloo launcher started 2", "horovodrun --mpi"]),
     ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "4"}, 0, ["PALS's mpiexec started several", "library that goes with"]),
     ({"PALS_RANKID": "3", "PALS_LOCAL_SIZE": "1"}, 3, ["PALS_RANKID=3"]),
@@ -112,9 +113,9 @@ def test_processes_that_nothing_connects_get_the_remedy_of_their_launcher(tmp_pa
     out = run(tmp_path, "-c", EACH_CASE, library, env=NO_LIBRARY if library == "missing" else {}, stdin=cases).out
     results = list(map(json.loads, out.splitlines()))
     assert results[len(REFUSED) :] == [[0, 1, ""]] * len(ALONE)
-    for (variables, rank, words), (told_rank, own_size, message) in zip(REFUSED, results, strict=False):
+    for (_, rank, words), (told_rank, own_size, message) in zip(REFUSED, results, strict=False):
         assert (told_rank, own_size) == (rank, 1)
-        assert message.startswith("warned") == (rank == 0 and "SLURM_PROCID" not in variables)
+        assert not message.startswith("warned")
         assert all(word in message for word in (*words, 'comm="self"')), message
         assert "pip install" not in message and "does not match" not in message
 
