@@ -21,6 +21,10 @@ def position_text(coordinates: Sequence[int]) -> str:
     return "[" + ", ".join(map(str, coordinates)) + "]"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def first_few(names: Iterable[str], most: int) -> str:
     """A list for a sentence: 'a, b and 40 more'."""
     listed = list(names)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._base.display import number, position_text, printable, table
 from .._kernels import Array
 from .sources import Entry, Source, name_unread
-from .terminal import COULD_NOT_RUN, FINE, FOUND, Progress
+from .terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress
 
 _BLOCK = 2**18
 _MOST_ROWS = 40
@@ -28,15 +28,15 @@ class _Difference(NamedTuple):
     text: str
 
 
-def diff(a: str, b: str, rtol: float, atol: float) -> int:
+def diff(a: str, b: str, rtol: float, atol: float, common: bool) -> int:
     sources = Source(a), Source(b)
     try:
-        return _diff(sources, rtol, atol)
+        return _diff(sources, rtol, atol, common)
     finally:
         name_unread(sources)
 
 
-def _diff(sources: tuple[Source, Source], rtol: float, atol: float) -> int:
+def _diff(sources: tuple[Source, Source], rtol: float, atol: float, common: bool) -> int:
     differences: list[_Difference] = []
     compared = 0
     unmatched: _Unmatched = ({}, {})
@@ -52,6 +52,10 @@ def _diff(sources: tuple[Source, Source], rtol: float, atol: float) -> int:
         if compared:
             print(f"{len(differences)} of the {_count(compared)} that could be compared differ.")
         return COULD_NOT_RUN
+    if common:
+        if not compared:
+            raise InputError(f"{sources[0].path} and {sources[1].path} have no layer in common")
+        unmatched = ({}, {})
     if not differences and not any(unmatched):
         print(f"No difference in {_count(compared)} (rtol {rtol:g}, atol {atol:g}).")
         return FINE

@@ -67,21 +67,21 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "inspect":
         return inspect(options.files)
     if options.command == "diff":
-        return _diff(options.a, options.b, options.tags, options.rtol, options.atol)
+        return _diff(options.a, options.b, options.tags, options.rtol, options.atol, options.common)
     _import_protos()
     from .logs.show import show
 
     return show(options.runs, options.tags, options.follow)
 
 
-def _diff(a: str, b: str, globs: Sequence[str], rtol: float | None, atol: float) -> int:
+def _diff(a: str, b: str, globs: Sequence[str], rtol: float | None, atol: float, common: bool) -> int:
     # Two folders of dumps may have logs beside them.
     if not globs and (not (is_log(a) or is_log(b)) or (holds_tensors(a) and holds_tensors(b))):
-        return diff(a, b, rtol or 0.0, atol)
+        return diff(a, b, rtol or 0.0, atol, common)
     _import_protos()
     from .logs.diff import diff as diff_logs
 
-    return diff_logs((a, b), globs, _RTOL_OF_LOGS if rtol is None else rtol, atol)
+    return diff_logs((a, b), globs, _RTOL_OF_LOGS if rtol is None else rtol, atol, common)
 
 
 def _import_protos() -> None:
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"lbsummary {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("show", help="show runs' anomalies and latest values, from any writer's event files")
+    command = commands.add_parser("show", help="show runs' verdicts and latest values, from any writer's event files")
     command.add_argument("runs", nargs="+", metavar="RUN", help="a folder of runs, a run or a file, by path or URL")
     command.add_argument(
         "--tags", action="append", default=[], metavar="GLOB", help="list only these tags; may be given again"
@@ -130,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GLOB",
         help="compare only these tags of logs; may be given again",
     )
+    command.add_argument("--common", action="store_true", help="compare only the steps, tags or layers that both have")
     commands.add_parser("doctor", help="check the ranks, MPI library, writer and kernel, alone or under a launcher")
     return parser
 

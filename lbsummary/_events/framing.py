@@ -8,6 +8,7 @@ from typing import BinaryIO
 from google_crc32c import value as crc32c
 
 FRAME = 16  # The bytes that a record adds to its event.
+_LONGEST_EVENT = 2**31  # Protobuf's limit.
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
@@ -17,8 +18,8 @@ def framed(event: bytes) -> bytes:
 
 def read_events(file: BinaryIO) -> Iterator[bytes]:
     """The serialised events up to the first damaged one."""
-    while len(header := file.read(12)) == 12 and header[8:] == _checksum(header[:8]):
-        event = file.read(_LENGTH.unpack_from(header)[0])
+    while len(header := file.read(12)) == 12 and (length := _length_in(header)) is not None:
+        event = file.read(length)
         if file.read(4) != _checksum(event):
             return
         yield event
@@ -26,11 +27,11 @@ def read_events(file: BinaryIO) -> Iterator[bytes]:
 
 def is_damaged_at(file: BinaryIO, offset: int, size: int) -> bool:
     """Whether what could not be read is more than a torn last record, which a writer may yet finish."""
-    if size - offset < FRAME:
+    if size - offset < 12:
         return False
     file.seek(offset)
-    header = file.read(12)
-    return header[8:] != _checksum(header[:8]) or offset + _LENGTH.unpack_from(header)[0] + FRAME <= size
+    length = _length_in(file.read(12))
+    return length is None or offset + length + FRAME <= size
 
 
 def first_boundary(records: bytearray, least: int) -> int:
@@ -41,6 +42,14 @@ def first_boundary(records: bytearray, least: int) -> int:
     while end < least:
         end += _LENGTH.unpack_from(records, end)[0] + FRAME
     return end
+
+
+def _length_in(header: bytes) -> int | None:
+    """The length of the event that follows, or None if the header is damaged."""
+    if header[8:] != _checksum(header[:8]):
+        return None
+    length: int = _LENGTH.unpack_from(header)[0]
+    return length if length < _LONGEST_EVENT else None
 
 
 @functools.lru_cache(4096)

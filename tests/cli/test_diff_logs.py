@@ -13,7 +13,7 @@ import torch
 from tensorboardX.proto.event_pb2 import Event
 
 from launching import run
-from lbsummary import Summary
+from lbsummary import Summary, SummaryWriter
 from lbsummary._cli import main
 from lbsummary._cli.logs import run as reader
 from lbsummary._cli.logs.order import in_order_of_computing
@@ -80,7 +80,7 @@ def test_the_report(diff):
         "",
     )
     assert diff("b", "b") == (0, "No difference in 5 tags at 4 steps that both runs have (rtol 1e-05, atol 0).\n", "")
-    assert diff("a", "b", "--rtol", "7")[0] == diff("a", "b", "--atol", "13")[0] == 0
+    assert diff("a", "b", "--common", "--rtol", "7")[0] == diff("a", "b", "--common", "--atol", "13")[0] == 0
     assert first(diff("a", "b", "--rtol", "1")[1]) == (2, "loss")
     assert first(diff("a", "b", "--tags", "activations/3", "--tags", "x")[1]) == (1, "activations/3")
 
@@ -275,10 +275,10 @@ def test_urls_other_writers_and_folders_that_hold_more(diff):
             writer.add_scalar("loss", min(step, 1), step)
             writer.add_scalars("parts", {"one": 1}, step)
     status, out, _ = diff(url, "x")
-    assert (status, first(out)) == (1, (2, "loss")) and "runs within x: x/parts/one" in out
+    assert (status, first(out)) == (1, (2, "loss")) and "1 run that the other side lacks: x/parts/one" in out
     np.save("x/dump.npy", [1])
     assert diff("x", "x")[1].startswith("No difference in 1 layer")
-    assert diff("x", "x", "--tags", "*")[1].startswith("No difference in 1 tag")
+    assert diff("x", "x", "--tags", "*")[1].startswith("No difference in 2 tags")
 
 
 @pytest.mark.parametrize("window", [4096, 0])
@@ -303,19 +303,57 @@ def test_the_table_waits_for_a_step_with_layers(diff):
     assert first(out) == (7, "vitals/loss") and "step 50, in the order" in out and "after step 200" in out
 
 
-def test_a_long_log_takes_little_memory_and_is_read_only_until_the_runs_part(diff, monkeypatch):
+def test_a_long_log_takes_little_memory(diff, monkeypatch):
     monkeypatch.setattr(reader, "_WINDOW_POINTS", 100)
-    monkeypatch.setattr(reader, "_LOOK_AHEAD", 1000)
     write("a", [(step, tag, 1) for step in range(10_000) for tag in ("loss", "lone")])
     write("b", [(step, "loss", 1) for step in range(10_000)])
-    write("c", [(step, "loss", 1 + (step > 2)) for step in range(10_000)])
-    write("short", [(0, "loss", 2)])
-    diff("b", "c")
+    diff("b", "b")
     tracemalloc.start()
-    status, peak = diff("a", "b")[0], tracemalloc.get_traced_memory()[1]
+    status, peak = diff("a", "b", "--common")[0], tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert status == 0 and peak < 2.5e6  # Each file has a buffer of 1 MiB.
-    read, events_from = [], reader._events_from
-    monkeypatch.setattr(reader, "_events_from", lambda *place: (read.append(1) or e for e in events_from(*place)))
-    assert first(diff("a", "c")[1]) == (3, "loss") and first(diff("a", "short")[1]) == (0, "loss")
-    assert len(read) < 1000
+
+
+def test_a_restart_far_on_in_the_file_replaces_a_difference(diff):
+    good, tag = range(3000), "x" * 500
+    write("a", [(step, tag, 1) for step in good])
+    write("b", [*((step, tag, 2) for step in good), *((step, tag, 1) for step in good)])
+    assert diff("a", "b")[0] == 0
+
+
+def test_what_one_run_lacks_is_a_difference(diff):
+    log("whole", lambda _: {"loss": 1, "lr": 1}, range(100))
+    log("short", lambda _: {"loss": 1, "lr": 1}, range(1))
+    log("no_loss", lambda _: {"lr": 1}, range(100))
+    log("gap", lambda step: {"lr": 1} if step == 50 else {"loss": 1, "lr": 1}, range(100))
+    log("timed", lambda _: {"loss": 1, "lr": 1, "runtime": 1}, range(100))
+    with SummaryWriter("histogram") as writer:
+        for step in range(100):
+            writer.add_scalar("lr", 1, step)
+            writer.add_histogram("loss", [1], step)
+    for other in ("short", "no_loss", "gap", "histogram"):
+        for pair in (("whole", other), (other, "whole")):
+            status, out, _ = diff(*pair)
+            assert status == 1 and out.startswith("The runs differ") and "Not compared" in out, pair
+            status, out, _ = diff(*pair, "--common")
+            assert status == 0 and out.startswith("No difference"), pair
+    assert diff("whole", "timed")[0] == diff("whole", "no_loss", "--tags", "lr")[0] == 0
+    assert "only as float32" in diff("whole", "whole", "--rtol", "0")[1] and "float32" not in diff("whole", "whole")[1]
+    np.savez("two.npz", a=[1], b=[2]), np.savez("one.npz", a=[1]), np.savez("other.npz", c=[1])
+    assert [diff("two.npz", other, "--common")[0] for other in ("one.npz", "other.npz")] == [0, 2]
+
+
+def test_the_runs_of_add_scalars_and_add_hparams_are_compared(diff):
+    for name, lines, score in [
+        ("a", [1, 2], 1),
+        ("same", [1, 2], 1),
+        ("b", [1, 3], 1),
+        ("c", [1], 1),
+        ("d", [1, 2], 2),
+    ]:
+        with SummaryWriter(name) as writer:
+            writer.add_scalars("loss", dict(zip(("train", "test"), lines, strict=False)), 4)
+            writer.add_hparams({"lr": 1}, {"score": score})
+    assert [diff("a", other)[0] for other in ("same", "b", "c", "d")] == [0, 1, 1, 1]
+    assert diff("a", "b")[1].startswith("First difference: step 4, loss of loss/test: 2 against 3")
+    assert "lacks: a/loss/test" in diff("c", "a")[1] and diff("a", "c", "--common")[0] == 0

@@ -1,10 +1,12 @@
 """`lbsummary show`, on the files of several writers."""
 
 import io
+import json
 import math
 import random
 import re
 import shutil
+import struct
 import sys
 import tracemalloc
 import uuid
@@ -21,14 +23,14 @@ from tensorboard.summary import Writer
 from tensorboard.util.tensor_util import make_ndarray
 
 from launching import run
-from lbsummary import Summary
+from lbsummary import Summary, SummaryWriter
 from lbsummary._base.display import width_of
 from lbsummary._cli import main, terminal
 from lbsummary._cli.logs import run as reader
 from lbsummary._cli.logs import show as command
 from lbsummary._cli.logs.contents import Series
 from lbsummary._cli.logs.places import Place
-from lbsummary._events.framing import framed
+from lbsummary._events.framing import _checksum, framed
 from reading import read_runs, tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* NaN and .* Inf")
@@ -77,6 +79,7 @@ def test_a_run(show):
         summary.report_text("note\x07", "text", 0)
     assert show("run") == (
         0,
+        "No anomalies. Checked at 9 steps: 3 scalars for NaN and Inf, 1 loss curve for\n  spikes.\n\n"
         "run: step 100\n\n"
         "tag                                                       step   value\n"
         "loss                                                         7       7  ▁▂▃▄▅▆▇█\n"
@@ -96,7 +99,7 @@ def test_runs_stand_side_by_side(show):
     log("runs/b", range(4), lambda step: -step)
     log("runs/b", range(2), tag="only b")
     assert show("runs")[1] == show("runs/a", "runs/b/")[1]
-    assert show("runs")[1].split("\n\n")[1].split("\n") == [
+    assert show("runs")[1].split("\n\n")[3].split("\n") == [
         "        a                                    b",
         "tag     step  value                          step  value",
         "loss       7      7  ▁▂▃▄▅▆▇█                   3     -3  █▆▃▁",
@@ -180,9 +183,99 @@ def test_torn_and_damaged_files(show):
         assert (status, latest(out), err) == (0, ("6", "6"), "")
     path.write_bytes(whole[:-60] + b"x" + whole[-59:])
     status, out, err = show("run")
-    assert status == 0 and latest(out) == ("5", "5") and "damaged at byte" in err
+    assert status == 2 and latest(out) == ("5", "5") and "damaged at byte" in err and out.startswith("No verdict")
     path.write_bytes(b"")
-    assert show("run") == (0, "run: no points\n", "")
+    assert show("run") == (2, "No verdict: the run has no points.\n\nrun: no points\n", "")
+
+
+def test_damage_is_never_fine(show):
+    log("run", function=lambda step: math.nan if step == 5 else 1)
+    (path,) = Path("run").iterdir()
+    whole = path.read_bytes()
+    for place, expected in ((0, 2), (len(whole) // 3, 2), (len(whole) - 10, 1)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        status, out, err = show("run")
+        assert status == expected and "is damaged" in out and "damaged at byte" in err
+    endless = struct.pack("<Q", 2**62)
+    path.write_bytes(endless + _checksum(endless) + whole)
+    assert show("run")[::2] == (
+        2,
+        f"lbsummary: run: {path.name}: damaged at byte 0; the last {len(whole) + 12} bytes are not read\n",
+    )
+    path.unlink()
+    log("run")
+    path.symlink_to("gone")
+    assert show("run")[::2] == (2, f"lbsummary: {path}: No such file or directory\n")
+
+
+def test_a_verdict_for_each_run(show):
+    log_layers("runs/healthy", lambda _: 1, stats=["histogram"])
+    with SummaryWriter("runs/lines") as writer:
+        writer.add_scalars("fit", {"a": 1}, 0)
+    with Summary("runs/words") as summary:
+        summary.report_text("note", "text", 0)
+    status, out, _ = show("runs")
+    assert status == 0 and out.split("\n\n")[:3] == [
+        "healthy: No anomalies. Checked at 20 steps: the size of 4 tensors.",
+        "lines/fit/a: No anomalies. Checked at 1 step: 1 scalar for NaN and Inf.",
+        "words: No anomalies. The run has no numbers to check.",
+    ]
+    write_card("runs/cards", "No anomalies.")
+    status, out, _ = show("runs")
+    assert status == 2 and out.startswith("cards: No verdict: the run has no points.")
+
+
+def write_card(folder, text):
+    tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
+    card = point(0, "_overview/anomalies", tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}})
+    write_events(f"{folder}/events.out.tfevents.1", [card])
+
+
+def test_a_stored_list_may_be_hostile(show):
+    def stored(row, version=1):
+        write_card("run", f'text\n\n<!-- lbsummary {version} {{"author": "a", "anomalies": [{row}]}} -->')
+        return show("run")
+
+    log("run")
+    status, out, _ = stored(json.dumps([-(2**63), "a\x1b", "\x1b[2J\n损" * 99, 2**62, "e\x07\udc80"]))
+    assert status == 1 and r"\x1b[2J\n" in out and out.replace("\n", "").isprintable()
+    rows = [f'[{step}, "a", "b", {rank}, ""]' for step, rank in (("1e999", 0), ("1e300", 0), ("NaN", 0), (0, "1e99"))]
+    for status, out, err in [*map(stored, [*rows, "[" * 10**5, "[1]"]), stored("", version=99)]:
+        assert status == 2 and out.startswith("No verdict") and "list of anomalies at step 0 is damaged" in err
+
+
+def test_a_link_does_not_hide_its_run(show):
+    log("runs/run", function=lambda _: math.nan), log("runs/zz"), log("elsewhere")
+    for link, target in {"latest": "run", "outside": "../elsewhere", "run/loop": ".."}.items():
+        Path("runs", link).symlink_to(target)
+    status, out, _ = show("runs")
+    assert status == 1 and "Anomalies in run\n" in out
+    assert re.findall(r"^(\S+): step 7", out, re.MULTILINE) == ["outside", "run", "zz"]
+
+
+@pytest.mark.parametrize("window", [4096, 0])
+def test_writers_that_take_turns_do_not_replace_each_other(show, monkeypatch, window):
+    def write(folder, *files):
+        for number, points in enumerate(files):
+            events = [Event(file_version="brain.Event:2")]
+            for time, step, value in points:
+                marker = Event(step=step, session_log=SessionLog(status=SessionLog.START))
+                events.append(marker if value is None else point(step, "loss", simple_value=value))
+                events[-1].wall_time = time
+            write_events(f"{folder}/events.out.tfevents.{number}", events)
+        followed.read()
+        status, out, _ = show(folder)
+        return status, {step: value for _, step, value in points_read(folder) if value == value}, latest(out)
+
+    monkeypatch.setattr(reader, "_WINDOW_POINTS", window)
+    followed = command.Runs(["turns"], follow=True)
+    first, second = [(1, 0, 1), (3, 1, 1), (5, 2, 1), (7, 3, math.nan)], [(2, 0, 2), (4, 1, 2), (4.5, 2, 2)]
+    assert write("turns", first[:3], second[:1]) == (0, {0: 2, 1: 1, 2: 1}, ("2", "1"))
+    assert write("turns", first, second) == (1, {0: 2, 1: 2, 2: 1}, ("3", "nan"))
+    assert write("turns", first, [*second, (8, 3, 2), (9, 4, 2)]) == (1, {0: 2, 1: 2, 2: 1, 4: 2}, ("4", "2"))
+    assert followed.status() == 1 and latest(followed.page()) == ("4", "2")
+    assert write("restarted", first, second, [(10, 2, 3)]) == (0, {0: 2, 1: 2, 2: 3}, ("2", "3"))
+    assert write("marked", first, [(6, 1, None), (6, 1, None)]) == (1, {0: 1}, ("3", "nan"))
 
 
 def test_what_is_no_run(show):
@@ -418,5 +511,5 @@ def test_only_a_wide_span_is_drawn_by_its_logarithm(show):
     log("run", function=lambda step: step or 1e-30, tag="ramp")
     log("run", function=lambda step: step - 3 or 1e-30, tag="crossing")
     log("run", function=lambda step: (-100.0) ** max(step - 3, 0), tag="swinging")
-    outlines = {line.split()[0]: line.split()[-1] for line in show("run")[1].splitlines()[3:]}
+    outlines = {line.split()[0]: line.split()[-1] for line in show("run")[1].splitlines()[-4:]}
     assert outlines == {"residual": "█▇▆▅▃▂▁▁", "ramp": "▁▂▃▄▅▆▇█", "crossing": "▁▂▃▄▅▆▇█", "swinging": "▄▄▄▄▃▆▁█"}

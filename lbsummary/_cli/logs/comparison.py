@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..._overview.levels import COUNTS, HISTOGRAM, level_of_statistics
 from ..._overview.tags import ACTIVATION_GRADIENTS, GRADIENTS, WEIGHTS, split_statistic
 from .order import OPTIMIZER, UPDATES, in_order_of_computing, role_of
-from .points import Kind, Value, is_chosen, source_of
+from .points import Kind, Value, is_card, is_chosen, source_of
 
 Points = Mapping[str, Value]
 _Tensors = dict[str, dict[str, float]]  # By source and statistic.
@@ -28,7 +28,6 @@ _LEAST_SIZE_OF_A_MEAN = 0.01  # At the default tolerance, that allows float32's 
 _LEAST_SIZE_OF_A_SCALAR = 1e-9  # The same for float64's. Any scalar may be a mean, as from `reduce_mean`.
 _LOUDEST_NOISE = 1e-4  # Of the median gradient.
 _PERCENTILE = re.compile(r"p[\d.]+")
-_CARD = re.compile(r"(^|/)_overview/")
 _TIMING = re.compile(r"(runtime|per_sec|per_second)$")  # As the trainers name them.
 _ONE_RANK = re.compile(r"^(model\d+/)?rank\d+/")
 
@@ -82,7 +81,7 @@ class Comparison:
     def _takes(self, tag: str, side: int) -> bool:
         """Whether a tag is compared at all."""
         kind = self._kinds[side][tag]
-        if _CARD.search(tag) or not is_chosen(tag, self._globs):
+        if is_card(tag) or not is_chosen(tag, self._globs):
             return False
         owner = tag.rpartition("/")[0]
         is_of_ranks = any(f"{owner}/max_rank" in kinds for kinds in self._kinds) and (

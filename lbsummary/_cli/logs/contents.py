@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from ..._overview import Analysis, Anomaly, Tensor, tensor_of
 from ..._overview.family import Detail
-from ..._overview.findings import ANOMALIES, NONFINITE, stored_in
+from ..._overview.findings import ANOMALIES, NONFINITE
 from ..._overview.levels import COUNTS, fingerprint_of_statistics, level_of_statistics
 from ..._overview.tags import GRADIENT_NORM, LOSS, TENSORS, WEIGHTS, group_of, is_a_loss
-from .points import Kind, Value, is_chosen, source_of
+from .points import Kind, Value, is_card, is_chosen, source_of
+from .stored import DamagedCard, anomalies_in
 
 _MOST_BINS = 64
 
@@ -55,12 +56,24 @@ class _Tag(NamedTuple):
     is_loss: bool
 
 
+class Checked(NamedTuple):
+    """How much of a run the rules have seen."""
+
+    scalars: int
+    steps: int
+    losses: int
+    tensors: int
+
+
 class Contents:
     """The digest of a run's steps, which must come in order. Its memory grows with the tags, and not with the steps."""
 
     def __init__(self, globs: Sequence[str]) -> None:
-        self.step: int | None = None
+        self.step: int | None = None  # That of the latest point, other than the overview's cards.
         self.wall_time = 0.0
+        self.damage = ""  # Why a stored list of anomalies cannot be read.
+        self._steps = 0
+        self._numeric_tags: set[str] = set()
         self._globs = globs
         self._tags: dict[str, _Tag] = {}
         self._analysis = Analysis()
@@ -71,15 +84,16 @@ class Contents:
         self._prefixes: list[str] = []  # Those of watchers, which may end in the middle of a word.
 
     def add(self, step: int, points: Mapping[str, Value], kinds: Mapping[str, Kind]) -> None:
-        self.step = step
+        if not all(map(is_card, points)):
+            self.step, self._steps = step, self._steps + 1
         statistics: dict[Tensor, dict[str, float]] = {}
         for name, value in points.items():
             _, source, statistic, tensor, series, is_loss = self._tags.get(name) or self._new_tag(name, kinds[name])
-            if isinstance(value, bytes) and (stored := stored_in(value)) is not None:
-                self._stored[stored[0]] = stored[1]
-                self._checked_since = min(self._checked_since, step, *(anomaly.step for anomaly in stored[1]))
+            if isinstance(value, bytes):
+                self._add_card(step, value)
             if value is None or isinstance(value, bytes):
                 continue
+            self._numeric_tags.add(name)
             if name.endswith((LOSS, GRADIENT_NORM)):
                 self._checked_since = min(self._checked_since, step)
             shown, analysed = value if isinstance(value, tuple) else (value, value)
@@ -99,7 +113,7 @@ class Contents:
         faults = [
             (*item, None) for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")
         ]
-        since = self._checked_since if ANOMALIES in self._tags else math.inf
+        since = self._checked_since if ANOMALIES in self._tags and not self.damage else math.inf
         listed = [anomaly for anomalies in self._stored.values() for anomaly in anomalies]
         stored = listed[:]
         first_nan = min((anomaly.step for anomaly in listed if anomaly.kind == NONFINITE), default=math.inf)
@@ -111,6 +125,11 @@ class Contents:
                 listed.append(found.anomaly)
         return sorted(listed, key=lambda anomaly: anomaly.step)
 
+    def checked(self) -> Checked:
+        tags = [self._tags[name] for name in self._numeric_tags]
+        scalars, losses = [tag for tag in tags if tag.kind is Kind.SCALAR], [tag for tag in tags if tag.is_loss]
+        return Checked(len(scalars), self._steps, len(losses), len(self._bases))
+
     def series(self) -> dict[str, Series]:
         """The series of the chosen tags that hold numbers, in the order of their first steps."""
         return {name: tag.series for name, tag in self._tags.items() if tag.series is not None and tag.series.points}
@@ -121,6 +140,17 @@ class Contents:
     def others(self) -> list[str]:
         """The chosen tags of images, text and the like."""
         return [name for name, tag in self._tags.items() if tag.kind is Kind.OTHER and tag.series is not None]
+
+    def _add_card(self, step: int, card: bytes) -> None:
+        try:
+            stored = anomalies_in(card)
+        except DamagedCard:
+            self.damage = f"the list of anomalies at step {step} is damaged, or is of a later version of lbsummary"
+            return
+        if stored is not None:
+            author, anomalies = stored
+            self._stored[author] = anomalies
+            self._checked_since = min(self._checked_since, step, *(anomaly.step for anomaly in anomalies))
 
     def _new_tag(self, name: str, kind: Kind) -> _Tag:
         series = Series() if is_chosen(name, self._globs) else None

@@ -2,15 +2,15 @@
 
 import heapq
 import itertools
-import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._base.display import first_few, printable, table
+from ..._base.display import counted, first_few, printable, table
 from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain_below_results
 from .comparison import Comparison, Points, Result
 from .order import role_of
-from .places import Place
+from .places import Place, Sizes
 from .points import source_of
 from .run import OutOfOrder, Run, Step
 
@@ -18,48 +18,88 @@ _STEPS_AFTER, _RECORDS_AFTER = 16, 4  # How far the runs are followed once they 
 _JUMP = 3  # A difference jumps if it is so many times the greatest before it.
 _ROUNDING = 1e-7  # That of the float32 in which logs hold their scalars.
 _MOST_JUMPS, _MOST_NAMES = 5, 3
+_FEWEST_DIGITS, _MOST_DIGITS = 6, 17
+_TIME = re.compile(r"\d{10}\.\d+")
 
 
-def diff(locations: Sequence[str], globs: Sequence[str], rtol: float, atol: float) -> int:
-    sides = [_Side(location) for location in locations]
+def diff(locations: Sequence[str], globs: Sequence[str], rtol: float, atol: float, common: bool) -> int:
+    """Compares two runs, and the runs within them that `add_scalars` makes. `common` excuses what one run lacks."""
+    places = [Place(location) for location in locations]
+    runs_a, runs_b = map(_runs_in, places)
+    walks = {name: _walked([runs_a[name], runs_b[name]], globs, rtol, atol) for name in runs_a if name in runs_b}
+    lone = [side for name, side in (runs_a | runs_b).items() if name not in walks and _has_numbers(side, globs)]
+    sides = [*runs_a.values(), *runs_b.values()]
+    problems = [problem for place in places for problem in place.unread]
+    problems += [problem for side in sides for problem in (*side.run.damage.values(), *side.run.failures)]
+    parted = {name: walk for name, walk in walks.items() if walk.first is not None}
+    is_lacking = not common and (bool(lone) or any(walk.has_unmatched for walk in walks.values()))
+
+    tolerances = f"rtol {rtol:g}, atol {atol:g}"
+    sections: list[str] = []
+    if parted:
+        name = min(parted, key=lambda name: parted[name].growth[0].step)
+        sections += _report(parted[name], f" of {name}" if name else "", tolerances)
+    elif any(walk.steps for walk in walks.values()):
+        sections.append(_agreement(list(walks.values()), tolerances, is_lacking, is_whole=not problems))
+        if rtol < _ROUNDING:
+            sections.append("Logs hold their scalars only as float32, so the runs may still differ in the last bits.")
+    else:
+        names = " and ".join(runs[""].name for runs in (runs_a, runs_b))
+        problems.insert(0, f"{names} have no {'chosen number' if globs else 'number'} in common")
+    omissions = [line for walk in walks.values() for line in _omissions(walk)]
+    if lone:
+        omissions.append(f"{counted(len(lone), 'run')} that the other side lacks: {_some(side.name for side in lone)}")
+    if omissions:
+        sections.append("\n".join(["Not compared:", *(printable(f"  {line}") for line in omissions)]))
+    if sections:
+        print("\n\n".join(sections))
+    complain_below_results(problems)
+    if problems:
+        return COULD_NOT_RUN
+    return FOUND if parted or is_lacking else FINE
+
+
+def _runs_in(place: Place) -> dict[str, "_Side"]:
+    """By their paths within the run at a place, which is the folder's own, or else the only one in it."""
+    runs = place.runs()
+    own, *others = runs
+    if not all(name.startswith(own.rstrip("/") + "/") for name in others):
+        raise InputError(f"{place.name} holds several runs, so name one: {_some(runs)}")
+    sides = {name.removeprefix(own).lstrip("/"): _Side(name, files, place) for name, files in runs.items()}
+    # `add_hparams` names its runs by the time, so they are matched in order.
+    trials = [name for name in sides if _TIME.fullmatch(name)]
+    for number, name in enumerate(trials, 1):
+        sides[f"trial {number}"] = sides.pop(name)
+    return sides
+
+
+def _walked(sides: Sequence["_Side"], globs: Sequence[str], rtol: float, atol: float) -> "_Walk":
     with Progress() as progress:
         while True:
             try:
                 walk = _Walk(sides, globs, rtol, atol)
                 walk.run(progress)
-                break
+                return walk
             except OutOfOrder:  # That run will sort its steps this time.
                 for side in sides:
                     side.run.rewind()
-    problems = [problem for side in sides for problem in (*side.run.damage.values(), *side.run.failures)]
-    if walk.steps:
-        print("\n\n".join(_report(walk, f"rtol {rtol:g}, atol {atol:g}", is_whole=not problems)))
-    else:
-        problems.insert(0, f"{sides[0].name} and {sides[1].name} have no {'chosen ' * bool(globs)}number in common")
-    if omissions := list(_omissions(walk)):
-        print("\n" * bool(walk.steps) + "Not compared:", *(printable(f"  {line}") for line in omissions), sep="\n")
-    complain_below_results(problems)
-    return COULD_NOT_RUN if problems else FOUND if walk.growth else FINE
+
+
+def _has_numbers(side: "_Side", globs: Sequence[str]) -> bool:
+    """Whether a run has a point that would be compared."""
+    nothing = _Side("", {}, side.run.place)
+    return _walked([side, nothing], globs, 0.0, 0.0).has_unmatched
 
 
 class _Side:
-    """The run at a location: the folder's own, or else the only one within it."""
+    """One of the two runs."""
 
-    def __init__(self, location: str) -> None:
-        place = Place(location)
-        (self.name, self.files), *others = place.runs().items()
-        self.other_runs = [name for name, _ in others]
-        if others and self.name != place.name:
-            raise InputError(f"{place.name} holds several runs, so name one: {_some([self.name, *self.other_runs])}")
-        self.run = Run(self.name, place)
-        self.last_step = math.inf  # Until the end is reached.
+    def __init__(self, name: str, files: Sizes, place: Place) -> None:
+        self.name, self.files, self.run = name, files, Run(name, place)
 
     def steps(self, progress: Progress) -> Iterator[Step]:
-        self.last_step = math.inf
         yield from self.run.read(self.files, progress)
-        window = self.run.window()
-        self.last_step = window[-1][0] if window else -math.inf
-        yield from window
+        yield from self.run.window()
 
 
 class _Unmatched:
@@ -80,7 +120,7 @@ class _Growth(NamedTuple):
 
 
 class _Walk:
-    """One pass over both runs, step by step, which ends soon after they have parted."""
+    """One pass over both runs, step by step, which stops comparing soon after they have parted."""
 
     def __init__(self, sides: Sequence[_Side], globs: Sequence[str], rtol: float, atol: float) -> None:
         self.sides, self.unmatched = sides, (_Unmatched(), _Unmatched())
@@ -92,6 +132,11 @@ class _Walk:
         self.stopped_at: int | None = None
         self._steps_after = self._records_after = 0
         self._greatest = 0.0
+
+    @property
+    def has_unmatched(self) -> bool:
+        """Whether one run has a step or a compared tag that the other lacks."""
+        return any(unmatched.steps or unmatched.tags for unmatched in self.unmatched)
 
     def run(self, progress: Progress) -> None:
         streams = [zip(side.steps(progress), itertools.repeat(index)) for index, side in enumerate(self.sides)]
@@ -108,12 +153,10 @@ class _Walk:
                 if (results := self.comparison.results(points[0], points[1], tags)) or self.growth:
                     self._note(step, results, is_record)
             has_enough = self._steps_after >= _STEPS_AFTER and (self._records_after >= _RECORDS_AFTER or not has_layers)
-            earlier_end, later_end = sorted(side.last_step for side in self.sides)
-            is_alone = step > earlier_end and later_end == math.inf  # One run is over, and the other goes on for long.
-            if self.growth and (has_enough or is_alone) and step < later_end:
-                for side in self.sides:
-                    side.run.confirm(side.files, step)
-                self.stopped_at = step
+            if self.growth and has_enough:
+                # The rest is only read, as a restart in it may replace the points that were compared.
+                last_step = max((later for (later, _), _ in merged), default=None)
+                self.stopped_at = None if last_step is None else step
                 return
 
     def _match(self, step: int, points: Sequence[Points]) -> list[str]:
@@ -122,13 +165,15 @@ class _Walk:
         taken = [
             {tag: None for tag in one if takes(tag, side) and one[tag] is not None} for side, one in enumerate(points)
         ]
+        # A scalar is not compared with a histogram.
+        shared = {tag: None for tag in taken[0] if tag in taken[1] and type(points[0][tag]) is type(points[1][tag])}
         for own, other, unmatched in zip(taken, taken[::-1], self.unmatched, strict=True):
             if own and not other:
                 unmatched.first_step = unmatched.first_step if unmatched.steps else step
                 unmatched.steps, unmatched.last_step = unmatched.steps + 1, step
-            elif own.keys() != other.keys():
-                unmatched.tags.update((tag, None) for tag in own if tag not in other)
-        return [tag for tag in taken[0] if tag in taken[1] and type(points[0][tag]) is type(points[1][tag])]
+            elif len(own) > len(shared):
+                unmatched.tags.update((tag, None) for tag in own if tag not in shared)
+        return list(shared)
 
     def _note(self, step: int, results: list[Result], is_record: bool) -> None:
         differing = [result for result in results if result.differs]
@@ -154,14 +199,22 @@ def _jump(error: float, greatest_before: float) -> str:
     return "" if not factor > _JUMP else f"x{factor:,.0f}" if factor < 1e7 else f"x{factor:.0e}"
 
 
-def _report(walk: _Walk, tolerances: str, is_whole: bool) -> Iterator[str]:
-    if walk.first is None or walk.layers is None:
-        extent = f"{_count(len(walk.tags), 'tag')} at {_count(walk.steps, 'step')}"
-        yield f"No difference in {extent} that {'both runs have' if is_whole else 'could be read'} ({tolerances})."
-        return
+def _agreement(walks: Sequence[_Walk], tolerances: str, is_lacking: bool, is_whole: bool) -> str:
+    tags, steps = sum(len(walk.tags) for walk in walks), max(walk.steps for walk in walks)
+    extent = (
+        f"{counted(tags, 'tag')} at {counted(steps, 'step')} that {'both runs have' if is_whole else 'could be read'}"
+    )
+    if is_lacking:
+        return f"The runs differ: one lacks steps or tags of the other. They agree in {extent} ({tolerances})."
+    return f"No difference in {extent} ({tolerances})."
+
+
+def _report(walk: _Walk, of_run: str, tolerances: str) -> Iterator[str]:
+    """For runs that have parted."""
+    assert walk.first is not None and walk.layers is not None
     first, (step, results) = walk.first, walk.layers
     values = " ".join(filter(None, (first.statistic, " against ".join(_values(first)))))
-    yield printable(f"First difference: step {walk.growth[0].step}, {first.source}: {values} ({tolerances})")
+    yield printable(f"First difference: step {walk.growth[0].step}, {first.source}{of_run}: {values} ({tolerances})")
     if len(results) > 1:
         header = (f"step {step}, in the order of computing", "statistic", "A", "B", "difference", "jump")
         yield table(header, list(_along_the_layers(results)), "<<>>>>")
@@ -189,8 +242,11 @@ def _along_the_layers(results: Sequence[Result]) -> Iterator[tuple[str, ...]]:
 
 def _values(result: Result) -> tuple[str, str]:
     """Both values, with enough digits to tell them apart if they differ."""
-    texts = ((f"{result.a:.{digits}g}", f"{result.b:.{digits}g}") for digits in range(6, 18 * result.differs))
-    return next((pair for pair in texts if pair[0] != pair[1]), (f"{result.a:.6g}", f"{result.b:.6g}"))
+    for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
+        a, b = f"{result.a:.{digits}g}", f"{result.b:.{digits}g}"
+        if a != b or not result.differs:
+            break
+    return a, b
 
 
 def _omissions(walk: _Walk) -> Iterator[str]:
@@ -200,25 +256,19 @@ def _omissions(walk: _Walk) -> Iterator[str]:
         only = f"only in {side.name}"
         if unmatched.steps:
             span = f"{unmatched.first_step}" + f" to {unmatched.last_step}" * (unmatched.steps > 1)
-            yield f"{_count(unmatched.steps, 'step')} {only}: {span}"
+            yield f"{counted(unmatched.steps, 'step')} {only}: {span}"
         their_sources = {source_of(*item)[0] for item in other.run.kinds.items()}
         lone = [item for item in side.run.kinds.items() if item[0] not in other.run.kinds]
         parts = [source_of(tag, kind) for tag, kind in lone if walk.comparison.takes(tag, index)]
         if sources := dict.fromkeys(source for source, _ in parts if source not in their_sources):
-            yield f"{_count(len(sources), 'tag')} {only}: {_some(sources)}"
+            yield f"{counted(len(sources), 'tag')} {only}: {_some(sources)}"
         if names := dict.fromkeys(name or source for source, name in parts if source in their_sources):
             yield f"statistics {only}: {', '.join(names)}"
         if gaps := [tag for tag in unmatched.tags if tag in other.run.kinds]:
-            yield f"{_count(len(gaps), 'tag')} at steps where {other.name} lacks them: {_some(gaps)}"
-        if side.other_runs:
-            yield f"runs within {side.name}: {_some(side.other_runs)}"
+            yield f"{counted(len(gaps), 'tag')} at steps where {other.name} lacks them: {_some(gaps)}"
     for reason, tags in walk.comparison.left_out.items():
         yield f"{reason}: {_some(tags)}"
 
 
 def _some(names: Iterable[str]) -> str:
     return first_few(names, _MOST_NAMES)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,4 +1,4 @@
-"""The page that `show` prints: anomalies first, then each tag's latest value and outline, with runs side by side."""
+"""The page that `show` prints: verdicts first, then each tag's latest value and outline, with runs side by side."""
 
 import math
 import sys
@@ -7,20 +7,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..._base.display import first_few, number, padded, printable, width_of
+from ..._overview import Anomaly
 from ..._overview.findings import on_rank
 from ..._overview.tags import group_of
 from ..terminal import shows_unicode
 from .contents import Contents, Series
 from .points import Kind
+from .verdict import Verdict
 
 _MOST_ROWS = 60  # With more, the layers' statistics are counted, not listed.
 _MOST_ANOMALIES = 20
+_LONGEST_KIND = 20
 _WIDE_SPAN = 1000
 _GAP = "  "
 _LEAST_LABEL, _LEAST_CELLS, _MOST_CELLS = 20, 8, 24
 
 
-def page(runs: Mapping[str, Contents], globs: Sequence[str], width: int) -> str:
+def page(runs: Mapping[str, Contents], verdicts: Mapping[str, Verdict], globs: Sequence[str], width: int) -> str:
     width = max(width, 60)
     series = {name: run.series() for name, run in runs.items()}
     labels = {tag: _label(tag, run.kind(tag)) for name, run in runs.items() for tag in series[name]}
@@ -37,8 +40,8 @@ def page(runs: Mapping[str, Contents], globs: Sequence[str], width: int) -> str:
         sections.append(list(_wrapped(f"Not numbers: {first_few(others, 6)}", width)))
     elif globs and not labels:
         sections.append(list(_wrapped(f"No tag matches {' or '.join(globs)}", width)))
-    anomalies = [_anomalies(name if len(runs) > 1 else "", run, width) for name, run in runs.items()]
-    return "\n\n".join("\n".join(lines) for lines in (*anomalies, *sections) if lines)
+    opening = [_verdict(name if len(runs) > 1 else "", verdict, width) for name, verdict in verdicts.items()]
+    return "\n\n".join("\n".join(lines) for lines in (*opening, *sections) if lines)
 
 
 def _label(tag: str, kind: Kind) -> str:
@@ -53,13 +56,20 @@ def _heading(name: str, run: Contents, width: int) -> Iterator[str]:
     return _wrapped(f"{name}: step {run.step}{written}", width)
 
 
-def _anomalies(name: str, run: Contents, width: int) -> list[str]:
-    if not (findings := run.anomalies()):
-        return []
+def _verdict(name: str, verdict: Verdict, width: int) -> list[str]:
+    """`name` is empty if the page has only this run."""
+    lines = _anomalies(name, verdict.anomalies, width) if verdict.anomalies else []
+    for sentence in verdict.sentences:
+        lines += _wrapped(f"{name}: {sentence}" if name else sentence, width)
+    return lines
+
+
+def _anomalies(name: str, findings: Sequence[Anomaly], width: int) -> list[str]:
     lines, shown = list(_wrapped(f"Anomalies in {name}" if name else "Anomalies", width)), findings[:_MOST_ANOMALIES]
-    digits, letters = max(len(str(found.step)) for found in shown), max(len(found.kind) for found in shown)
-    for found in shown:
-        lead = f"  step {found.step:>{digits}}  {found.kind:<{letters}}  "
+    kinds = [_shown(found.kind).encode("ascii", "backslashreplace").decode()[:_LONGEST_KIND] for found in shown]
+    digits, letters = max(len(str(found.step)) for found in shown), max(map(len, kinds))
+    for found, kind in zip(shown, kinds, strict=True):
+        lead = f"  step {found.step:>{digits}}  {kind:<{letters}}  "
         first, *rest = _wrapped(f"{found.name}{on_rank(found.rank)}: {found.evidence}", width - len(lead), indent="")
         lines += [lead + first, *(" " * len(lead) + line for line in rest)]
     if len(findings) > len(shown):

@@ -2,6 +2,8 @@
 
 import os
 import posixpath
+import stat
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -16,6 +18,7 @@ class Place:
 
     def __init__(self, location: str) -> None:
         self.name = public_location(location).rstrip("/") or location
+        self.unread: list[str] = []  # The folders and files that the latest listing could not look into.
         self._system: Any = None
         self._path = location
         if is_url(location):
@@ -25,7 +28,7 @@ class Place:
                 raise InputError(f"{self.name}: {cause_of(error)}") from None
 
     def runs(self) -> dict[str, Sizes]:
-        root = self._path.rstrip("/")
+        root, self.unread = self._path.rstrip("/"), []
         try:
             files = sorted(self._local_files() if self._system is None else self._remote_files())
         except Exception as error:  # Each driver has errors of its own.
@@ -46,16 +49,31 @@ class Place:
         if not os.path.isdir(self._path):
             yield self._path, os.path.getsize(self._path)
             return
-        os.listdir(self._path)  # os.walk() would hide why it cannot be read.
-        visited = set()
-        for folder, subfolders, names in os.walk(self._path, followlinks=True):
-            if (real := os.path.realpath(folder)) in visited:
-                subfolders.clear()
+        os.listdir(self._path)  # If this fails, the place itself cannot be read.
+        visited: set[str] = set()
+        roots = deque([self._path])  # Links come last, so that a run keeps its own name beside one such as `latest`.
+        while roots:
+            for folder, subfolders, names in os.walk(roots.popleft(), onerror=self._note_unread):
+                if (real := os.path.realpath(folder)) in visited:
+                    subfolders.clear()
+                    continue
+                visited.add(real)
+                subfolders.sort()
+                roots.extend(filter(os.path.islink, [os.path.join(folder, name) for name in subfolders]))
+                yield from self._sized(os.path.join(folder, name) for name in names if _is_event_file(name))
+
+    def _sized(self, paths: Iterator[str]) -> Iterator[tuple[str, int]]:
+        for path in paths:
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                self._note_unread(error)
                 continue
-            visited.add(real)
-            subfolders.sort()
-            paths = [os.path.join(folder, name) for name in names if _is_event_file(name)]
-            yield from ((path, os.path.getsize(path)) for path in paths if os.path.isfile(path))
+            if stat.S_ISREG(status.st_mode):
+                yield path, status.st_size
+
+    def _note_unread(self, error: OSError) -> None:
+        self.unread.append(f"{error.filename}: {cause_of(error)}")
 
     def _remote_files(self) -> Iterator[tuple[str, int]]:
         for path, details in self._system.find(self._path, detail=True).items():

@@ -62,6 +62,11 @@ def source_of(tag: str, kind: Kind) -> tuple[str, str]:
     return source, statistic
 
 
+def is_card(tag: str) -> bool:
+    """Whether it is one of the overview's, and not the program's."""
+    return tag.startswith("_overview/") or "/_overview/" in tag
+
+
 def is_chosen(tag: str, globs: Sequence[str]) -> bool:
     """Whether `--tags` takes in a tag. A tensor's tag stands for all its statistics."""
     names = (tag, tag.rpartition("/")[0])
@@ -78,6 +83,12 @@ def value_of(value: Any, kind: Kind) -> Value:
         count, total, squares = _sums(value)
         return (total / count, math.sqrt(abs(squares) / count)) if count > 0 else None
     return b"".join(value.tensor.string_val) if value.tag == ANOMALIES else None
+
+
+def is_finite(value: Value) -> bool:
+    """Whether it holds no NaN and no Inf."""
+    numbers = value if isinstance(value, tuple) else [value]
+    return all(math.isfinite(number) for number in numbers if isinstance(number, float))
 
 
 def _sums(value: Any) -> tuple[float, float, float]:

@@ -4,35 +4,59 @@ TensorBoard has two loaders, and a point counts if both keep it. The Rust one fo
 step of a new one. The Python one forgets all points at and after the step of a restart marker, but for a run's first.
 
 Most logs are nearly in order, so the latest steps wait in a small window, where they can still be added to or
-forgotten. If the log reaches back past the window, it is read once more, and sorted in a temporary database.
+forgotten. If the log reaches back past the window, or if a file holds a point that is older than those of the files
+before it, the log is read once more, and sorted.
 """
 
 import contextlib
 import heapq
-import marshal
 import math
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ..._events.framing import FRAME, is_damaged_at, read_events
-from ..terminal import InputError, Progress, cause_of
+from ..terminal import Progress, cause_of
 from .places import Place, Sizes
 from .points import Kind, Value, kind_of, value_of
+from .sorting import Point, by_step
 
 Step = tuple[int, dict[str, Value]]  # A step and its points by tag, in the order of writing.
-_Point = tuple[int, str | None, Value]  # A step, a tag and a value. A restart marker has no tag.
 
 _TRIES = 3  # A growing object in a bucket is replaced whole, which breaks off a read of it.
-_BETWEEN_REPORTS = _LOOK_AHEAD = 2**20  # In bytes.
+_BETWEEN_REPORTS = 2**20  # In bytes.
 _WINDOW_POINTS, _LEAST_WINDOW_STEPS = 2**12, 4
 
 
 class OutOfOrder(Exception):
     """The log has changed steps that were already given out. The run has gone back to its start."""
+
+
+class _Clock:
+    """Tells whether the order of a run's files is also the order in which each tag was written."""
+
+    def __init__(self) -> None:
+        self.is_in_order = True
+        self._path = ""
+        self._latest: dict[str, float] = {}  # By tag.
+        self._before: dict[str, float] = {}  # The same, in the files before the current one.
+
+    def watch(self, points: Iterator[Point]) -> Iterator[Point]:
+        for point in points:
+            if point.path != self._path:
+                self._path, self._before = point.path, dict(self._latest)
+            if point.tag is None:
+                earlier = max(self._before.values(), default=0.0)
+            else:
+                earlier = self._before.get(point.tag, 0.0)
+                if point.wall_time > self._latest.get(point.tag, 0.0):
+                    self._latest[point.tag] = point.wall_time
+            if point.wall_time < earlier:
+                self.is_in_order = False
+            yield point
 
 
 class Run:
@@ -47,7 +71,7 @@ class Run:
         self.kinds: dict[str, Kind] = {}  # Of all tags, in the order of writing.
         self.damage: dict[str, str] = {}
         self.wall_time = 0.0
-        self._must_sort = must_sort
+        self._must_sort, self._clock = must_sort, _Clock()
         self._sizes: Sizes = {}  # Of the files that were read as far as they go.
         self._offsets: dict[str, int] = {}
         self._heeds_markers = self._has_started = False
@@ -65,11 +89,10 @@ class Run:
         if self._has_changed_behind(files):
             self._start_over(must_sort=False)
             raise OutOfOrder
-        points, pending, last_steps = self._points(files, progress), self._pending, self._last_steps
-        if self._must_sort and not self._offsets:
-            points = _sorted(points)
-        for step, tag, value in points:
-            if step <= self._given_out:
+        points, pending, last_steps = self._clock.watch(self._points(files, progress)), self._pending, self._last_steps
+        is_sorted = self._must_sort and not self._offsets
+        for step, tag, value, _, _ in by_step(points) if is_sorted else points:
+            if step <= self._given_out or not (is_sorted or self._clock.is_in_order):
                 self._start_over(must_sort=True)
                 raise OutOfOrder
             if tag is None or step < last_steps.get(tag, step):
@@ -94,23 +117,6 @@ class Run:
         """Go back to the start. A run that was found to be out of order is still known to be."""
         self._start_over(self._must_sort)
 
-    def confirm(self, files: Sizes, step: int) -> None:
-        """For a reader that stops after `step`: raises OutOfOrder if the log is seen to come back to it.
-
-        Only the next part of each file is looked at. That is where a restart shows, as it begins a new file.
-        """
-        for path in () if self._must_sort else files.keys() - self._sizes.keys():
-            start = self._offsets.get(path, 0)
-            try:
-                with self.place.open(path) as file:
-                    ahead = _events_from(file, start, start + _LOOK_AHEAD)
-                    comes_back = any(e.step <= step and (e.summary.value or _is_marker(e)) for e, _ in ahead)
-            except Exception:  # The full reading will name it.
-                comes_back = True
-            if comes_back:
-                self._start_over(must_sort=True)
-                raise OutOfOrder
-
     def _has_changed_behind(self, files: Sizes) -> bool:
         """Whether a file has shrunk or gone, or has grown though a later one was read, whose points must win."""
         last = max(self._sizes, default="")
@@ -125,7 +131,7 @@ class Run:
             else:
                 points.pop(tag, None)
 
-    def _points(self, files: Sizes, progress: Progress) -> Iterator[_Point]:
+    def _points(self, files: Sizes, progress: Progress) -> Iterator[Point]:
         self.failures, done, total = [], 0, max(sum(files.values()), 1)
         for path, size in files.items():
             next_report = 0
@@ -134,19 +140,25 @@ class Run:
                     progress.show(f"{self.name}: {min((done + offset) / total, 1):.0%}")
                     next_report = offset + _BETWEEN_REPORTS
                 if values := event.summary.value:
-                    step, self.wall_time = event.step, event.wall_time
+                    step, wall_time = event.step, self._time_of(event)
+                    self.wall_time = max(self.wall_time, wall_time)
                     for value in values:
                         tag = value.tag or value.node_name
                         if tag not in self.kinds:
                             self.kinds[tag] = kind_of(value)
-                        yield step, tag, value_of(value, self.kinds[tag])
+                        yield Point(step, tag, value_of(value, self.kinds[tag]), wall_time, path)
                 elif event.file_version:
                     self._heeds_markers = event.file_version != "brain.Event:1"
                 elif _is_marker(event) and self._heeds_markers:
                     if self._has_started:
-                        yield event.step, None, None
+                        yield Point(event.step, None, None, self._time_of(event), path)
                     self._has_started = True
             done += size
+
+    def _time_of(self, event: Any) -> float:
+        """An event without a time counts as written after those before it."""
+        wall_time: float = event.wall_time
+        return wall_time if wall_time > 0 else self.wall_time
 
     def _events(self, path: str, size: int) -> Iterator[Any]:
         """A file's new events. What cannot be read is noted in `failures` or `damage`."""
@@ -177,42 +189,10 @@ def _is_marker(event: Any) -> bool:
     return bool(event.session_log.status == SessionLog.START)
 
 
-def _events_from(file: BinaryIO, offset: int, limit: float = math.inf) -> Iterator[tuple[Any, int]]:
-    """Each event with the offset of its end, up to the first damaged one, or the one that passes `limit`."""
+def _events_from(file: BinaryIO, offset: int) -> Iterator[tuple[Any, int]]:
+    """Each event with the offset of its end, up to the first damaged one."""
     file.seek(offset)
     with contextlib.suppress(DecodeError):
         for data in read_events(file):
             offset += len(data) + FRAME
             yield Event.FromString(data), offset
-            if offset > limit:
-                return
-
-
-def _sorted(points: Iterable[_Point]) -> Iterator[_Point]:
-    """The points that are not forgotten, by step."""
-    try:
-        import sqlite3  # A Python that was built from source may lack it, and few logs need it.
-    except ImportError as error:
-        raise InputError(f"a log's steps are out of order, and sorting them needs sqlite3 ({error})") from None
-
-    numbers: dict[str, int] = {}
-    last_steps: dict[str, int] = {}
-    try:
-        with contextlib.closing(sqlite3.connect("")) as database:  # One with no name is a temporary file.
-            execute = database.execute
-            execute("CREATE TABLE points (tag, step, position, value, PRIMARY KEY (tag, step)) WITHOUT ROWID")
-            for position, (step, tag, value) in enumerate(points):
-                if tag is None:
-                    execute("DELETE FROM points WHERE step >= ?", (step,))
-                    continue
-                number = numbers.setdefault(tag, len(numbers))
-                if step < last_steps.get(tag, step):
-                    execute("DELETE FROM points WHERE tag = ? AND step >= ?", (number, step))
-                last_steps[tag] = step
-                # SQLite has no NaN, so the value is stored as bytes.
-                execute("REPLACE INTO points VALUES (?, ?, ?, ?)", (number, step, position, marshal.dumps(value)))
-            tags = list(numbers)
-            for step, number, data in execute("SELECT step, tag, value FROM points ORDER BY step, position"):
-                yield step, tags[number], marshal.loads(data)
-    except sqlite3.Error as error:
-        raise InputError(f"cannot sort a log's steps in a temporary file ({error}). Set TMPDIR") from None

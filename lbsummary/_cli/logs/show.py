@@ -4,14 +4,15 @@ import copy
 import posixpath
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import sleep
 
-from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain_below_results
+from ..terminal import COULD_NOT_RUN, FINE, InputError, Progress, complain_below_results
 from .contents import Contents
 from .page import page
 from .places import Place, Sizes
 from .run import OutOfOrder, Run
+from .verdict import Verdict, verdict_of
 
 _PAUSE = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
@@ -60,6 +61,19 @@ class _Log:
             self.contents.add(step, points, self.run.kinds)
         self.contents.wall_time, self._files = self.run.wall_time, files
 
+    def damage(self) -> list[str]:
+        in_cards = [f"{self.run.name}: {self.contents.damage}"] if self.contents.damage else []
+        return [*self.run.damage.values(), *in_cards]
+
+    def verdict(self) -> Verdict:
+        return verdict_of(self.contents, is_whole=not self.run.damage and not self.run.failures)
+
+    def only_holds(self, others: Iterable["_Log"]) -> bool:
+        """Whether it is no run of its own. A writer that is given only `add_scalars` leaves such a folder."""
+        if self.contents.step is not None or self.damage() or self.run.failures or self.contents.anomalies():
+            return False
+        return any(other.run.name.startswith(self.run.name + "/") for other in others)
+
 
 class Runs:
     """All runs at the locations. One that cannot be read costs only itself."""
@@ -67,7 +81,7 @@ class Runs:
     def __init__(self, locations: Sequence[str], globs: Sequence[str] = (), follow: bool = False) -> None:
         self.by_name: dict[str, _Log] = {}
         self._follow = follow
-        self._places, self._globs = [Place(location) for location in dict.fromkeys(locations)], globs
+        self._places, self._globs = _places_at(locations), globs
         self._failures: list[str] = []
         self._said: set[str] = set()
 
@@ -82,26 +96,29 @@ class Runs:
                     # A listing may fail for a moment, and what was read need not be read again.
                     logs |= {name: log for name, log in earlier.items() if log.run.place is place}
                     continue
+                self._failures += place.unread
                 for name, files in found.items():
                     if name not in logs:
                         log = logs[name] = earlier.get(name) or _Log(Run(name, place), self._globs)
                         log.read(files, progress, self._follow)
                         self._failures += log.run.failures
-        self.by_name = {name: log for name, log in logs.items() if log.run.is_log}
+        self.by_name = {name: log for name, log in logs.items() if log.run.is_log and not log.only_holds(logs.values())}
 
     def page(self) -> str:
-        runs = [log.contents for log in self.by_name.values()]
-        return page(dict(zip(self._short_names(), runs, strict=True)), self._globs, shutil.get_terminal_size().columns)
+        logs = dict(zip(self._short_names(), self.by_name.values(), strict=True))
+        runs = {name: log.contents for name, log in logs.items()}
+        verdicts = {name: log.verdict() for name, log in logs.items()}
+        return page(runs, verdicts, self._globs, shutil.get_terminal_size().columns)
 
     def status(self) -> int:
         """The exit status. What was not read is named, once."""
-        damage = [note for log in self.by_name.values() for note in log.run.damage.values()]
+        damage = [note for log in self.by_name.values() for note in log.damage()]
         unsaid = [problem for problem in dict.fromkeys(damage + self._failures) if problem not in self._said]
         self._said.update(unsaid)
         complain_below_results(unsaid)
         if self._failures:
             return COULD_NOT_RUN
-        return FOUND if any(log.contents.anomalies() for log in self.by_name.values()) else FINE
+        return max((log.verdict().status for log in self.by_name.values()), default=FINE)
 
     def _short_names(self) -> list[str]:
         names = list(self.by_name)
@@ -109,6 +126,17 @@ class Runs:
             return names
         shared = posixpath.commonprefix([posixpath.dirname(name) + "/" for name in names])
         return [name[shared.rfind("/") + 1 :] for name in names]
+
+
+def _places_at(locations: Sequence[str]) -> list[Place]:
+    """Two URLs may differ only in their secrets, which a name lacks. The later one then gets a number."""
+    places: dict[str, Place] = {}
+    for location in {location.rstrip("/"): location for location in locations}.values():
+        place = Place(location)
+        if place.name in places:
+            place.name += f" ({len(places) + 1})"
+        places[place.name] = place
+    return list(places.values())
 
 
 def _first_screen(text: str) -> str:
