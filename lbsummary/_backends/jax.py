@@ -60,7 +60,7 @@ class DeviceShard(Shard):
         return values[: self.shape[0] - piece.start[0]] if self.shape else values
 
 
-def _on_host(values: NDArray[Any]) -> Shard:
+def _on_host(values: NDArray[Any]) -> numpy.HostShard:
     return numpy.local(values, magnitudes=True)
 
 

@@ -1,6 +1,6 @@
 """Draws a field's cells in colour, above a labelled bar."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,30 +9,56 @@ from PIL import Image, ImageDraw, ImageFont
 from .base import Pixels
 from .pixels import CARD_HEIGHT, CARD_WIDTH
 
-NOT_FINITE, MISSING = (255, 0, 255), (190, 190, 190)
+NOT_FINITE, MISSING, ROUGH = (255, 0, 255), (190, 190, 190), (230, 40, 20)
 # Evenly spaced samples of viridis, the colour map by Nathaniel Smith, Stefan van der Walt and Eric Firing (CC0).
 _ANCHORS = np.frombuffer(bytes.fromhex("440154 472d7b 3b528b 2c728e 21918c 28ae80 5ec962 addc30 fde725"), np.uint8)
 SCALE = np.stack([np.interp(np.linspace(0, 8, 256), range(9), band) for band in _ANCHORS.reshape(9, 3).T], 1).round()
 _PALETTE = np.array([*SCALE, NOT_FINITE, MISSING], np.uint8)
 _LEAST_WIDTH, _LEAST_SIDE = 512, 64
-_EM, _LEGEND_HEIGHT = 14, 46  # In the card's pixels.
+_EM, _LEGEND_HEIGHT = 14, 62  # In the card's pixels.
+_STRIPE, _STRIPE_PERIOD = 2, 6  # Likewise.
 # Moves the borders between colours off round numbers, where the order of a cell's sum would decide the colour.
 _NUDGE = 1.2345e-4
 
 
-def draw_field(values: NDArray[np.float64], missing: NDArray[np.bool_], ends: tuple[float, float] | None) -> Pixels:
-    """The field, with a whole number of pixels for each cell, above its legend. Without `ends` there is no bar."""
+class _Mark(NamedTuple):
+    """A colour that is not on the bar."""
+
+    name: str
+    colour: tuple[int, int, int]
+
+
+def draw_field(
+    values: NDArray[np.float64],
+    missing: NDArray[np.bool_],
+    rough: NDArray[np.bool_],
+    ends: tuple[float, float] | None,
+    note: str,
+) -> Pixels:
+    """The field, with a whole number of pixels for each cell, above its legend. Without `ends` there is no bar.
+
+    `rough` cells are hatched. The `note` must hold none of the user's text, as the font is only ASCII.
+    """
     colours = _levels(values, ends)
     colours[missing] = 257
     colours[~np.isfinite(values)] = 256
     zoom = -(-_LEAST_WIDTH // max(values.shape))
-    height, width = (cells * max(zoom, -(-_LEAST_SIDE // cells)) for cells in values.shape)
-    field = Image.fromarray(_PALETTE[colours]).resize((width, height), Image.Resampling.NEAREST)
-    marks = [(name, code) for name, code in (("NaN or Inf", 256), ("missing", 257)) if (colours == code).any()]
-    sheet_width = max(width, height, _LEAST_WIDTH)
-    legend = _legend(sheet_width, max(sheet_width / CARD_WIDTH, height / (CARD_HEIGHT - _LEGEND_HEIGHT)), ends, marks)
+    tall, wide = (max(zoom, -(-_LEAST_SIDE // cells)) for cells in values.shape)
+    field = _PALETTE[colours].repeat(tall, 0).repeat(wide, 1)
+    height, width = field.shape[:2]
+    pixel = max(max(width, _LEAST_WIDTH) / CARD_WIDTH, height / (CARD_HEIGHT - _LEGEND_HEIGHT))
+    if rough.any():
+        stripes = np.add.outer(range(height), range(width)) % round(_STRIPE_PERIOD * pixel) < _STRIPE * pixel
+        field[stripes & rough.repeat(tall, 0).repeat(wide, 1)] = ROUGH
+    places = {
+        _Mark("NaN or Inf", NOT_FINITE): colours == 256,
+        _Mark("missing", MISSING): colours == 257,
+        _Mark("hidden swings", ROUGH): rough,
+    }
+    marks = [mark for mark, place in places.items() if place.any()]
+    legend = _legend(round(CARD_WIDTH * pixel), pixel, ends, marks, note)
     sheet = Image.new("RGB", (legend.width, height + legend.height), "white")
-    sheet.paste(field, ((legend.width - width) // 2, 0))
+    sheet.paste(Image.fromarray(field), ((legend.width - width) // 2, 0))
     sheet.paste(legend, (0, height))
     return sheet.height, sheet.width, 3, sheet.tobytes()
 
@@ -48,8 +74,8 @@ def _levels(values: NDArray[np.float64], ends: tuple[float, float] | None) -> ND
     return levels
 
 
-def _legend(width: int, pixel: float, ends: tuple[float, float] | None, marks: list[tuple[str, int]]) -> Image.Image:
-    """The bar and the key to the marks. `pixel` is how many of the picture's pixels become one in a card.
+def _legend(width: int, pixel: float, ends: tuple[float, float] | None, marks: list[_Mark], note: str) -> Image.Image:
+    """The bar, the note and the key to the marks. `pixel` is how many of the picture's pixels become one in a card.
 
     Its size does not depend on what it says, so the field stays in place from step to step.
     """
@@ -68,10 +94,13 @@ def _legend(width: int, pixel: float, ends: tuple[float, float] | None, marks: l
             x = left + share * (right - left - 1.5 * pixel)
             pen.rectangle([(x, 12 * pixel), (x + 1.5 * pixel, 15 * pixel)], "black")
             write(left + share * (right - left - font.getlength(text)), 14, text, font)
-    for place, (name, code) in enumerate(marks):
-        x = left + place * 88 * pixel
-        pen.rectangle([(x, 34 * pixel), (x + 9 * pixel, 43 * pixel)], tuple(_PALETTE[code].tolist()))
-        write(x + 13 * pixel, 30, name, ImageFont.load_default(13 * pixel))
+    if note:
+        _, font = _fitted({0.0: note}, 13 * pixel, right - left)
+        write(left, 30, note, font)
+    for place, mark in enumerate(marks):
+        x = left + place * 96 * pixel
+        pen.rectangle([(x, 50 * pixel), (x + 9 * pixel, 59 * pixel)], mark.colour)
+        write(x + 13 * pixel, 46, mark.name, ImageFont.load_default(13 * pixel))
     return legend
 
 

@@ -92,7 +92,9 @@ def test_a_list_that_holds_itself_is_refused():
 
 
 def test_one_entry_adds_an_array_library_to_lists_too():
-    library = SimpleNamespace(takes=lambda value: value is Ellipsis, local=lambda _: _backends.local_shard(7))
+    library = SimpleNamespace(
+        takes=lambda value: value is Ellipsis, local=lambda _, _magnitudes: _backends.local_shard(7)
+    )
     _backends._LIBRARIES.append(library)
     try:
         assert as_number(...) == 7 and as_array([[1, ...]]).data.tolist() == [[1, 7]]

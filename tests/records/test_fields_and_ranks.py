@@ -15,7 +15,7 @@ from PIL import Image
 from lbsummary import SummaryWarning
 from lbsummary._backends import as_array, measure
 from lbsummary._records import Key, field_picture, merge_records, wire
-from lbsummary._records.field_picture import MISSING, NOT_FINITE, SCALE
+from lbsummary._records.field_picture import MISSING, NOT_FINITE, ROUGH, SCALE
 from lbsummary._records.fields import Field
 from lbsummary._records.ranks import Ranks
 from lbsummary._stats import Need
@@ -173,7 +173,7 @@ def cells_of(pixels, rows, columns):
 
 
 def test_each_cell_has_the_colour_of_its_mean(summary, written, anywhere):
-    values = np.random.default_rng(0).normal(size=(300, 2100)).cumsum(0).astype(np.float32)
+    values = np.random.default_rng(0).normal(size=(300, 2100)).cumsum(0).cumsum(1).astype(np.float32) / 30
     block = torch.from_numpy(values.copy())
     summary.reduce_field("own", block, 0, offset=(0, 0), shape=values.shape)
     summary.reduce_field("given", block, 0, offset=(0, 0), shape=block.shape, value_range=(-5, 10))
@@ -214,8 +214,8 @@ def test_the_picture_does_not_depend_on_the_decomposition(make, shape, combine):
             for (top, bottom), (left, right) in itertools.product(*spans)
         ]
         whole = merged_in_any_order(parts, cuts)
-        assert max(whole.sums.shape) <= 1024 and whole.footprint() < 11 * whole.sums.size + 1000
-        assert np.isfinite(whole.sums).all()
+        sums = whole.cells.sums
+        assert max(sums.shape) <= 1024 and whole.footprint() < 27 * sums.size + 1000 and np.isfinite(sums).all()
         whole.render(Key("field", "tag", 0), canvas := Drawn())
         pictures.append(canvas.pixels)
     assert pictures[0] == pictures[1]
@@ -254,15 +254,58 @@ def test_extremes_show_a_checkerboard_that_means_cancel(summary, written, anywhe
     assert len(np.unique(log.pixels("waves")[0], axis=0)) > 200  # The bar spans the means, not the elements.
 
 
+@pytest.mark.parametrize("amplitude", [100, 0.3])
+def test_means_that_hide_a_checkerboard_are_hatched(summary, written, amplitude):
+    y, x = np.mgrid[:128, :2048]
+    ramp, board = x / 2048, (-1.0) ** (x + y) * amplitude * ((x >= 800) & (x < 1200))
+    fields = {"ramp": ramp, "board": ramp + board, "flat": 0.1 * (1 + 1e-15 * (x % 2)), "only board": board}
+    for tag, values in fields.items():
+        summary.reduce_field(tag, values, 0, offset=(0, 0), shape=values.shape)
+    summary.reduce_field("beyond", ramp + board + 200, 0, offset=(0, 0), shape=ramp.shape, value_range=(0, 1))
+    log = written()
+    hatched = {tag: np.flatnonzero((log.pixels(tag)[:64] == ROUGH).all(2).any(0)).tolist() for tag in log.tags}
+    assert hatched == {
+        "ramp": [],
+        "flat": [],
+        "beyond": [],
+        "board": [*range(400, 600)],
+        "only board": [*range(400, 600)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("planted", "note"),
+    [
+        ({(5, 2000): -7.5, (90, 3): 7.5, (1, 1): 7}, "peak -7.5 at row 5, column 2000"),
+        ({(0, 0): 1e300, (70, 1500): -np.inf}, "-Inf at row 70, column 1500"),
+        ({(0, 0): np.inf, (99, 1): np.nan, (70, 1500): np.nan}, "NaN at row 70, column 1500"),
+    ],
+)
+def test_the_picture_says_where_the_peak_or_a_nan_lies(summary, written, planted, note):
+    values = np.ma.array(np.ones((128, 2048)))
+    values[0, 1], values[0, 1] = np.nan, np.ma.masked
+    for place, value in planted.items():
+        values[place] = value
+    corners = itertools.product((0, 64), (0, 1024))
+    parts = [
+        Field.of_block(0, as_array(values[y:, x:][:64, :1024]), (y, x), (128, 2048), None, "mean") for y, x in corners
+    ]
+    assert {str(merged_in_any_order(parts, seed).peak) for seed in range(5)} == {note}
+    for tag, block in {"one": [[0, 2]], "other": [[2, 0]]}.items():
+        summary.reduce_field(tag, block, 0, offset=(0, 0), shape=(1, 2))
+    log = written()
+    assert not np.array_equal(log.pixels("one")[256:], log.pixels("other")[256:]), "the legends differ"
+
+
 @pytest.mark.parametrize("shape", [(1024, 1024), (600, 600), (1000, 300), (100, 1000), (8, 8)])
 def test_the_bars_numbers_keep_their_minus_signs_in_a_card(shape):
-    pixels = field_picture.draw_field(np.zeros(shape), np.zeros(shape, bool), (-7.0, -1.0))
+    pixels = field_picture.draw_field(np.zeros(shape), *np.zeros((2, *shape), bool), (-7.0, -1.0), "")
     picture = Image.frombytes("RGB", pixels[1::-1], pixels[3])
     shrink = max(picture.width / 352, picture.height / 215)
     size = round(picture.width / shrink), round(picture.height / shrink)
     for shift in np.linspace(0, shrink, 5):  # Whichever pixels are dropped.
         card = picture.transform(size, Image.AFFINE, (shrink, 0, 0, 0, shrink, -shift), fillcolor="white")
-        ink = np.asarray(card)[-29:-14, :20].max(2) < 128  # The first label.
+        ink = np.asarray(card)[-45:-32, :20].max(2) < 128  # The first label.
         columns = np.flatnonzero(ink.any(0))
         sign = ink[:, columns[0] : columns[0] + 3]
         assert ink.any(1).sum() >= 9 and sign.all(1).any() and sign.any(1).sum() <= 2
@@ -277,7 +320,8 @@ def test_blocks_that_disagree(summary, written):
         log = written()
     halos, shapes = (str(warning.message) for warning in caught)
     assert "'halos' at step 0 overlap" in halos and "the shapes (1, 3) and (1, 4)" in shapes
-    assert log.tags == {"whole", "halos"} and np.array_equal(log.pixels("whole"), log.pixels("halos"))
+    assert log.tags == {"whole", "halos"}
+    assert np.array_equal(log.pixels("whole")[:171], log.pixels("halos")[:171])
 
 
 @pytest.mark.parametrize(
