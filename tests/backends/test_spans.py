@@ -27,6 +27,11 @@ def test_a_default_writer_on_rank_0_refuses_a_shard_in_every_call(job):
     assert_histogram(log.histogram("copies"), WHOLE)
 
 
+def test_it_does_so_after_the_process_group_is_gone(job):
+    part, copies = job.result("afterwards", 3)["refusals"]
+    assert "does not span" in part and copies is None
+
+
 def test_with_self_a_process_logs_its_part(job):
     for tag in ("part", "reopened"):
         assert_histogram(Log(job.folder / "self3").histogram(tag), WHOLE[8:])

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from job import rank, scenario
+from job import rank, scenario, tell
 from lbsummary import Summary, SummaryWriter
 
 grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
@@ -69,4 +69,6 @@ with scenario("world") as facts, SummaryWriter("world", comm="world") as writer:
         refusal(writer.summary.reduce_scalar, pair, 0),
     ]
 
-dist.barrier()
+dist.destroy_process_group()
+with SummaryWriter(f"afterwards{rank}") as writer:
+    tell("afterwards", refusals=[refusal(writer.add_histogram, array, 0) for array in (weight, copies)])
