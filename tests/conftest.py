@@ -20,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 SLOWEST = {"watch_ranks", "rank_faults", "examples", "environments", "triton_compiles"}
-SLOWEST |= {"transformers", "lightning", "graph", "vitals"}
+SLOWEST |= {"transformers", "lightning", "graph", "vitals", "step_styles"}
 WARM_UP = """
 import numpy, lbsummary
 with lbsummary.Summary("log") as summary:

@@ -58,6 +58,12 @@ class Notices:
             except SummaryWarning as raised:
                 self._raised.append(raised)
 
+    def hand_over(self, other: "Notices") -> None:
+        """Have another source deliver what this one still holds."""
+        other._raised.extend(drained(self._raised))
+        for message in drained(self._unshown):
+            other.warn(*message.split("\n"))
+
     @contextlib.contextmanager
     def delivered(self, may_raise: bool = True) -> Iterator[None]:
         """Only one exception can leave the block: the warnings that have to give way to it are printed."""

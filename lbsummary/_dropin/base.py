@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .._base.notices import warn_now
 from .._base.urls import public_location
-from .._session import Recorder, arguments, calls
+from .._session import Recorder, arguments
 from .._summary import Summary
 from .._transport import SELF_BY_DEFAULT, is_said_self
 from . import inputs
@@ -192,7 +192,7 @@ class WriterBase:
 
 
 def _check_local(recorder: Recorder, _tag: Any, values: tuple[Any, ...]) -> None:
-    calls.span_of(recorder).check_local(values)
+    recorder.span.check_local(values)
 
 
 class FileWriter:

@@ -34,7 +34,7 @@ def scalar(
     recorder: Recorder, tag: Any, handle: SummaryHandle, value: Any, when: When, form: ScalarForm | None, run: str = ""
 ) -> None:
     tag, (step, wall_time) = inputs.tag_of(tag), when
-    calls.span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     value = inputs.plain_if_cheap(value)
     if form is not None or not add_number(tag, handle, value, when, run):
         to_record = functools.partial(Mean.of_number, wall_time, recorder.rank, form)
@@ -43,7 +43,7 @@ def scalar(
 
 def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, when: When) -> None:
     tag, (step, wall_time), need = inputs.tag_of(tag), when, need_of("histogram")
-    calls.span_of(recorder).check_whole(values)
+    recorder.span.check_whole(values)
     note_histogram()
 
     def to_record(measurements: Sequence[Measurement]) -> Record:
@@ -54,7 +54,7 @@ def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, 
 
 
 def tiles(recorder: Recorder, tag: Any, handle: SummaryHandle, images: Any, when: When, dataformats: str) -> None:
-    calls.span_of(recorder).check_whole(images)
+    recorder.span.check_whole(images)
     tag, (step, wall_time), batch = inputs.tag_of(tag), when, inputs.batch_of(images, dataformats)
     own = [
         ((recorder.rank, 0, index), tuple(pixels.Tile((*image.shape, image.tobytes()))))

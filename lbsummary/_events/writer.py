@@ -113,7 +113,13 @@ class Writer:
     def _check_order(self, key: Key) -> None:
         series = key.call, key.tag
         last, self._last_steps[series] = self._last_steps.get(series), key.step
-        if last is not None and key.step <= last:
+        if last is not None and key.step <= last and key.lap:
+            self._notices.warn_once(
+                "laps",
+                f"'{key.tag}' goes back to step {key.step} after step {last}. The log keeps both, but TensorBoard "
+                "hides the earlier points from there on. Count the steps up through all epochs",
+            )
+        elif last is not None and key.step <= last:
             repeat = f"'{key.tag}' is written for step {key.step} after step {last}"
             self._canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
 

@@ -5,8 +5,8 @@
 
 from .analysis import Analysis
 from .findings import Anomaly
+from .harm import does_harm
 from .plugin import Overview
-from .rules.spikes import MOST_SKIPPED
 from .tags import Tensor, tensor_of
 
-__all__ = ["MOST_SKIPPED", "Analysis", "Anomaly", "Overview", "Tensor", "tensor_of"]
+__all__ = ["Analysis", "Anomaly", "Overview", "Tensor", "does_harm", "tensor_of"]

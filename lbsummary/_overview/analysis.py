@@ -8,10 +8,11 @@ import numpy as np
 from .causes import Causes
 from .family import Detail, Family
 from .findings import EXPLODING, NONFINITE, SPIKE, Finding
+from .harm import does_harm
 from .rules import RECORD_RULES, STATE_RULES
 from .rules.idle import revived_activations
 from .rules.sizes import Outlier
-from .rules.spikes import MOST_SKIPPED, Signs, VitalsRules
+from .rules.spikes import Signs, VitalsRules
 from .rules.stragglers import StragglerRule, one_for_each_cause
 from .tags import GRADIENTS, LOSS, TENSORS, Tensor
 
@@ -125,7 +126,9 @@ class Analysis:
 
     def _is_harmful(self, finding: Finding) -> bool:
         tensor = finding.tensor
-        if tensor is None or tensor.family != GRADIENTS or tensor.prefix not in self.scaled:
+        if tensor is None or tensor.family != GRADIENTS:
             return True
         family = self.families.get(tensor.prefix, {}).get(GRADIENTS)
-        return family is None or finding not in family.findings or family.bad_records >= MOST_SKIPPED
+        if family is None or finding not in family.findings:  # The vital signs have weighed it.
+            return True
+        return does_harm(tensor.prefix in self.scaled, family.bad_records)

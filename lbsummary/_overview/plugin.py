@@ -11,7 +11,7 @@ from .._base.notices import Notices
 from .._flushing import Answer, Plugin
 from .._flushing.plugins import Plugins
 from .._records import Batch, Key, Record
-from .._records.base import Series
+from .._records.base import Position, Series
 from .._records.ranks import Ranks
 from .._records.scalars import Scalar, Total
 from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
@@ -70,19 +70,19 @@ class Overview(Plugin[Record]):
     def process(self, own: Batch, points: Batch, last: bool) -> Answer:
         if not (self.takes_everything or any(self._claims.values())):
             return Answer({})
-        frames: dict[tuple[int, str, str], _Frame] = {}
+        frames: dict[tuple[Position, str, str], _Frame] = {}
         steps = []
-        for key, record in sorted(with_pieces_joined(points).items(), key=lambda item: item[0].step):
+        for key, record in sorted(with_pieces_joined(points).items(), key=lambda item: item[0].position):
             if key.call and key.run is None and not key.tag.startswith(FOLDER) and self._take(key, record, frames):
                 steps.append(key.step)
-        for (step, prefix, family), (levels, details) in frames.items():
+        for ((_, step, _), prefix, family), (levels, details) in frames.items():
             self._analysis.add(prefix, family, step, levels, details)
             self._cards.add_levels(prefix, family, step, levels)
         if steps:
             self._findings = self._analysis.findings(self._nonfinite.values())
         return Answer(self._cards.due(self._findings, steps[-1] if steps else None, last))
 
-    def _take(self, key: Key, record: Record, frames: dict[tuple[int, str, str], _Frame]) -> bool:
+    def _take(self, key: Key, record: Record, frames: dict[tuple[Position, str, str], _Frame]) -> bool:
         """Returns whether the point is one for the overview."""
         if isinstance(record, Vitals):
             self._take_vitals(key, record)
@@ -93,7 +93,7 @@ class Overview(Plugin[Record]):
             self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(record.hidden_nonfinite)))
         shards = record.shards if isinstance(record, Copy) else record
         if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key, shards)):
-            levels, details = frames.setdefault((key.step, tensor.prefix, tensor.family), ({}, {}))
+            levels, details = frames.setdefault((key.position, tensor.prefix, tensor.family), ({}, {}))
             need = shards.selection.need if key.call == STATS else Need.RANGE
             levels[tensor.name] = level_of_moments(shards.measurement.moments, tensor.family, need)
             details[tensor.name] = self._detail_of(shards, tensor, is_copy=shards is not record)
@@ -130,14 +130,14 @@ class Overview(Plugin[Record]):
         magnitude, rank, runner_up = shards.peak
         return Detail(rank if rank >= 0 and magnitude > _STANDS_OUT * runner_up else None, fingerprint)
 
-    def _take_number(self, key: Key, record: Record, frames: dict[tuple[int, str, str], _Frame]) -> bool:
+    def _take_number(self, key: Key, record: Record, frames: dict[tuple[Position, str, str], _Frame]) -> bool:
         leaders, holder = list[tuple[float, int]](), None
         if isinstance(record, Ranks):
             self._take_ranks(key, record)
             number, holders = record.measurement.moments.mean(), record.nonfinite_ranks
             leaders = sorted(record.bands.values(), reverse=True)[:2]
             if not (record.is_time or is_a_loss(key.tag) or holders):
-                levels, details = frames.setdefault((key.step, "", TENSORS), ({}, {}))
+                levels, details = frames.setdefault((key.position, "", TENSORS), ({}, {}))
                 levels[key.tag] = level = level_of_moments(record.measurement.moments, TENSORS, Need.RANGE)
                 stands_out = len(leaders) > 1 and level == leaders[0][0] > _STANDS_OUT * abs(leaders[1][0])
                 details[key.tag] = Detail(leaders[0][1] if stands_out else None)
@@ -175,7 +175,7 @@ class Overview(Plugin[Record]):
 
     def _take_vitals(self, key: Key, vitals: Vitals) -> None:
         prefix = key.tag.removesuffix(VITALS)
-        used = [*vitals.signs, *(layout for _, layout in vitals.norms)]
+        used = [*vitals.signs, *(layout for _, layout, _ in vitals.norms)]
         self._layouts |= vitals.names
         self._layouts |= {layout: self._layouts.pop(layout) for layout in used if layout in self._layouts}
         while len(self._layouts) > max(_MOST_LAYOUTS, 2 * len(used)):  # The least lately used is forgotten.
@@ -200,17 +200,18 @@ class Overview(Plugin[Record]):
         if (total := vitals.gradient_norm) is None:
             return signs
         norms: dict[str, float] = {}
-        for (_, layout), vector in vitals.norms.items():
-            for name, norm in zip(self._layouts.get(layout, ()), vector.tolist(), strict=False):
+        for layout, place, norm in vitals.chosen_norms() or ():
+            if layout in self._layouts:
+                name = self._layouts[layout][place]
                 norms[name] = math.hypot(norms[name], norm) if name in norms else norm
-        scale, column = vitals.scale or 1.0, np.full((len(values), 1), ABSENT)
+        column = np.full((len(values), 1), ABSENT)
         column[0] = NAN if math.isnan(total) else min(total, INF)
         return signs._replace(
             names=(*names, GRADIENT_NORM),
             values=np.hstack([values, column]),
             ranks=np.hstack([signs.ranks, np.full(column.shape, -1)]),
             parameters=tuple(norms),
-            norms=np.array(list(norms.values())) / scale,
+            norms=np.array(list(norms.values())),
         )
 
     def _owner(self, tag: str) -> str | None:

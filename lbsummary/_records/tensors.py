@@ -120,11 +120,14 @@ class Copy(NamedTuple):
     disagreeing: tuple[int, ...] = ()  # Two ranks whose copies differ.
     must_agree: bool = False  # Or else the whole point is left out.
     nonfinite_ranks: tuple[int, ...] = ()  # Those whose copies hold NaN or Inf, once several are merged.
+    # If ranks have read the piece at several moments, this is which. Its key's piece then begins with that and a colon.
+    moment: int = 0
+    ranks: int = 1  # How many copies are merged in it.
 
     @classmethod
-    def gap(cls, wall_time: float, rank: int, is_open: bool) -> Copy:
-        """A piece that this rank cannot give, and has warned of. While the gap is open, the point is left out."""
-        return cls(Shards(wall_time, Measurement()), rank, 0.0, (rank, rank) if is_open else (), True)
+    def gap(cls, wall_time: float, rank: int) -> Copy:
+        """A piece that this rank cannot give, and has warned of. The whole point is left out."""
+        return cls(Shards(wall_time, Measurement()), rank, 0.0, (rank, rank), True)
 
     @property
     def wall_time(self) -> float:
@@ -149,7 +152,8 @@ class Copy(NamedTuple):
         pairs = [part.disagreeing for part in parts if part.disagreeing]
         pairs += [(first.rank, other.rank) for other in others if not first._agrees_with(other)]
         holders = first_ranks([part.nonfinite_ranks + part.shards.nonfinite_ranks for part in parts])
-        return first._replace(disagreeing=min(pairs, default=()), nonfinite_ranks=holders)
+        ranks = sum(copy.ranks for copy in copies)
+        return first._replace(disagreeing=min(pairs, default=()), nonfinite_ranks=holders, ranks=ranks)
 
     def footprint(self) -> int:
         return self.shards.footprint()
@@ -168,7 +172,8 @@ class Copy(NamedTuple):
                 canvas.remark(
                     "copies",
                     f"'{key.tag}' is left out at step {key.step}: rank {pair[0]} and rank {pair[1]} should hold copies "
-                    "of it, but they differ. Average inside watcher.step(), or pass replicated=False for shards",
+                    "of it, but they differ. Average the gradients before you apply them, or pass replicated=False "
+                    "for shards",
                 )
             return
         if self.disagreeing:
@@ -205,6 +210,52 @@ class Copy(NamedTuple):
         )
 
 
+class Repeatable(NamedTuple):
+    """An output that may not depend on the batch, as a position table's. If all ranks have it, it counts once."""
+
+    shards: Shards
+    single: Shards | None  # One rank's part, for as long as all are equal.
+    mark: int  # A checksum of that part.
+    batches: tuple[int, int]  # The least and the greatest checksum of the ranks' batches.
+
+    @property
+    def wall_time(self) -> float:
+        return self.shards.wall_time
+
+    @property
+    def whole(self) -> Shards:
+        """Ranks with one batch have equal outputs anyway."""
+        return self.single if self.single is not None and self.batches[0] != self.batches[1] else self.shards
+
+    @classmethod
+    def merge(cls, parts: Sequence[Repeatable]) -> Repeatable:
+        first = parts[0]
+        is_equal = all(part.single is not None and part.mark == first.mark for part in parts)
+        batches = min(part.batches[0] for part in parts), max(part.batches[1] for part in parts)
+        shards = Shards.merge([part.shards for part in parts])
+        return cls(shards, first.single if is_equal else None, first.mark, batches)
+
+    def footprint(self) -> int:
+        return 2 * self.shards.footprint()
+
+    def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
+        fields, histogram = self.shards.to_wire()
+        single = None
+        if self.single is not None:
+            its_fields, its_histogram = self.single.to_wire()
+            single = its_fields, its_histogram.packed() if its_histogram else b""
+        return (fields, single, self.mark, self.batches), histogram
+
+    @classmethod
+    def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Repeatable:
+        shards, single, mark, batches = fields
+        part = None if single is None else Shards.from_wire(single[0], Histogram.of_packed(single[1]))
+        return cls(Shards.from_wire(shards, histogram), part, mark, batches)
+
+    def render(self, key: Key, canvas: Canvas) -> None:
+        self.whole.render(key, canvas)
+
+
 def _nonfinite_counts(moments: Moments) -> tuple[int, int, int]:
     return moments.nans, moments.positive_infs, moments.negative_infs
 
@@ -214,16 +265,29 @@ def with_pieces_joined(batch: Batch) -> Batch:
     if all(key.piece is None for key in batch):
         return batch
     points: dict[Key, list[Any]] = {}
-    for key, record in batch.items():
-        points.setdefault(key if key.piece is None else Key(*key[:3]), []).append(record)
+    for key, record in _with_moments_chosen(batch).items():
+        whole = record.whole if isinstance(record, Repeatable) else record
+        points.setdefault(key if key.piece is None else key._replace(piece=None), []).append(whole)
     split = {key: [*map(_shards_in, pieces)] for key, pieces in points.items() if len(pieces) > 1}
-    for key, whole in merge_gathered(split).items():
+    for key, joined in merge_gathered(split).items():
         copies = [piece for piece in points[key] if isinstance(piece, Copy)]
-        if isinstance(whole, Shards):
+        if isinstance(joined, Shards) and copies:
             worst = max(copies, key=lambda copy: (bool(copy.disagreeing), bool(copy.nonfinite_ranks)))
-            whole = worst._replace(shards=whole)
-        points[key] = [whole]
+            joined = worst._replace(shards=joined)
+        points[key] = [joined]
     return {key: pieces[0] for key, pieces in points.items()}
+
+
+def _with_moments_chosen(batch: Batch) -> Batch:
+    """Of a piece that was read at several moments, the earliest counts that all its ranks have and agree on."""
+    chosen: Batch = {}
+    for key, record in batch.items():
+        if isinstance(record, Copy) and record.moment and key.piece is not None:
+            key = key._replace(piece=key.piece.partition(":")[2])
+            if isinstance(other := chosen.get(key), Copy):
+                record = min(other, record, key=lambda copy: (-copy.ranks, bool(copy.disagreeing), copy.moment))
+        chosen[key] = record
+    return chosen
 
 
 def measurements_in(records: Iterable[Any]) -> list[Measurement]:

@@ -14,7 +14,7 @@ from .images import Gallery, Picture
 from .ranks import Ranks
 from .ratios import Ratio
 from .scalars import Scalar, Total
-from .tensors import Copy, Shards
+from .tensors import Copy, Repeatable, Shards
 from .text import Text
 from .vitals import Vitals
 
@@ -35,6 +35,7 @@ _KINDS: tuple[type[Record], ...] = (
     Field,
     Ratio,
     Vitals,
+    Repeatable,
 )
 
 

@@ -19,7 +19,6 @@ from .._records.text import Text
 from .._stats import Measurement, Moments, Need, selection_of
 from . import arguments, pillow, trees
 from .recorder import Recorder
-from .span import Span
 
 _OF_MAGNITUDES = (STATS, "2norm", "2norm_squared", "histogram")  # The calls that take a complex tensor.
 
@@ -41,7 +40,7 @@ def tensor(
     if type(value) is float and need < Need.HISTOGRAM and not replicated:  # A loss, say: no array need be made.
         recorder.measured(key, _weighted(Measurement(Moments.of_number(value)), factor), selection=selection)
         return
-    span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     for shard in shards_of(value, magnitudes=call in _OF_MAGNITUDES):
         measured = _weighted(shard.measure(need) if counts_here(recorder, shard) else Measurement(), factor)
         place = key._replace(piece=shard.position) if replicated else key
@@ -55,7 +54,7 @@ def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, s
     for path, leaf in leaves.items():
         try:
             recorder.key(STATS, path, step)
-            span_of(recorder).check_whole(leaf)
+            recorder.span.check_whole(leaf)
             shards_of(leaf, magnitudes=True)
         except (TypeError, ValueError) as error:
             raise arguments.renamed(error, f"leaf {path[:200]!r}: {error}") from None
@@ -64,19 +63,19 @@ def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, s
 
 
 def scalar(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
-    span_of(recorder).check_local(value)
+    recorder.span.check_local(value)
     _add_scalar(recorder, recorder.key("scalar", tag, step), value)
 
 
 def scalar_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, prefix = recorder.key("scalar", tag, step), recorder.prefix
-    span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     _add_scalar(recorder, key._replace(tag=f"{prefix}rank{recorder.rank}/{key.tag[len(prefix) :]}"), value)
 
 
 def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("sum", tag, step), time.time()
-    span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     if not (type(value) in (float, int) or any(counts_here(recorder, shard) for shard in shards_of(value))):
         value = 0
     recorder.add(key, then(number_of(value), lambda number: Total.of_number(now, number, recorder.rank)))
@@ -84,7 +83,7 @@ def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
 
 def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("ranks", tag, step), time.time()
-    span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     recorder.add(key, then(number_of(value), lambda number: ranks_record(recorder, now, float(number))))
 
 
@@ -104,7 +103,7 @@ def image(recorder: Recorder, tag: Any, img_format: Any, value: Any, dims: Any, 
     if shape[0] not in pixels.MODES:
         raise ValueError(f"dims {shape} must be (channels, height, width), with 1, 3 or 4 channels")
     pixels.check_size(shape, "CHW")
-    span_of(recorder).check_local(value)
+    recorder.span.check_local(value)
     shard = local_shard(pillow.planes(value, shape) if pillow.is_image(value) else value)
     if math.prod(shard.shape) != math.prod(shape):
         raise ValueError(f"an image of shape {shard.shape} does not fit dims {shape}")
@@ -120,7 +119,7 @@ def gallery(recorder: Recorder, tag: Any, value: Any, step: Any, layout: Any, va
     key, now, (rank, countdown) = recorder.key("images", tag, step), time.time(), recorder.priority()
     most, ends = arguments.whole_number(limit, "max_images", 1), arguments.value_range_of(value_range)
     value, layout, look = pillow.as_it_looks(value, layout)
-    span_of(recorder).check_whole(value)
+    recorder.span.check_whole(value)
     shard = local_shard(value)
     if 0 in shard.shape or not counts_here(recorder, shard):
         recorder.add(key, Gallery(now, most, ()))
@@ -140,7 +139,7 @@ def field(
     recorder: Recorder, tag: Any, block: Any, step: Any, offset: Any, shape: Any, value_range: Any, combine: Any
 ) -> None:
     key, now, ends = recorder.key("field", tag, step), time.time(), arguments.value_range_of(value_range)
-    span_of(recorder).check_whole(block)
+    recorder.span.check_whole(block)
     shard, combine = local_shard(block, magnitudes=True), arguments.combine_of(combine)
     place = arguments.place_of((0, 0) if 0 in shard.shape else shard.shape, offset, shape)
     if 0 in shard.shape or not counts_here(recorder, shard):
@@ -148,12 +147,8 @@ def field(
     recorder.add(key, then(shard.on_host(), lambda array: Field.of_block(now, array, *place, ends, combine)))
 
 
-def span_of(recorder: Recorder) -> Span:
-    return recorder._session.span
-
-
 def counts_here(recorder: Recorder, shard: Shard) -> bool:
-    return span_of(recorder).counts(shard)
+    return recorder.span.counts(shard)
 
 
 def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:

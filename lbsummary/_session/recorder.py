@@ -27,6 +27,8 @@ class Recorder:
         self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
         self.plugins, self.await_news, self.raise_alarms = session.plugins, session.await_news, session.raise_alarms
         self.keep_pace, self._session = session.keep_pace, session
+        self.span, self.resume_step = session.span, session.resume_step
+        self.flushes_together = session.flushes_together
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
         session.close_when_dropped(self)

@@ -29,6 +29,8 @@ class Session:
     def __init__(self, transport: Transport, timeout: float, flush_secs: float | None) -> None:
         self.notices = Notices(postponed=True)
         self.logdir, self.span = "", Span()
+        self.resume_step: int | None = None
+        self.flushes_together = flush_secs is None or transport.size == 1  # Whether all ranks call each flush().
         self.uses_mpi = transport.uses_mpi
         self._transport, self._automatic, self._timeout = transport, flush_secs is not None, timeout
         self._unawaited: Request | None = None  # The latest flush that nobody waited for.
@@ -59,7 +61,7 @@ class Session:
         except BaseException as error:
             self.abandon(error)
             raise
-        self.logdir = text
+        self.logdir, self.resume_step = text, resume_step
         # With automatic flushing there may be no later call that could show a warning.
         self.notices.postponed = self.pending.remind = not self._automatic
         return bool(state == WRITING)

@@ -77,6 +77,6 @@ CALLBACK_STATES = Private(
 )
 
 
-def unscales_by_itself(optimizer: Any) -> bool:
-    """Whether a gradient scaler leaves the unscaling to this optimizer. Most optimizers lack the attribute."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+def shifts_labels(trainer: Any) -> bool:
+    """Whether the Trainer leaves each text's first label out of its count. Older ones lack the attribute."""
+    return bool(getattr(trainer, "_loss_shifts_labels", False))

@@ -2,16 +2,13 @@
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._base.notices import warn_now
 from .._summary import Summary
 from ..torch import Watcher, watch
-
-_STILL_SCALED = "gradients are left out: a fused optimizer unscales them itself, so they can only be seen scaled"
 
 
 class Watching:
@@ -29,48 +26,32 @@ class Watching:
     def __reduce__(self) -> tuple[Any, ...]:
         return Watching, (self._options,)
 
-    def start(self, model: nn.Module, summary: Summary, scaler: Any, scaled: bool = False) -> None:
-        """`scaled` says that the gradients are never unscaled in place."""
+    def start(
+        self, model: nn.Module, summary: Summary, only_surrounds: Callable[[nn.Module], bool] | None = None
+    ) -> None:
+        """`only_surrounds` tells a call of a module that only surrounds the passes."""
         self.stop()
-        options: dict[str, Any] = self._options | {"scaler": self._options.get("scaler") or scaler}
-        if scaled and options.get("gradients", True):
-            options["gradients"] = False
-            if summary.rank == 0:
-                warn_now(_STILL_SCALED)
-        self._watcher = watch(model, summary, **options)
+        self._watcher = watcher = watch(model, summary, **self._options)
+        watcher._options.is_for_a_trainer = True
+        if watcher._runner is not None:
+            watcher._runner.leave_to_blocks()
+            watcher._runner.only_surrounds = only_surrounds or watcher._runner.only_surrounds
 
-    def take_gradients(self, are_ready: bool) -> None:
-        """While they are partial or scaled, a block ends without them."""
+    def begin(self, step: int, masks: Sequence[Tensor] = ()) -> None:
+        """An activation counts where the mask that fits it is true."""
+        self.end()
         if self._watcher is not None:
-            self._watcher._options.gradients_are_ready = are_ready
-
-    def leave_out_scaled_gradients(self) -> None:
-        """Of a block that is still open, for a trainer that shows only now that it does not unscale them."""
-        if self._watcher is not None and self._block is not None:
-            self.take_gradients(False)
-            if self._watcher._summary.rank == 0:
-                self._watcher._notices.warn_once("scaled", _STILL_SCALED)
-
-    def begin(self, step: int) -> None:
-        """Does nothing while a block is open."""
-        if self._watcher is not None and self._block is None:
-            block = self._watcher.step(step)
+            block = self._watcher.step(step, tuple(masks))
             block.__enter__()
             self._block = block
 
-    def use_masks(self, masks: Sequence[Tensor]) -> None:
-        """For the open block. An activation counts where the one mask that fits it is true."""
-        if self._watcher is not None:
-            self._watcher._use_mask(*masks)
-
-    def loss(self, loss: Any) -> None:
+    def loss(self, loss: Any, weight: Any = 1.0) -> None:
         """Tell this rank's loss, if a block is open and it is one number. A trainer may take other forms too."""
         if self._watcher is not None and self._block is not None:
             with contextlib.suppress(TypeError, ValueError):
-                self._watcher.loss(loss)
+                self._watcher._weighted_loss(loss, weight)
 
     def end(self) -> None:
-        """Records the gradients as they are now."""
         block, self._block = self._block, None
         if block is not None:
             block.__exit__(None, None, None)

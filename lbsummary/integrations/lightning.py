@@ -217,7 +217,6 @@ class WatchCallback(Callback):
         attention: bool = False,
     ) -> None:
         self._watching = Watching({name: value for name, value in locals().items() if name != "self"})
-        self._is_scaled = self._ran_backward = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Refuses a Trainer whose logger is of another kind."""
@@ -229,15 +228,10 @@ class WatchCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begins to watch."""
         if (logger := _logger_of(trainer)) is not None:
-            scaler = _scaler_of(trainer)
-            fused = any(map(_compat.unscales_by_itself, trainer.optimizers))
-            self._is_scaled = scaler is not None and scaler.is_enabled()
-            self._watching.start(pl_module, logger.experiment.summary, scaler, fused and self._is_scaled)
+            self._watching.start(pl_module, logger.experiment.summary, _is_redirected)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Each batch is a block, so that a validation between two micro-batches is not recorded."""
-        self._end_batch(pl_module)  # A module may skip the rest of its epoch, and Lightning then ends no batch.
-        self._ran_backward = False
         self._watching.begin(_logger_step(trainer))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
@@ -247,20 +241,15 @@ class WatchCallback(Callback):
             loss = loss / scaler.scale(torch.ones_like(loss))
         self._watching.loss(loss)
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """If `training_step` returns None, Lightning runs no backward pass, and unscales nothing."""
-        self._ran_backward = True
-
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        """The gradients are now unscaled, and not yet clipped. With manual optimisation, more optimizers may follow."""
-        is_automatic = pl_module.automatic_optimization
-        self._watching.take_gradients(self._ran_backward or not (is_automatic and self._is_scaled))
-        if is_automatic:
-            self._watching.end()
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        """Ends the block of a batch that has not stepped."""
-        self._end_batch(pl_module)
+        """Ends the block."""
+        self._watching.end()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A module may skip the rest of its epoch, and Lightning then ends no batch."""
+        self._watching.end()
+
+    on_validation_start = on_train_epoch_end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Leaves no hook behind."""
@@ -270,10 +259,10 @@ class WatchCallback(Callback):
         """Leaves no hook behind, and hands on what has been seen."""
         self._watching.stop(exception)
 
-    def _end_batch(self, module: LightningModule) -> None:
-        """Gradients that no optimizer has got are partial, unless the module steps by hand, and may be scaled."""
-        self._watching.take_gradients(not (module.automatic_optimization or self._is_scaled))
-        self._watching.end()
+
+def _is_redirected(module: torch.nn.Module) -> bool:
+    """Under DDP and FSDP, Lightning calls `training_step` through a function that it puts in place of `forward`."""
+    return "Redirection" in getattr(vars(module).get("forward"), "__qualname__", "")
 
 
 def _logger_of(trainer: Trainer) -> SummaryLogger | None:

@@ -20,6 +20,7 @@ from transformers.integrations.integration_utils import rewrite_logs
 from .._base.errors import SummaryError
 from . import _compat
 from ._padding import config_of, masks_of
+from ._step_loss import StepLoss, labels_in
 from ._watching import Watching
 from ._writer import StageWriter
 
@@ -46,7 +47,6 @@ class SummaryCallback(TrainerCallback):
         self._writer: StageWriter | None = None
         self._name = _new_name()
         self._has_run = self._will_retry = False
-        self._loss_weight: Any = 1.0
         self._patches = contextlib.ExitStack()
         self._latest: dict[str, tuple[int, Any]] = {}
 
@@ -68,22 +68,10 @@ class SummaryCallback(TrainerCallback):
             writer.add_text("args", args.to_json_string())
             if hasattr(config := getattr(trainer.model, "config", None), "to_json_string"):
                 writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
-        self._watching.start(trainer.model, writer.summary, trainer.accelerator.scaler)
+        self._watching.start(trainer.model, writer.summary)
         self._patch(trainer, "training_step", self._watched(trainer, trainer.training_step))
-        if getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss:  # Another may ignore the counts.
-            self._patch(trainer, "get_batch_samples", self._weighing(trainer.accelerator, trainer.get_batch_samples))
         for owner, name in _calls_of_the_loop(trainer):
             self._patch(owner, name, self._guarded(args, getattr(owner, name)))
-        self._patch(trainer.accelerator, "unscale_gradients", self._ending(trainer.accelerator.unscale_gradients))
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        """Without clipping, Transformers 4 has not unscaled the gradients by now."""
-        if _compat.unscales_by_itself(getattr(optimizer, "optimizer", optimizer)):
-            self._watching.leave_out_scaled_gradients()
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Ends the block of a step whose gradients only the scaler's own step has unscaled."""
-        self._watching.end()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         """During training a number is the mean over the ranks that log it. Before and after, it is rank 0's."""
@@ -119,43 +107,20 @@ class SummaryCallback(TrainerCallback):
         return writer
 
     def _watched(self, trainer: Any, training_step: Callable[..., Any]) -> Callable[..., Any]:
-        """No hook of a callback runs between the last backward pass and the clipping."""
-        losses, config = [], config_of(trainer.model)
+        """No hook of a callback is given the batch or the loss."""
+        config, loss = config_of(trainer.model), StepLoss(trainer)
 
         def watched_step(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-            is_last = trainer.accelerator.sync_gradients
-            self._watching.take_gradients(is_last)
-            self._watching.begin(trainer.state.global_step + 1)
-            self._watching.use_masks(masks_of(inputs, config))
-            loss = training_step(model, inputs, *arguments, **options)
-            losses.append(loss.detach().float())
-            if is_last:  # Each is its micro-batch's share of the step's loss, by tokens or in equal parts.
-                self._watching.loss(sum(losses) / self._loss_weight)
-                losses.clear()
-            if not is_last or trainer.accelerator.scaler is None:  # An evaluation may come between micro-batches.
-                self._watching.end()
-            return loss
+            self._watching.begin(trainer.state.global_step + 1, masks_of(inputs, config))
+            labels = labels_in(trainer, inputs)  # Now, as the Trainer may take them out of the batch.
+            share = training_step(model, inputs, *arguments, **options)
+            loss.add(share, labels, arguments[0] if arguments else options.get("num_items_in_batch"))
+            if trainer.accelerator.sync_gradients:
+                self._watching.loss(*loss.take())
+            self._watching.end()
+            return share
 
         return watched_step
-
-    def _weighing(self, accelerator: Any, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
-        """With `average_tokens_across_devices`, the Trainer gathers the ranks' counts of tokens to weigh their losses.
-
-        The weight is noted, to be taken out again. Else a short batch on one rank would be a spike on the other.
-        """
-        gather = accelerator.gather
-
-        def gather_counts(count: Any) -> Any:
-            counts = gather(count)
-            if getattr(count, "ndim", None) == 0:
-                self._loss_weight = count.clamp(min=1) / counts.float().mean()
-            return counts
-
-        def weighing_call(*arguments: Any, **options: Any) -> Any:
-            with _patched(accelerator, "gather", gather_counts):
-                return get_batch_samples(*arguments, **options)
-
-        return weighing_call
 
     def _guarded(self, args: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         """No hook of a callback runs on an exception."""
@@ -171,21 +136,11 @@ class SummaryCallback(TrainerCallback):
 
         return guarded_call
 
-    def _ending(self, unscale: Callable[..., None]) -> Callable[..., None]:
-        """With a gradient scaler, the block lasts until Accelerate has unscaled, which it does just before it clips."""
-
-        def unscale_and_end(*arguments: Any, **options: Any) -> None:
-            unscale(*arguments, **options)
-            self._watching.end()
-
-        return unscale_and_end
-
     def _patch(self, owner: Any, name: str, replacement: Any) -> None:
         self._patches.enter_context(_patched(owner, name, replacement))
 
     def _stop(self, error: BaseException | None = None) -> None:
         self._patches.close()
-        self._loss_weight = 1.0
         self._watching.stop(error)
         if self._writer is not None:
             self._writer._leave(error)

@@ -26,6 +26,7 @@ _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 _REHEARSALS = ("_shape_inference", "_forward_metadata_inference")  # As older and newer torch name it.
 _NO_CHANGE = contextlib.nullcontext()
+_frame_callback: Any = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", type(None))
 
 gone: dict[str, str] = {}  # For each cost, the error that showed it. The watcher takes them out, and warns.
 
@@ -47,29 +48,91 @@ def private(cost: str, otherwise: Callable[[], Any]) -> Callable[[Callable[_P, _
     return decorate
 
 
-@private("there are no activations, and find_nan names no layer", lambda: ({}, {}, {}, {}, {}))
+@private('compiled="graph" sees nothing', lambda: ({}, {}, {}, {}, {}))
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     """A module's hooks before `forward` and after it, those of each that take keywords, and those that always run.
 
-    torch's own registration gives a new key each time, for which torch.compile would compile each step anew.
+    torch's own registration gives each hook a key of its own, so blocks that are alike could not share their graph.
     """
     keywords = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
     return module._forward_pre_hooks, module._forward_hooks, *keywords, module._forward_hooks_always_called
 
 
-@private("a module that is compiled in place has no activations", lambda: None)
-def compiled_call(module: torch.nn.Module) -> Any:
-    """What `module.compile()` has made, or None."""
-    return module._compiled_call_impl
+def outer_call(module: torch.nn.Module) -> Any:
+    """What a call of the module runs in place of its hooks and `forward`, as after `module.compile()`, or None.
+
+    If torch stops looking there, no pass is seen, and the watcher says so.
+    """
+    return vars(module).get("_compiled_call_impl")
+
+
+def set_outer_call(module: torch.nn.Module, call: Any) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+@private("a watched model cannot be scripted", lambda: None)
+def hide_outer_calls_from_torchscript() -> None:
+    """It would try to compile the attribute, and fail on its annotation."""
+    ignored = torch.jit._recursive.ignored_attributes
+    if "_compiled_call_impl" not in ignored:
+        ignored.append("_compiled_call_impl")
+
+
+def plain_call(module: Any) -> Any:
+    """What runs the module's hooks and `forward`."""
+    return module._call_impl
+
+
+def is_in_compiled_region() -> bool:
+    """Whether torch.compile would compile a function that is called now. An old torch always says no."""
+    return _frame_callback() is not None
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether DataParallel has made the module, for one call on one device."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def tables_of(module: torch.nn.Module) -> list[Any]:
+    """The mappings that hold a module's children and parameters."""
+    return [module._modules, module._parameters]
+
+
+@private("torch.fx's tracing is taken for a pass", bool)
+def is_fx_tracing() -> bool:
+    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+
+
+@private("a pass that is wholly inside a reentrant checkpoint is taken for an evaluation", bool)
+def is_in_autograd_function() -> bool:
+    """Whether this is the `forward` of an autograd.Function, in which the grad mode is off also in training."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@private("gradients are read only when an optimizer gets them", lambda: None)
+def after_backward(call: Callable[[], None]) -> None:
+    """From inside a backward pass: have this called once it has ended, and DDP and FSDP have reduced the gradients.
+
+    They queue their own calls later than this, so ours queues itself a second time.
+    """
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(call))
+
+
+@private("gradients are read after torch's clipping", list)
+def clipping_places() -> list[tuple[Any, str]]:
+    """The function that each of torch's ways to clip looks up before it changes anything, however it was imported."""
+    module, name = torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
+    getattr(module, name)
+    return [(module, name)]
 
 
 def has_compiled_forward(module: torch.nn.Module) -> bool:
     """As after `module.forward = torch.compile(module.forward)`. If the mark is gone, that is compiled twice."""
     return hasattr(module.forward, "_torchdynamo_orig_callable")
-
-
-def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
-    module._compiled_call_impl = call
 
 
 @private("layers inside a compiled function are left out without a warning", bool)
@@ -92,7 +155,7 @@ def may_compile() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-@private("after gc.freeze(), a DDP around the watched model is not found", lambda: None)
+@private("a DDP around the watched model may not be found", lambda: None)
 def running_ddp() -> Any:
     """The DDP whose forward pass is under way, or None."""
     return torch.nn.parallel.DistributedDataParallel._active_ddp_module

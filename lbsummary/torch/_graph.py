@@ -10,7 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from .._backends.torch import is_dtensor
 from .._base import dynamo
 from . import _compat
-from ._hooks import Call, Event, Hook, ModuleHooks, Sight
+from ._layer_calls import Event, LayerCalls, Sight
 from ._model import Layer, Named, Role, claim_nodes, is_claimed, on_gradient_of, outputs_among
+from ._taps import TracedHook
 
 _ARRIVALS = "lbsummary arrivals in a graph"  # In the metadata of autograd's nodes.
 _TRACE = object()
@@ -29,52 +30,83 @@ _sites: "weakref.WeakValueDictionary[int, _Site]" = weakref.WeakValueDictionary(
 
 @torch.library.custom_op("lbsummary::note", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _note(site: Tensor, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
-    if (found := _sites.get(int(site))) is not None and found.listener is not None:
-        found.listener(event, suffix, tensors)
+    if (found := _sites.get(int(site))) is not None and (calls := found.calls(is_compiled=True)) is not None:
+        calls.inside(event, suffix, tensors)
 
 
 _note.register_fake(lambda *_: None)
 _note.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]  # Else it is dead code.
 
 
+class Listener(Protocol):
+    """Knows what is to be done around each layer's calls."""
+
+    def calls_at(self, module: nn.Module) -> LayerCalls | None: ...
+
+
 class _Site:
     """What the two hooks of one module share."""
 
-    def __init__(self, sight: Sight, is_leaf: bool) -> None:
+    def __init__(self, hooks: "GraphHooks", layer: Layer, sight: Sight) -> None:
         _sites[number := next(_numbers)] = self
         with torch.inference_mode(False):
             self.number = torch.tensor(number, device="cpu")
         self.sends_outputs, self.sends_gradients = Sight.OUTPUTS in sight, Sight.GRADIENTS in sight
-        self.sends_crossings, self.is_leaf = Sight.CROSSINGS in sight, is_leaf
-        self.listener: Call | None = None
+        self.sends_crossings, self.is_leaf = Sight.CROSSINGS in sight, layer.role is Role.LEAF
+        self._hooks, self._module = hooks, layer.module
+
+    def calls(self, is_compiled: bool = False) -> LayerCalls | None:
+        self._hooks.has_run |= is_compiled
+        return self._hooks.listener.calls_at(self._module)
 
 
-class _LastingHook(Hook):
+class _LastingHook(TracedHook):
     def __init__(self, site: _Site) -> None:
-        super().__init__()
         self.site = site
 
     def __call__(self, _module: nn.Module, *values: Any) -> None:
-        if not torch.compiler.is_compiling():
-            if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-                self.call(*values)
-        elif not torch.compiler.is_exporting():
-            self.trace(*values)
+        if torch.compiler.is_compiling():
+            if not torch.compiler.is_exporting():
+                self.trace(*values)
+        elif not torch.jit.is_tracing() and (calls := self.site.calls()) is not None:  # type: ignore[attr-defined]
+            self.run(calls, *values)
+
+    def run(self, calls: LayerCalls, *values: Any) -> None:
+        raise NotImplementedError
 
     def trace(self, *values: Any) -> None:
         raise NotImplementedError
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> Hook:
-        return Hook()
+    def __deepcopy__(self, copies: dict[int, Any]) -> Any:
+        return _IdleHook()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model gets a builtin that takes any arguments and does nothing."""
+        return getattr, ((), "__init__")
+
+
+class _IdleHook:
+    """What a copy of the model has in place of a hook. Unlike that builtin, it can be compiled."""
+
+    def __call__(self, *_: Any) -> None:
+        pass
+
+    __reduce__ = _LastingHook.__reduce__
 
 
 class _Before(_LastingHook):
+    def run(self, calls: LayerCalls, *values: Any) -> None:
+        calls.enter(*values)
+
     def trace(self, *values: Any) -> None:
         if self.site.sends_crossings:
             _cross(self.site.number, Event.ENTER, [tensor for _, tensor in _tensors_in(values, "")])
 
 
 class _After(_LastingHook):
+    def run(self, calls: LayerCalls, *values: Any) -> None:
+        calls.leave(values[-1])
+
     def trace(self, *values: Any) -> None:
         (arguments, options, output), site = values, self.site
         found = _tensors_in(output, "") if site.sends_crossings or site.sends_outputs else []
@@ -91,33 +123,22 @@ class _After(_LastingHook):
             _give(self.site.number, Event.TAP, suffix, tensor, self.site.sends_gradients)
 
 
-class GraphHooks(ModuleHooks):
+class GraphHooks:
     """Hooks that stay on all modules until `remove()`, as a graph is compiled with those that it finds."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, listener: Listener) -> None:
+        self.listener, self.has_run = listener, False
+        self._key = -id(self)  # Those of torch are never negative.
         self._installed = weakref.WeakKeyDictionary[nn.Module, tuple[_Before, _After]]()
         torch.compiler.reset()  # It would go on using graphs that it has made without the hooks.
         self._was_guarded = _compat.guard_hooks(True)
 
     def install(self, layers: Sequence[Layer], sight_of: Callable[[Layer], Sight]) -> None:
         for layer in [layer for layer in layers if layer.module not in self._installed]:
-            site = _Site(sight_of(layer), layer.role is Role.LEAF)
+            site = _Site(self, layer, sight_of(layer))
             hooks = self._installed[layer.module] = _Before(site), _After(site)
             for table, value in zip(_compat.hook_tables(layer.module), (*hooks, True, True, True), strict=True):
                 table[self._key] = value
-
-    def attach(self, layer: Layer, before: Call | None, after: Call | None, inside: Call) -> None:
-        hooks = self._installed[layer.module]
-        for hook, call in zip(hooks, (before, after), strict=True):
-            if call is not None:
-                hook.aim(call)
-                self.callback(hook.aim)
-        hooks[0].site.listener = inside
-        self.callback(setattr, hooks[0].site, "listener", None)
-
-    def take_off(self, root: nn.Module) -> bool:
-        return False
 
     def remove(self) -> None:
         _compat.guard_hooks(self._was_guarded)

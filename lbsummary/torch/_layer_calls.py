@@ -1,20 +1,41 @@
-"""What the probes want done around one layer in one block. Hooks set it off, or else compiled code."""
+"""What the probes want done around one layer in one step. Its gate sets that off, or else compiled code."""
 
 import contextlib
+import enum
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._kernels.norms import shared_reads
 from . import _compat
-from ._hooks import Event
 from ._model import GradientCall, Layer, Output, Role, named_tensors_in, on_gradient_of, outputs_among, tensors_in
 from ._omissions import Guard
 
 _UNREAD = "in compiled code, only plain tensors and DTensors in tuples, lists, dicts and dataclasses are read"
+
+
+class Sight(enum.Flag):
+    """What a probe needs to see of a layer."""
+
+    NOTHING = 0
+    OUTPUTS = enum.auto()
+    GRADIENTS = enum.auto()  # Of the outputs and taps that it sees.
+    CROSSINGS = enum.auto()  # All that goes in and out, forwards and backwards.
+
+    @classmethod
+    def union(cls, sights: Iterable["Sight"]) -> "Sight":
+        return functools.reduce(cls.__or__, sights, cls.NOTHING)
+
+
+class Event:
+    """What compiled code says of the tensors that it sends. A graph can hold a string, but no member of an Enum."""
+
+    OUTPUT, TAP, GRADIENT = "output", "tap", "gradient"
+    # The crossings. The last three are gradients: at the outputs, from the layer's own code, and from its caller's.
+    ENTER, LEAVE, ARRIVING, LEAVING, LEAVING_CALLER = "enter", "leave", "arriving", "leaving", "leaving caller"
 
 
 class Calls(NamedTuple):
@@ -37,17 +58,17 @@ class LayerCalls:
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.layer, self._on_tap, self._cleanup = layer, on_tap, cleanup
-        self._before, self._after, self._crossing, self._output = (
-            [(guard, call) for guard, calls in wanted if (call := calls[place]) is not None] for place in range(4)
-        )
-        self.needs_inputs = bool(self._before or self._output)
+        self._before = [(guard, calls.before) for guard, calls in wanted if calls.before]
+        self._after = [(guard, calls.after) for guard, calls in wanted if calls.after]
+        self._crossing = [(guard, calls.crossing) for guard, calls in wanted if calls.crossing]
+        self._output = [(guard, calls.output) for guard, calls in wanted if calls.output]
         self._inputs: dict[int, list[tuple[Tensor, object]]] = {}  # By thread, with their versions.
         self._followers: dict[str, list[list[GradientCall]]] = {}  # By suffix, for each call in compiled code.
 
     def enter(self, arguments: Any, options: Any) -> None:
         _tell(self._before, (arguments, options))
-        for guard, _ in self._output[:1]:
-            with guard:  # Now, as the layer may add its outputs to a dict that it is given.
+        if self._output:
+            with self._output[0][0]:  # Now, as the layer may add its outputs to a dict that it is given.
                 inputs = tensors_in((arguments, options))
                 self._inputs[threading.get_ident()] = [(tensor, _compat.version_of(tensor)) for tensor in inputs]
 
@@ -55,22 +76,26 @@ class LayerCalls:
         with shared_reads:
             _tell(self._after, returned)
             inputs = self._inputs.pop(threading.get_ident(), [])
-            for guard, _ in () if _compat.is_rehearsing() else self._output[:1]:
-                with guard:
+            if self._output:
+                with self._output[0][0]:
                     for output in self._outputs_in(returned, inputs):
-                        _tell(self._output, output)
+                        _tell(self._output, output._replace(source=inputs[0][0] if inputs else None))
 
     def inside(self, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
         """A gradient belongs to the latest output that has had none, as the backward pass goes in reverse."""
         if event == Event.GRADIENT:
-            for follower in waiting.pop() if (waiting := self._followers.get(suffix)) and tensors else ():
-                follower(tensors[0])
+            if tensors and (waiting := self._followers.get(suffix)):
+                for follower in waiting.pop():
+                    follower(tensors[0])
         elif event not in (Event.OUTPUT, Event.TAP):
             _tell(self._crossing, event, tensors)
-        elif not _compat.is_rehearsing():
+        else:
             self._followers.setdefault(suffix, []).append(followers := list[GradientCall]())
             output = Output(suffix, tensors[0] if tensors else None, followers.append, _UNREAD)
-            self._on_tap(self.layer, output) if event == Event.TAP else _tell(self._output, output)
+            if event == Event.TAP:
+                self._on_tap(self.layer, output)
+            else:
+                _tell(self._output, output)
 
     def output_of(self, suffix: str, tensor: Tensor) -> Output:
         return Output(suffix, tensor, functools.partial(self._follow, tensor))

@@ -37,7 +37,7 @@ class Options:
     spikes: bool
     activation_gradients: bool
     attention: bool
-    gradients_are_ready: bool | None = None  # A trainer's callback says whether they are whole and unscaled.
+    is_for_a_trainer: bool = False  # Then the blocks are a callback's, and say only which passes count.
 
     def __post_init__(self) -> None:
         if self.every is not None:

@@ -1,96 +1,112 @@
-"""Blocks and probes, the two things that a watcher's parts share.
+"""Scenes and probes, the two things that a watcher's parts share.
 
-A *block* is one `with watcher.step(step):`, and a step may have several. A *probe* is one of the things that a watcher
-does: the full record, the search for the first NaN, or the vital signs.
+A *probe* is one of the things that a watcher does in a step: the full record, the search for the first NaN, or the
+vital signs. The *scene* is what all probes of a step know of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ._hooks import Sight
-from ._layer_calls import Calls
-from ._model import Layer, Model, Output
+from .._kernels import Soon, then
+from .._records import Key
+from .._session import Recorder
+from ._layer_calls import Calls, Sight
+from ._model import UNSCALED, Holding, Layer, Model, Output, Part, Scale
+from ._model.identities import Identities
+from ._steps import Pass, Reading, Step, Writing
 
 
-@dataclass
-class Block:
-    """One `with watcher.step(step, prefix=prefix):`."""
+@dataclass(eq=False)
+class Scene:
+    """One step of one model under one prefix."""
 
-    step: int
-    prefix: str
+    step: Step
+    prefix: str  # That of its blocks, and then the watcher's.
+    is_aside: bool  # Whether its blocks have a prefix. Then it needs no backward pass.
     model: Model
-    is_recorded: bool  # Whether the step gets a full record.
-    scaler: Any  # The GradScaler that was named, or that has scaled a loss in one of the watcher's blocks.
-    masks: list[torch.Tensor] = field(default_factory=list)  # Booleans. Each activation takes the one that fits it.
-    mask_has_fitted: bool = False
-    loss_scale: float | torch.Tensor = 1.0
-    is_unscaled: bool = False  # Whether that scale has been taken out of the gradients.
-    is_open: bool = True
-    is_last: bool = False  # Whether the watcher or the log is being closed.
-
-    def scaled(self, scaler: Any, scale: torch.Tensor | None) -> None:
-        self.scaler = self.scaler or scaler
-        if scale is not None:
-            self.loss_scale = float(scale) if scale.is_cpu else scale
-
-    def unscaled(self) -> None:
-        self.is_unscaled = True
+    recorder: Recorder
+    identities: Identities
+    is_recorded: bool  # Whether it gets a full record.
+    own_prefix: str  # `rank<R>/` if the model has ranks that the Summary lacks. It goes before what one rank has seen.
+    current_pass: Callable[[], Pass | None]  # Where to note an output. None in a pass that does not count.
+    backward_scale: Callable[[], Scale]  # The loss scale of the backward pass under way.
+    scaler: Any  # The one that was named, or that has been used for this model.
+    masks: list[Tensor] = field(default_factory=list)  # Booleans. Each activation takes the one that fits it.
+    scale: Scale = UNSCALED
+    unscaled: set[str] = field(default_factory=set)  # The parameters whose gradients the scaler has unscaled.
 
     @property
     def is_scaled(self) -> bool:
         """Whether the gradients overflow as a matter of course, in steps that are then skipped."""
         return self.scaler is not None and bool(self.scaler.is_enabled())
 
+    def piece_of(self, name: str, part: Part) -> Soon[str | None]:
+        """That of a part that goes with the parameter of this name."""
+        return then(self.identities.of(name), lambda found: str(found.mark)) if part.is_presumed else part.piece
+
+    def key(self, call: str, tag: str, writing: Writing, is_own: bool = False) -> Key:
+        """`is_own` says that the point is of this rank's batch."""
+        lead = self.own_prefix + self.prefix if is_own else self.prefix
+        return self.recorder.key(call, lead + tag, writing.number)._replace(lap=writing.lap, repeat=writing.repeat)
+
 
 class Probe:
-    """One of the things that a watcher does. Override what is needed. A failure in any method costs one warning."""
+    """What a watcher does in one step. Override what is needed. A failure in any method costs one warning."""
 
     subject: str  # What such a warning says is left out.
-    needs_all_layers = False  # Whether to warn of layers that hooks do not see.
+    needs_all_layers = False  # Whether to warn of layers whose calls are not seen.
 
-    def wants(self, is_recorded: bool) -> bool:
-        """Whether it needs a block of this step."""
-        return True
-
-    def sight(self, model: Model) -> Callable[[Layer], Sight]:
-        """What compiled code must send of each layer, for any step."""
-        return lambda _: Sight.NOTHING
-
-    def begin(self, block: Block) -> None:
-        """Called only if it wants the block, as are the next four."""
+    def begin_pass(self, begun: Pass | None, inputs: Any) -> None:
+        """`begun` is None for one that only the search for NaN looks at."""
 
     def calls_for(self, layer: Layer) -> Sequence[Calls]:
+        """Asked at the layer's first call in the step."""
         return ()
 
     def on_tap(self, layer: Layer, output: Output) -> None:
         pass
 
-    def finish(self, block: Block) -> None:
-        """At the end of a block that did not raise."""
+    def on_weights(self) -> None:
+        """They are still those that the step starts from. It may come several times."""
 
-    def end(self, block: Block, failed: bool) -> None:
-        """At the end of any block."""
+    def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
+        """What it notes in the reading may yet be withdrawn."""
 
-    def before_closure(self, block: Block, optimizer: Optimizer) -> None:
-        """`block` is the latest one, which may have ended."""
+    def before_update(self, holdings: Sequence[Holding]) -> None:
+        """Before an optimizer changes these. Its closure may yet make the gradients."""
 
-    def before_optimizer(self, block: Block, optimizer: Optimizer) -> None:
-        """Once the gradients are there, which with a closure is after each call of it."""
-
-    def after_optimizer(self, block: Block, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         pass
 
-    def before_flush(self, block: Block, closing: bool) -> None:
+    def pause(self, has_failed: bool) -> None:
+        """The log is about to be flushed, or a pass has raised."""
+
+    def end_block(self, has_failed: bool) -> None:
+        self.pause(has_failed)
+
+    def write(self, writing: Writing) -> None:
         pass
 
-    def close_step(self, block: Block) -> None:
-        """No further block of this step will come."""
-
-    def remove(self) -> None:
+    def end(self) -> None:
         pass
+
+
+class Instrument(Protocol):
+    """What lasts of a probe from step to step. It makes the probe for each."""
+
+    def sight(self, model: Model) -> Callable[[Layer], Sight]:
+        """What it needs of each layer in any step."""
+
+    def sees_each_step(self) -> bool:
+        """Whether it needs those layers also in a step without a full record."""
+
+    def probe_for(self, scene: Scene) -> Probe | None: ...
+
+    def finish(self) -> None:
+        """After the last step."""

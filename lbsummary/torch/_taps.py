@@ -1,17 +1,30 @@
 """`tap`, by which a model hands a watcher a tensor that is no module's output."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import weakref
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from . import _compat
-from ._hooks import Hook
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
-listeners: list[Callable[[nn.Module, str, Tensor], None]] = []  # Of the blocks under way that get a full record.
+
+class Listener(Protocol):
+    """Gets the taps outside compiled code, of any model."""
+
+    def tap(self, module: nn.Module, suffix: str, tensor: Tensor) -> None: ...
+
+
+class TracedHook:
+    """A module's hook that gets its taps while torch.compile traces them."""
+
+    def trace_tap(self, suffix: str, tensor: Tensor) -> None:
+        pass
+
+
+listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
 def tap(module: nn.Module, name: str, tensor: _Tensor) -> _Tensor:
@@ -24,9 +37,9 @@ def tap(module: nn.Module, name: str, tensor: _Tensor) -> _Tensor:
         raise TypeError(f"tap() takes a module, a name that is not empty, and a tensor, not {found}")
     if torch.compiler.is_compiling():
         for hook in _compat.hook_tables(module)[1].values():
-            if isinstance(hook, Hook):
+            if isinstance(hook, TracedHook):
                 hook.trace_tap(f".{name}", tensor)
     elif not torch.jit.is_tracing():  # type: ignore[attr-defined]
-        for listener in listeners[:]:
-            listener(module, f".{name}", tensor)
+        for listener in list(listeners):
+            listener.tap(module, f".{name}", tensor)
     return tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -12,18 +13,21 @@ from torch import nn
 from .._base import dynamo
 from .._base.notices import Notices
 from .._overview import Anomaly, Overview
+from .._session import Recorder
 from .._session.arguments import whole_number
 from .._session.calls import number_of
-from .._summary import Summary, recorder_of
+from .._summary import DummySummary, Summary, recorder_of
 from ..debug import DebugInformation
 from ._compat import unobserved
 from ._nan import NonFinite, Search
 from ._options import Options, prefix_of
+from ._probes import Instrument
 from ._recording import Recording, checked_masks
-from ._steps import StepRunner
-from ._vitals import VitalSigns
+from ._runner import Runner
+from ._vitals import SUBJECT, VitalSigns
 
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+_IDLE: dict[str, Any] = {"find_nan": False, "stop_on_nan": False, "scaler": None, "stats": None}
+_runners: weakref.WeakKeyDictionary[Summary, weakref.WeakSet[Runner]] = weakref.WeakKeyDictionary()
 
 
 def watch(
@@ -50,7 +54,11 @@ def watch(
     activation_gradients: bool = False,
     attention: bool = False,
 ) -> Watcher:
-    """Log a model's statistics from inside `with watcher.step(step):`. Training stays bit for bit the same.
+    """Log a model's statistics as it trains, with no change to the loop. Training stays bit for bit the same.
+
+    A step is the passes that lead to an update, and the updates that follow them. Steps are counted from the Summary's
+    `resume_step`, or else from the optimizer's own count, unless `Watcher.step` gives their numbers. Weights are those
+    that the step starts from, and gradients those that the optimizer gets, before clipping and without a loss scale.
 
     A full record is `reduce_stats` under `weights/<parameter>`, `gradients/<parameter>` and
     `activations/<module>`, and the scalar `gradients/total_2norm`. Each equals one process's on the whole batch, or is
@@ -62,16 +70,16 @@ def watch(
         include: Globs for the names (or tags) to record. They also select the outputs of modules that have children.
             The total norm and `find_nan` always cover the whole model.
         find_nan: Check every step; see `Watcher.first_nonfinite`.
-        replicated: Whether ranks hold copies of the plain parameters, as when you average gradients yourself. By
-            default each parameter's wrapper tells, and in a model without any, each rank's weights are a shard.
+        replicated: Whether ranks hold copies of the plain parameters. By default each parameter's wrapper tells, and
+            in a model without any, those that are equal on the ranks when training begins are copies.
         prefix: Goes before every tag.
         stats: As in `Summary.reduce_stats`.
         histogram_every: Only recorded steps that are divisible by this get histograms.
         updates: Record `updates/<parameter>/ratio`: the norm of the optimizer's change, over that of the weight.
         optimizer_state: Record statistics under `optimizer/<parameter>/<state>`.
         overview: Put heat maps by layer and step, and a list of anomalies, at the top of TensorBoard.
-        stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or `step()` raises NonFiniteError.
-        scaler: The GradScaler, whose skipped steps are no finding. By default, the one that is used in a block.
+        stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or the next step raises NonFiniteError.
+        scaler: A loss scaler of your own, whose skipped steps are no finding. A GradScaler is found by itself.
         compiled: "graph" sees inside torch.compile, by calls that are compiled into all steps. "eager" runs the
             recorded steps without torch.compile. Either may round differently from an unwatched model.
         spikes: Check the vital signs of every step, and write `vitals/loss` and `vitals/gradient_2norm`. A spike or a
@@ -88,39 +96,21 @@ def watch(
 
 
 class Watcher:
-    """Watches one model. Only `watch` makes one. Leaving its `with` block, or `remove()`, leaves no hook behind."""
+    """Watches one model. Only `watch` makes one. Leaving its `with` block, or `remove()`, leaves nothing behind."""
 
     def __init__(self, model: nn.Module, summary: Summary, options: Options) -> None:
-        self._root, self._summary, self._options = model, summary, options
+        self._summary, self._options = summary, options
         self._notices = Notices(postponed=True)
-        self._active, self._in_step = summary.enabled, False
-        with self._notices.delivered():
-            if summary.rank == 0 and options.find_nan and not summary.enabled:
-                self._notices.warn("find_nan finds nothing with a dummy summary, whose ranks do not communicate")
-            if summary.rank == 0 and any(map(self._collides_with, _watchers)):
-                self._notices.warn(
-                    "another model is watched on this Summary, and their tags will collide: "
-                    "give each a prefix=, or put both in one nn.ModuleDict and watch that"
-                )
-        self._runner: StepRunner | None = None
+        self._is_removed = self._in_block = False
+        self._runner: Runner | None = None
         self._recording: Recording | None = None
         self._search: Search | None = None
-        self._vitals: VitalSigns | None = None
         self._overview: Overview | None = None
-        if (recorder := recorder_of(summary)) is not None:
-            self._prefix = recorder.prefix + options.prefix
-            if recorder.rank == 0:
-                self._overview = Overview.of(recorder.plugins, recorder.notices, recorder.size)
-                self._overview.claim(self._prefix, options.overview)
-            runner = self._runner = StepRunner(model, recorder, options, self._notices)
-            self._search = Search(recorder, options, runner.omissions) if options.find_nan else None
-            self._recording = Recording(recorder, options, runner.omissions, self._notices)
-            self._recording.overview = self._overview
-            if options.spikes and options.overview:
-                self._vitals = VitalSigns(recorder, options, runner.omissions.guard(VitalSigns.subject))
-            runner.start([probe for probe in (self._search, self._recording, self._vitals) if probe is not None])
-        _watchers.add(self)
-        dynamo.announce()
+        with self._notices.delivered():
+            if (recorder := recorder_of(summary)) is not None:
+                self._start(model, recorder)
+            elif summary.rank == 0 and options.find_nan:
+                self._notices.warn("find_nan finds nothing with a dummy summary, whose ranks do not communicate")
 
     @property
     def first_nonfinite(self) -> NonFinite | None:
@@ -136,75 +126,106 @@ class Watcher:
         """On rank 0, what the overview has found in the points written so far, the earliest first. Else empty."""
         return [] if self._overview is None else self._overview.anomalies(self._prefix)
 
-    @contextlib.contextmanager
-    def step(self, step: Any, mask: Any = None, *, prefix: str = "") -> Iterator[None]:
-        """Put the forward and backward passes inside. Several blocks with one step are its micro-batches.
+    @dynamo.untraced
+    def step(self, step: Any, mask: Any = None, *, prefix: str = "") -> contextlib.AbstractContextManager[None]:
+        """Give the number of the step that follows. Giving it again continues that step, as with micro-batches.
 
-        `prefix` goes before every tag of this block. Such a block needs no backward pass, as in an evaluation.
-        An activation whose leading axes are those of `mask`, or are the mask's flattened, counts only where it is true.
-        Of a tuple of masks, such as a source's and a target's, each activation takes the only one that fits.
+        As a `with` block, it also says which passes count. A block with only evaluations records those.
+        `prefix` goes before every tag of the step. An activation whose leading axes are those of `mask`, or are the
+        mask's flattened, counts only where it is true. An encoder-decoder model takes a pair of masks.
         """
-        number, prefix = whole_number(step, "step"), prefix_of(prefix)
-        masks = checked_masks(mask)
-        if self._in_step:
-            raise RuntimeError("watcher.step() blocks cannot be nested")
-        runner = self._runner
-        if runner is None or not (self._active and self._summary.enabled):
-            yield
-            return
+        number, prefix, masks = whole_number(step, "step"), prefix_of(prefix), checked_masks(mask)
+        if self._in_block:
+            raise RuntimeError("watcher.step() cannot be called inside its own block")
         with self._notices.delivered():
-            runner.move_to(number)
-            if self._search is not None:
-                self._search.verdicts.begin_block(number, prefix)
-            self._in_step = failed = True
-            try:
-                runner.begin(number, prefix)
-                runner.use_masks(masks)
-                yield
-                failed = False
-            finally:
-                self._in_step = False
-                runner.end(failed)
+            if (runner := self._active_runner()) is not None:
+                runner.tell(number, prefix, masks)
+            elif self._runner is not None and self._summary.enabled and not self._is_removed:
+                self._notices.warn_once("closed", f"step {number} and later ones are left out: the Summary is closed")
+        return self._block()
 
     @dynamo.untraced
     def loss(self, loss: Any) -> None:
-        """Inside a block, tell this rank's loss, as one number that is not scaled. It never waits for a device.
+        """Tell this rank's loss, anywhere in the step, as one number that is not scaled. It never waits for a device.
 
         Several calls in one step are averaged. `vitals/loss` is the mean over the ranks.
         """
-        if self._vitals is None or not (self._active and self._summary.enabled):
-            return
-        if not self._in_step:
-            raise RuntimeError("call watcher.loss() inside a watcher.step() block")
-        with unobserved():
-            self._vitals.add_loss(number_of(loss, "loss: "))
+        self._weighted_loss(loss, 1.0)
 
     def debug_information(self) -> DebugInformation:
         """This rank's outputs and parameters, with their gradients, at the last recorded step; empty before one."""
         return DebugInformation() if self._recording is None else self._recording.debug_information()
 
     def remove(self) -> None:
-        """Take all hooks off. What was recorded is still written at the next flush."""
-        self._remove(may_raise=True)
+        """Stop watching. What was recorded is still written."""
+        self._remove(None)
 
     def __enter__(self) -> Watcher:
         return self
 
-    def __exit__(self, _type: object, error: object, _traceback: object) -> None:
-        self._remove(may_raise=error is None)
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._remove(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its watcher can be copied and saved. The copy watches nothing."""
+        return Watcher, (nn.Module(), DummySummary(comm="self"), dataclasses.replace(self._options, **_IDLE))
+
+    def _start(self, model: nn.Module, recorder: Recorder) -> None:
+        options = self._options
+        for other in [other for other in _runners.get(self._summary, ()) if other.is_active]:
+            if other.prefix == options.prefix and other.root is model:
+                other.leave_to_blocks()
+            elif other.prefix == options.prefix and recorder.rank == 0:
+                self._notices.warn_once(
+                    "collision",
+                    "another model is watched on this Summary, and their tags will collide: "
+                    "give each a prefix=, or put both in one nn.ModuleDict and watch that",
+                )
+        self._prefix = recorder.prefix + options.prefix
+        if recorder.rank == 0:
+            self._overview = Overview.of(recorder.plugins, recorder.notices, recorder.size)
+            self._overview.claim(self._prefix, options.overview)
+        runner = self._runner = Runner(model, recorder, options, self._notices)
+        _runners.setdefault(self._summary, weakref.WeakSet()).add(runner)
+        instruments: list[Instrument] = []
+        if options.find_nan:
+            instruments.append(search := Search(recorder, options, runner.omissions))
+            self._search, runner.on_new_step = search, search.verdicts.begin_step
+        instruments.append(recording := Recording(recorder, options, runner.omissions, self._notices))
+        self._recording, recording.overview = recording, self._overview
+        if options.spikes and options.overview:
+            instruments.append(VitalSigns(runner.omissions.guard(SUBJECT)))
+        runner.start(instruments)
+
+    def _active_runner(self) -> Runner | None:
+        runner = self._runner
+        return runner if runner is not None and runner.is_active and self._summary.enabled else None
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[None]:
+        if (runner := self._active_runner()) is None:
+            yield
+            return
+        with self._notices.delivered():
+            self._in_block = has_failed = True
+            try:
+                runner.enter_block()
+                yield
+                has_failed = False
+            finally:
+                self._in_block = False
+                runner.leave_block(has_failed)
 
     @dynamo.untraced
-    def _use_mask(self, *masks: Any) -> None:
-        """For the rest of the block. An activation that several of the masks fit takes none."""
+    def _weighted_loss(self, loss: Any, weight: Any) -> None:
+        """`weight` is this rank's share in `vitals/loss`."""
+        if (runner := self._active_runner()) is not None and self._options.spikes and self._options.overview:
+            with unobserved():
+                number = number_of(loss, "loss: ")
+                runner.add_loss(number, number_of(weight), bool(getattr(loss, "requires_grad", False)))
+
+    def _remove(self, error: BaseException | None) -> None:
+        self._is_removed = True
         if self._runner is not None:
-            self._runner.use_masks([checked for mask in masks for checked in checked_masks(mask)])
-
-    def _remove(self, may_raise: bool) -> None:
-        was_active, self._active = self._active, False
-        if was_active and self._runner is not None:
-            with self._notices.delivered(may_raise):
-                self._runner.remove()
-
-    def _collides_with(self, other: Watcher) -> bool:
-        is_same_log = other._summary is self._summary and other._options.prefix == self._options.prefix
-        return other._active and is_same_log and other._root is not self._root
+            with self._notices.delivered(may_raise=error is None):
+                self._runner.remove(warns=error is None)

@@ -63,10 +63,10 @@ def test_under_fabric_the_logger_warns_and_its_remedy_works(job):
     assert "activations/0/mean" in log.tags and not any("_module" in tag for tag in log.tags)
 
 
-def test_gradients_that_stay_scaled_are_left_out(job):
-    assert ["fused optimizer" in warning for warning in job.result("fused", 0)["warnings"]] == [True]
-    assert {tag.split("/")[0] for tag in log_of(job, "fused").tags} & {"weights", "gradients"} == {"weights"}
-    assert log_of(job, "fused").series("vitals/gradient_2norm")[0] == norms_of(job, "fp16")[0]
+def test_gradients_that_a_fused_optimizer_unscales_are_right(job):
+    assert job.result("fused", 0)["warnings"] == []
+    for tag in ("gradients/total_2norm", "vitals/gradient_2norm"):
+        assert log_of(job, "fused").series(tag)[0] == norms_of(job, "fp16")[0]
 
 
 @pytest.mark.parametrize("name", ["skipping", "every_other"])

@@ -89,7 +89,7 @@ def test_lightning_cli_takes_the_keywords(tmp_path, monkeypatch):
     assert [step for step, _ in Log(tmp_path / "log").series("weights/net.0.bias/mean")] == [0, 3]
 
 
-def test_a_fused_optimizer_without_clipping_gives_unscaled_gradients_or_a_warning(tmp_path, recwarn):
+def test_a_fused_optimizer_without_clipping_gives_unscaled_gradients(tmp_path):
     options, batch = {"fp16": True, "max_grad_norm": 0}, {"input_ids": TOKENS, "labels": TOKENS}
     trainer = trainer_of(tmp_path, model := llama(), [batch], **options)
     trainer.optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True)
@@ -98,10 +98,7 @@ def test_a_fused_optimizer_without_clipping_gives_unscaled_gradients_or_a_warnin
     trainer.train()
     (model := llama())(**batch).loss.backward()
     norm, log = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)), Log(tmp_path)
-    norms = [log.scalar(tag) for tag in ("gradients/total_2norm", "vitals/gradient_2norm") if tag in log.tags]
-    has_warned = any("fused optimizer" in str(warning.message) for warning in recwarn)
-    assert norms == ([] if has_warned else [pytest.approx(norm, 0.02)] * 2)
-    assert has_warned == transformers.__version__.startswith("4.")
+    assert [log.scalar("gradients/total_2norm"), log.scalar("vitals/gradient_2norm")] == pytest.approx([norm] * 2, 0.02)
 
 
 def test_versions_that_are_too_old_are_refused(monkeypatch):

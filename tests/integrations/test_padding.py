@@ -47,18 +47,19 @@ def test_tokens_that_are_generated_with_a_cache_all_count(tmp_path):
 
 
 @pytest.mark.parametrize("length", [5, 7])
-def test_an_encoder_and_a_decoder_get_their_own_masks_or_none(tmp_path, length):
+def test_an_encoder_and_a_decoder_get_their_own_masks(tmp_path, length):
     sizes = {"vocab_size": 32, "d_model": 12, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes))
     labels, target = TOKENS[:, :length].clone(), torch.ones(2, length)
     labels[0, 2:], target[0, 2:], labels[1, 0] = -100, 0, -100  # An ignored label before others is no padding.
     cross = "decoder.block.0.layer.1.EncDecAttention"
     masks = {"encoder.block.0.layer.0.SelfAttention.q": RIGHT, f"{cross}.k": RIGHT, f"{cross}.q": target}
+    masks |= {f"{cross}.v": RIGHT, f"{cross}.o": target, "lm_head": target, "encoder.final_layer_norm": RIGHT}
     outputs = {name: outputs_of(model, name) for name in masks}
     trainer_of(tmp_path, model, [{"input_ids": TOKENS, "attention_mask": RIGHT, "labels": labels}]).train()
     log = Log(tmp_path)
     for name, (output,) in outputs.items():
-        assert_stats(log, f"activations/{name}", output if length == 7 else output[masks[name] > 0])
+        assert_stats(log, f"activations/{name}", output[masks[name] > 0])
 
 
 @pytest.mark.parametrize(

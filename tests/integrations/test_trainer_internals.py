@@ -1,5 +1,6 @@
 """The private names of the trainers and of torch.distributed: each is still there, and may go."""
 
+import inspect
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -41,8 +42,7 @@ def test_each_private_name_is_there(tmp_path):
         _compat.CALLBACK_STATES: (transformers.TrainerState(), {}),
     }
     assert [name.of(found[name][0], "gone") for name in PRIVATE] == [found[name][1] for name in PRIVATE]
-    optimizers = [torch.optim.Adam(Module().parameters(), fused=fused) for fused in (True, False)]
-    assert [*map(_compat.unscales_by_itself, optimizers)] == [True, False]
+    assert "self._loss_shifts_labels" in inspect.getsource(transformers.Trainer)
 
 
 def test_without_lightnings_private_names_a_run_is_logged_and_resumed(tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ class TwoOptimizers(Module):
     def training_step(self, batch, index):
         self.log("batch", float(index))
         self.manual_backward(self.net(batch).square().mean())
-        self.norms.append(norm_of(self))
+        self.norms.append(float(nn.utils.clip_grad_norm_(self.parameters(), 0.01)))
         for optimizer in self.optimizers():
             optimizer.step()
             optimizer.zero_grad()

@@ -102,8 +102,6 @@ def test_an_evaluation_has_a_loss_and_no_gradient(summary, written):
         for loss in (1.0, torch.tensor([4.0])):
             with watcher.step(0, prefix="eval/"):
                 watcher.loss(loss)
-        with pytest.raises(RuntimeError, match="inside"):
-            watcher.loss(1.0)
         with watcher.step(0, prefix="eval/"), pytest.raises(ValueError, match="loss: expected one element"):
             watcher.loss(torch.ones(2))
     log = written()

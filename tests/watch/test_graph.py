@@ -13,6 +13,7 @@ from torch.utils import checkpoint
 
 from launching import JOBS, run
 from lbsummary import Summary, SummaryWarning
+from lbsummary._summary import recorder_of
 from lbsummary.torch import tap, watch
 from reading import Log
 
@@ -154,7 +155,7 @@ def test_find_nan_names_the_layer(summary, compiled):
             block.glue.fill_(0.0), block.root.shift.fill_(1.0), block.root.factor.fill_(1.0), model.zero_grad()
             for buffer, value in changes.items():
                 buffer.fill_(value)
-            watcher._search.__init__(watcher._search._recorder, watcher._options, watcher._runner.omissions)
+            watcher._search.__init__(recorder_of(summary), watcher._options, watcher._runner.omissions)
             with watcher.step(len(found)):
                 (forward(inputs()).sum() * (1.0 if changes else math.nan)).backward()
             summary.flush()

@@ -160,13 +160,25 @@ def test_a_mask_that_may_not_fit_is_not_applied(summary, written):
     shapes = {"heads": (2, 5, 5, 3), "source": (2, 5, 3), "target": (2, 4, 3), "cached": (2, 1, 3), "both": (2, 5, 3)}
     model = nn.ModuleDict({name: nn.Identity() for name in shapes})
     values, target = {name: torch.randn(shape) for name, shape in shapes.items()}, MASK[:, 1:]
-    with watch(model, summary, **ONLY) as watcher:
+    with pytest.warns(SummaryWarning, match="'activations/both' is left out"), watch(model, summary, **ONLY) as watcher:
         for name, tensor in values.items():
             with watcher.step(0, (MASK, 1 - MASK if name == "both" else target)):
                 model[name](tensor)
-    log = written()
+    del values["both"]
+    assert names(log := written()) == set(values)
     for name, tensor in values.items():
         assert_stats(log, f"activations/{name}", tensor[{"source": MASK > 0, "target": target > 0}.get(name, ...)])
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_channels_are_not_taken_for_positions(summary, written, stride):
+    model = nn.ModuleDict({"conv": nn.Conv1d(3, 5, 1, stride), "relu": nn.ReLU(), "head": nn.Linear(3, 5)})
+    with watch(model, summary, **ONLY) as watcher, watcher.step(0, MASK):
+        scores = model.head(x := torch.randn(2, 5, 3))
+        features = model.relu(filtered := model.conv(x.mT))
+    assert_stats(log := written(), "activations/conv", filtered.detach())
+    assert_stats(log, "activations/relu", features.detach())
+    assert_stats(log, "activations/head", scores.detach()[MASK > 0])
 
 
 @pytest.mark.parametrize("width", [4, 5])

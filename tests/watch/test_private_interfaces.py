@@ -41,11 +41,13 @@ def test_each_private_interface_does_what_we_take_it_to():
         module.register_forward_hook(print, always_call=True, with_kwargs=True),
     ]
     assert [list(table) for table in _compat.hook_tables(module)] == [[handles[n].id] for n in (0, 1, 0, 1, 1)]
-    assert _compat.compiled_call(module) is None and _compat.running_ddp() is None
+    assert _compat.outer_call(module) is None and _compat.running_ddp() is None
     module.compile(backend="eager")
-    assert _compat.compiled_call(module) is not None and not _compat.has_compiled()
+    assert _compat.outer_call(module) is not None and not _compat.has_compiled()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert _compat.has_compiled() and _compat.may_compile()
+    assert not (_compat.is_in_compiled_region() or _compat.is_in_autograd_function() or _compat.is_fx_tracing())
+    assert _compat.plain_call(module).__self__ is module and len(_compat.clipping_places()) == 1
     version = _compat.version_of(tensor)
     assert version == _compat.version_of(tensor) != _compat.version_of(tensor.mul_(2))
     assert _compat.base_of(tensor[:1]) is tensor
@@ -95,6 +97,6 @@ def test_a_summary_opens_without_the_compilers_private_names(tmp_path, monkeypat
 
 @pytest.mark.guarded
 def test_a_bug_of_ours_costs_a_warning(summary, monkeypatch):
-    monkeypatch.setattr("lbsummary.torch._recording.quantities.Weights._stats", lambda *_: None + 1)
+    monkeypatch.setattr("lbsummary.torch._recording.quantities.Weights._blob_of", lambda *_: None + 1)
     with pytest.warns(SummaryWarning, match="'weights/0.weight'.* are left out: TypeError"):
         train(summary)

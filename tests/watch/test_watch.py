@@ -81,7 +81,8 @@ def test_hooks_come_off(summary, written):
         raise KeyError
     with watcher.step(1):
         loss_of(model, batch(0)).backward()
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert not any(module._compiled_call_impl for module in model.modules())
+    assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
     assert set(_global_optimizer_post_hooks) <= others
     assert not written().tags
 
@@ -156,7 +157,7 @@ def test_the_dummy_hooks_nothing():
     with pytest.warns(SummaryWarning, match="dummy"):
         watcher = watch(model, DummySummary(), find_nan=True)
     with watcher, watcher.step(0):
-        assert not any(module._forward_hooks for module in model.modules())
+        assert not any(module._compiled_call_impl for module in model.modules())
 
 
 def test_compiled_code_is_not_compiled_anew_each_step(summary):
@@ -195,7 +196,7 @@ def test_copies_made_during_a_step_are_plain_models(summary, written):
         torch.save(model, file)
         output = model(batch(0))
         assert torch.equal((copied := copy.deepcopy(model))(batch(0)), output)
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in copied.modules())
+    assert not any(module._compiled_call_impl for module in copied.modules())
     assert b"lbsummary" not in file.getvalue()
     assert_stats(written(), "activations/0", output.detach())
 
@@ -227,9 +228,11 @@ def test_an_optimizer_with_a_closure(summary, written, by_name):
 
 
 def test_two_models_on_one_summary_draw_a_warning(summary):
-    with watch(Net(), summary), pytest.warns(SummaryWarning, match="ModuleDict"):
+    with pytest.warns(SummaryWarning) as caught:
+        with watch(Net(), summary):
+            watch(Net(), summary).remove()
         watch(Net(), summary).remove()
-    watch(Net(), summary).remove()
+    assert ["ModuleDict" in str(warning.message) for warning in caught] == [True, False, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")

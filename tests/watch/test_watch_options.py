@@ -124,8 +124,9 @@ def test_quantised_storage_is_left_out_with_one_warning(summary, written):
 def test_a_failure_of_watch_never_reaches_the_training(summary):
     model = Net()
     with watch(model, summary, every=1, find_nan=True) as watcher:
+        loss_of(model, batch(0)).backward()
         summary.close()
-        with pytest.warns(SummaryWarning, match="left out.*closed"), watcher.step(0):
+        with pytest.warns(SummaryWarning, match="left out.*closed"), watcher.step(1):
             loss_of(model, batch(0)).backward()
 
 

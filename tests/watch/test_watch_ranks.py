@@ -139,9 +139,11 @@ def test_gradients_that_are_not_reduced_are_left_out(surprises, job, name, words
 
 
 @pytest.mark.parametrize("name", ["by_hand", "never_removed", "untrained"])
-def test_copies_without_a_wrapper_draw_a_warning(surprises, name):
-    (warning,) = surprises(name)[0]["warnings"]
-    assert "replicated=True" in warning
+def test_copies_without_a_wrapper_count_once(surprises, name):
+    facts, log = surprises(name)
+    assert facts["warnings"] == []
+    assert_stats(log, "weights/first.weight", Net().first.weight.detach())
+    assert_stats(log, "weights/norm.weight", np.ones(8))
 
 
 def test_parameters_can_be_swapped_after_watching(surprises):
@@ -227,9 +229,12 @@ def test_a_pipeline_stage_is_not_blamed_for_the_gradient_it_receives(meshes):
     assert meshes("bad_loss")[0]["found"] == [1, 3, "(loss)", "backward"]
 
 
-def test_copies_of_pipeline_stages_without_a_wrapper_draw_a_warning(meshes):
-    (warning,) = meshes("copied_stages")[0]["warnings"]
-    assert "the same gradients at step 0" in warning
+def test_copies_of_pipeline_stages_without_a_wrapper_count_once(meshes):
+    facts, log = meshes("copied_stages")
+    loss_of(model := Net(), batch(0)).backward()
+    norm = 2**0.5 * torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()
+    assert facts["warnings"] == []
+    assert [log.scalar("gradients/total_2norm"), log.scalar("vitals/gradient_2norm")] == pytest.approx([norm] * 2)
 
 
 def test_a_row_that_all_ranks_broadcast_to_their_samples_counts_once(meshes):

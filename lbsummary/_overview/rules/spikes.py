@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from ..._records.vitals import INF, NAN
 from ..findings import EXPLODING, MOST_FINDINGS, NONFINITE, SPIKE, Finding, figure
+from ..harm import does_harm
 from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENT_NORM, GRADIENTS, LOSS, Tensor
 from .jumps import NEAR_THE_LOSS, OF_THE_LAST_WEIGHT, RECENT, STEADY_STEPS, WINDOW, Jump, Past, Vector, threshold_of
 
-MOST_SKIPPED = 20  # By then a scaler that began at 65,536 is scaling down, so the overflow is not its doing.
 AROUND = 16  # The steps on either side of a spike that its card shows.
 _AFTERMATH = 12  # Steps without a spike, after which the next one is news.
 _HABIT = 3  # So many spikes within the window become a part of what is usual.
@@ -141,9 +141,10 @@ class VitalsRules:
             text = "NaN or Inf, made in it or just before" if first in outputs else "NaN or Inf"
             found = Finding(signs.step, NONFINITE, tag, text, tensor, rank, has_inf=has_inf)
             self._pending = found if is_backward else None
-            if not (is_backward and signs.is_scaled):
+            if not is_backward:
                 self._keep(found)
-        elif self._pending is not None and self._bad_steps == MOST_SKIPPED and signs.is_scaled:
+        is_new = self._pending is not None and self._pending not in self.findings
+        if self._pending is not None and is_new and does_harm(signs.is_scaled, self._bad_steps):
             self._keep(self._pending)
         return not (is_backward and signs.is_scaled)
 

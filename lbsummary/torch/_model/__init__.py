@@ -1,6 +1,6 @@
 """Which layers and parameters a model has, and whose shard each parameter is."""
 
-from .layers import Layer, Model, Role, may_run_fused
+from .layers import Layer, Model, Role, is_container
 from .outputs import (
     GradientCall,
     Named,
@@ -12,30 +12,29 @@ from .outputs import (
     outputs_among,
     tensors_in,
 )
-from .parameters import GradientMarks, Holding, NotYetReducedError, Part, Sharing, real_values
+from .parameters import UNSCALED, Holding, Part, Scale, Sharing, real_values
 from .wrappers import Wrappers, class_of, instances_of, subclasses_of
-from .zero import Engine, engines_reported
+from .zero import Engine
 
 __all__ = [
+    "UNSCALED",
     "Engine",
     "GradientCall",
-    "GradientMarks",
     "Holding",
     "Layer",
     "Model",
     "Named",
-    "NotYetReducedError",
     "Output",
     "Part",
     "Role",
+    "Scale",
     "Sharing",
     "Wrappers",
     "claim_nodes",
     "class_of",
-    "engines_reported",
     "instances_of",
     "is_claimed",
-    "may_run_fused",
+    "is_container",
     "named_tensors_in",
     "on_gradient_of",
     "outputs_among",

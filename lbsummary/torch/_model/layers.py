@@ -2,6 +2,9 @@
 
 import enum
 import functools
+import itertools
+import operator
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +12,11 @@ from torch import nn
 
 from ..._backends.torch import is_dtensor
 from .. import _compat
-from .outputs import tensors_in
+from .._gates import compiled_call
 from .parameters import Holding, Sharing
-from .sharded import Managed, holding_of, managed_parameters
-from .wrappers import Kind, Wrappers, class_of, is_distributed, kind_of, peeled
+from .sharded import Managed, is_flat_and_known, is_placeholder, managed_parameters
+from .wrappers import Kind, Wrappers, class_of, kind_of, peeled
+from .zero import holding_class
 
 _PARAMETER_BOXES = (nn.ParameterList, nn.ParameterDict)
 
@@ -27,10 +31,12 @@ class Role(enum.Enum):
 
 
 class Layer(NamedTuple):
-    """A module that can take hooks."""
+    """A module whose calls can be seen."""
 
     name: str
-    module: nn.Module  # The one to hook: for a compiled module its wrapper, whose hooks run outside the compiled code.
+    module: (
+        nn.Module
+    )  # The one to put a gate on: for a compiled module its wrapper, which runs outside the compiled code.
     role: Role
     is_compiled: bool
     output_name: str | None  # None if its output is never recorded.
@@ -44,87 +50,153 @@ class Layer(NamedTuple):
 class _Node(NamedTuple):
     path: str
     name: str
-    compiled: nn.Module | None  # What to hook, if its code is compiled.
+    compiled: nn.Module | None  # What to put a gate on, if its code is compiled.
     is_hidden: bool
 
 
 class Model:
-    """A model's layers as a block begins, and its parameters as they are in the present phase of the step."""
+    """A model's layers and parameters. It is walked once, and is good for as long as `is_current`."""
 
     def __init__(
         self, root: nn.Module, wrappers: Wrappers, ranks: int, replicated: bool | None, sees_all: bool
     ) -> None:
-        """With `sees_all`, hooks see inside torch.compile, or it is turned off."""
-        if is_distributed():
-            wrappers.search()
-        self.may_search = False  # Whether the time that another search for wrappers takes may be spent.
-        self._ranks, self._replicated = ranks, replicated
-        self.with_scripts: set[str] = set()  # The layers that call a scripted one, which can take no hooks.
-        self.layers: list[Layer] = []  # Those that can take hooks.
-        self.opaque: list[str] = []  # Compiled, scripted or fused: hooks do not see inside.
-        self.fused_calls = 0
+        """With `sees_all`, code inside torch.compile is seen, or it is turned off."""
+        self._ranks, self._replicated, self._wrappers, self.sees_all = ranks, replicated, wrappers, sees_all
+        self.with_scripts: set[str] = set()  # The layers that call a scripted one, whose calls are not seen.
+        self.layers: list[Layer] = []  # Those whose calls can be seen.
+        self.opaque: list[str] = []  # Compiled or scripted: the calls inside are not seen.
         self.nodes: dict[nn.Module, _Node] = {}
-        self._wrappers, self.sees_all = wrappers, sees_all
+        self._own_wrappers: list[nn.Module] = []
         self._visit(root, "", is_hidden=False)
-        wrappers.walked = set(map(id, self.nodes))
         self.name = next(iter(self.nodes.values())).name
         self._managed: Managed = managed_parameters(wrappers, self.nodes)
         for module, node in self.nodes.items():
             if not node.is_hidden:
                 self._add_layer(module, node)
+        self._engines, self._ddps = self._around(Kind.DEEPSPEED), self._around(Kind.DDP)
+        self.layer_at = {layer.module: layer for layer in (*self._compiled_from_outside(), *self.layers)}
+        self.entries = self._entries_below(root)
+        self._is_lazy = False
+        self.holdings = self._find_holdings()  # All parameters. A tied one appears once, under its first name.
+        self.holding_named = {holding.name: holding for holding in self.holdings}
+        self._modules = [*self.nodes, *self._own_wrappers]
+        self._tables = [table for module in self._modules for table in _compat.tables_of(module)]
+        self._walked, self._wrapper_count = self._parts(), wrappers.count
 
-    def compiled_from_outside(self) -> list[Layer]:
-        """The wrappers of torch.compile that run this model's modules, but are no part of it."""
-        if _compat.may_compile():
-            self._wrappers.search()
-        hooked, found = {layer.module for layer in self.layers}, []
-        for wrapper in () if self.sees_all else self._wrappers.of_kind(Kind.COMPILED):
-            if wrapper not in hooked and (node := self.nodes.get(peeled(wrapper)[0])) and not node.is_hidden:
-                found.append(Layer(node.name, wrapper, Role.PARENT, True, None))
-        return found
+    @property
+    def is_complete(self) -> bool:
+        """Whether it awaits no lazy parameter, and no wrapper has been made since it was walked."""
+        return not self._is_lazy and self._wrapper_count == self._wrappers.count
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it still has the modules, parameters and wrappers that it was walked with."""
+        if not self.is_complete:
+            return False
+        parts = self._parts()
+        return len(parts) == len(self._walked) and all(map(operator.is_, parts, self._walked))
+
+    @property
+    def engines(self) -> list[Any]:
+        """Those of DeepSpeed that run it."""
+        return [engine for reference in self._engines if (engine := reference()) is not None]
+
+    @property
+    def is_synced(self) -> bool:
+        """Whether its DDPs, if it has any, have averaged the gradients of the last pass."""
+        return all(getattr(reference(), "require_forward_param_sync", False) for reference in self._ddps)
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        self._wrappers.read_claims()
+        claims = self._wrappers.claims
+        is_parallel = any(
+            type(one) is not Holding or is_dtensor(one.parameter) or one.parameter in claims for one in self.holdings
+        )
+        return Sharing(self._ranks, self._replicated, claims, is_parallel)
+
+    @functools.cached_property
+    def spread(self) -> int:
+        """Over how many ranks its wrappers and meshes spread it."""
+        claims = (self.sharing.claims.get(holding.parameter) for holding in self.holdings)
+        return max([1, *(holding.ranks for holding in self.holdings), *(claim.ranks for claim in claims if claim)])
 
     def layer_of(self, module: nn.Module) -> Layer | None:
-        """Also of a module that takes no hooks, or of its wrapper. None if it is no part of the model."""
+        """Also of a module whose calls are not seen, or of its wrapper. None if it is no part of the model."""
         node = self.nodes.get(peeled(module)[0])
         return node and Layer(node.name, module, Role.PARENT, False, node.name)
 
-    def note_fused(self, layer: Layer) -> None:
-        self.fused_calls += 1
-        if layer.name not in self.opaque:
-            self.opaque.append(layer.name)
+    def compiled_modules(self) -> set[nn.Module]:
+        """Those whose code torch.compile runs."""
+        found = {layer.module for layer in self.layer_at.values() if layer.is_compiled}
+        found |= {layer.module for layer in self.layers if _compat.has_compiled_forward(layer.module)}
+        return found | {peeled(module)[0] for module in found}
 
-    def begin_phase(self) -> None:
-        """Forget the parameters: FSDP and lazy modules swap them as they run."""
-        for name in ("holdings", "sharing"):
-            vars(self).pop(name, None)
+    def stepped_by(self, optimizer: Any) -> list[Holding]:
+        held = self._held
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        return [holding for parameter in parameters for holding in held.get(id(parameter), ())]
 
     @functools.cached_property
-    def holdings(self) -> list[Holding]:
-        """All parameters. A tied one appears once, under its first name."""
-        found: dict[int, Holding | None] = {}
+    def _held(self) -> dict[int, list[Holding]]:
+        """By the id of what an optimizer has. FSDP1's flat parameter has several."""
+        held: dict[int, list[Holding]] = {}
+        for holding in self.holdings:
+            held.setdefault(id(holding.parameter), []).append(holding)
+        return held
+
+    def _parts(self) -> list[Any]:
+        return [
+            *itertools.chain.from_iterable(table.values() for table in self._tables),
+            *map(compiled_call, self._modules),
+        ]
+
+    def _around(self, kind: Kind) -> list[weakref.ref[nn.Module]]:
+        return [weakref.ref(one) for one in self._wrappers.of_kind(kind) if self._is_around(one)]
+
+    def _is_around(self, wrapper: nn.Module) -> bool:
+        inner = getattr(wrapper, "module", None)
+        return isinstance(inner, nn.Module) and any(module in self.nodes for module in inner.modules())
+
+    def _compiled_from_outside(self) -> list[Layer]:
+        """The wrappers of torch.compile that run this model's modules, but are no part of it."""
+        found = []
+        for wrapper in self._wrappers.of_kind(Kind.COMPILED):
+            node = self.nodes.get(peeled(wrapper)[0])
+            if node is not None and not node.is_hidden and not self.sees_all:
+                found.append(Layer(node.name, wrapper, Role.PARENT, True, None))
+        return found
+
+    def _entries_below(self, root: nn.Module) -> set[nn.Module]:
+        """The modules that a program is likely to call: the model, its children, and the compiled wrappers."""
+        compiled = [one for one in self._wrappers.of_kind(Kind.COMPILED) if peeled(one)[0] in self.nodes]
+        inner = peeled(root)[0]
+        entries, waiting = {inner, *compiled}, list(inner.children())
+        while waiting:
+            child = peeled(waiting.pop())[0]
+            if child not in self.layer_at:
+                continue
+            entries.add(child)
+            if is_container(child):
+                waiting += child.children()
+        return {module for module in entries if not isinstance(module, torch.jit.ScriptModule)}
+
+    def _find_holdings(self) -> list[Holding]:
+        found: dict[int, Holding] = {}
         for module, (path, layer, _, _) in self.nodes.items():
             managed, lead = self._managed.get(module, {}), f"{path}." if path else ""
             for name, maker in managed.items():
                 if id(maker) not in found:
                     found[id(maker)] = maker(lead + name, layer, module)
             for name, parameter in module.named_parameters(recurse=False):
-                if name not in managed and id(parameter) not in found:
-                    found[id(parameter)] = holding_of(lead + name, layer, module, parameter, self._managed)
-        return [holding for holding in found.values() if holding is not None]
-
-    @functools.cached_property
-    def sharing(self) -> Sharing:
-        claims, holdings = self._wrappers.claims, self.holdings
-
-        def is_parallel() -> bool:
-            return any(type(h) is not Holding or is_dtensor(h.parameter) or h.parameter in claims for h in holdings)
-
-        self._wrappers.read_claims(lambda: self.may_search and not is_parallel())
-        return Sharing(self._ranks, self._replicated, claims, is_parallel())
-
-    def stepped_by(self, optimizer: torch.optim.Optimizer) -> list[Holding]:
-        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return [holding for holding in self.holdings if id(holding.parameter) in stepped]
+                if name in managed or id(parameter) in found or is_flat_and_known(parameter, self._managed):
+                    continue
+                if is_placeholder(parameter):
+                    self._is_lazy = True
+                else:
+                    kind = holding_class(parameter, is_in_engine=bool(self._engines))
+                    found[id(parameter)] = kind(lead + name, layer, module, parameter)
+        return list(found.values())
 
     def _visit(self, outermost: nn.Module, path: str, is_hidden: bool) -> None:
         module, wrappers = peeled(outermost)
@@ -132,8 +204,9 @@ class Model:
             return
         for wrapper in wrappers:
             self._wrappers.note(wrapper)
+        self._own_wrappers += wrappers
         compiled = next((wrapper for wrapper in wrappers if kind_of(wrapper) is Kind.COMPILED), None)
-        if compiled is None and _compat.compiled_call(module) is not None:
+        if compiled is None and compiled_call(module) is not None:
             compiled = module
         compiled = None if self.sees_all else compiled
         self.nodes[module] = _Node(path, path or class_of(module).__name__, compiled, is_hidden)
@@ -147,7 +220,7 @@ class Model:
         if node.compiled is not None or isinstance(module, torch.jit.ScriptModule):
             self.opaque.append(node.name)
             if node.compiled is None:
-                callers = (one for one in reversed(self.layers) if type(one.module).forward is not nn.Module.forward)
+                callers = (one for one in reversed(self.layers) if not is_container(one.module))
                 above = (one.name for one in callers if one.name == self.name or node.path.startswith(f"{one.name}."))
                 self.with_scripts.add(next(above, ""))
                 return
@@ -171,13 +244,11 @@ class Model:
         return Role.OWNER if owns else Role.PARENT
 
 
+def is_container(module: nn.Module) -> bool:
+    """Whether it only holds other modules, and cannot be called."""
+    return type(module).forward is nn.Module.forward
+
+
 def _is_attention(module: nn.Module) -> bool:
     """Whether it is torch's own attention, or the subclass that FSDP2 makes of it."""
     return isinstance(module, nn.MultiheadAttention) and type(module).forward is nn.MultiheadAttention.forward
-
-
-def may_run_fused(module: nn.Module, inputs: Any) -> bool:
-    """Whether the call may take a fused kernel, which any hook in the layer would turn off, changing the results."""
-    if not isinstance(module, nn.TransformerEncoderLayer) or module.training:
-        return False
-    return not (torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors_in(inputs), *module.parameters())))

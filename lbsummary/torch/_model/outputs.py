@@ -26,8 +26,9 @@ class Output(NamedTuple):
 
     suffix: str  # What follows the layer's name in a tag. It is empty for the layer's main output.
     tensor: Tensor | None
-    follow: Callable[[GradientCall], None]  # Has a function get the gradient, if one comes within the block.
+    follow: Callable[[GradientCall], None]  # Has a function get the gradient, if one comes within the step.
     cause: str = ""  # Why there is no tensor.
+    source: Tensor | None = None  # The layer's first input, where that is known.
 
 
 def tensors_in(value: Any, thorough: bool = False) -> list[Tensor]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import operator
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,17 +12,35 @@ import torch
 from torch import Tensor, nn
 
 from ..._backends import torch as tensors
-from .._compat import version_of
+from ..._records.tensors import tolerance_of
 from .._omissions import LeftOutError
 
+_LEAST_TOLERANCE = 1e-4
 _Result = TypeVar("_Result")
 
 
 class NotYetReducedError(LeftOutError):
-    """The ranks have not added up their gradients yet. A later block of the same step may."""
+    """The ranks have not added up their gradients yet."""
 
     def __init__(self, wrapper: str) -> None:
-        super().__init__(f"{wrapper} had not reduced the gradients when the step's last watcher.step() block ended")
+        super().__init__(f"{wrapper} had not reduced the gradients when the step ended")
+
+
+class Scale(NamedTuple):
+    """A loss scale. That of a device stays there, so that nothing waits for it."""
+
+    factor: float | Tensor = 1.0
+
+    @classmethod
+    def of(cls, factor: Tensor) -> Scale:
+        return cls(float(factor) if factor.is_cpu else factor)
+
+    @property
+    def is_one(self) -> bool:
+        return not isinstance(self.factor, Tensor) and self.factor == 1
+
+
+UNSCALED = Scale()
 
 
 class Claim(NamedTuple):
@@ -32,6 +49,7 @@ class Claim(NamedTuple):
     is_copy: bool
     group: int = 0  # The lowest of the ranks whose copies it keeps alike.
     is_ignored: bool = False  # Then each such group, or else each rank, has a parameter of its own.
+    ranks: int = 1  # How many those are.
 
     def joined(self, other: Claim | None) -> Claim:
         """Experts that the model's DDP ignores may have a DDP of their own, over fewer ranks."""
@@ -46,20 +64,27 @@ class Part(NamedTuple):
     values: Tensor
     piece: str | None  # None for a shard. Parts with the same piece are copies, and count once.
     counts: bool = True  # False where another rank answers for these values.
-    is_presumed: bool = False  # Nothing shows that it is a shard; it only has no wrapper that makes it a copy.
+    is_presumed: bool = False  # No wrapper says whether it is a shard or a copy, so the weight's values must tell.
     keep: Tensor | None = None  # Booleans over the leading axes. The values count only where they are true.
-    scale: float = 1.0  # A loss scale that the values still hold.
+    scale: Scale = UNSCALED  # The one that the values still hold.
+
+    @property
+    def tolerance(self) -> float:
+        """How far its copies may differ. Where each rank computes them by itself, devices may round differently."""
+        return _tolerance_of(self.values.dtype)
 
     def unscaled(self) -> Part:
-        if self.scale == 1:
+        if self.scale.is_one:
             return self
-        wide = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
-        return self._replace(values=wide / self.scale, scale=1.0)
+        wide, factor = self.values.to(torch.promote_types(self.values.dtype, torch.float32)), self.scale.factor
+        if isinstance(factor, Tensor):
+            factor = factor.to(wide.device)
+        return self._replace(values=wide / factor, scale=UNSCALED)
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """The rules by which tensors are shards or copies, for one model at one moment."""
+    """The rules by which a model's tensors are shards or copies."""
 
     ranks: int  # Of the Summary.
     replicated: bool | None
@@ -70,6 +95,11 @@ class Sharing:
         """In a parallel model, a plain parameter that no wrapper speaks of was left whole on every rank."""
         claim: Claim = self.claims.get(parameter) or Claim(self.is_parallel)
         return claim if self.replicated is None else Claim(self.replicated)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether neither a wrapper nor the program says if the ranks hold copies."""
+        return self.replicated is None and not self.is_parallel
 
     def on_mesh(self, values: Tensor, mesh: Any, placements: Any) -> Part:
         position, owned = _or_left_out(tensors.place_on, mesh, placements)
@@ -93,10 +123,21 @@ class Holding:
     """One parameter as this rank holds it: plain or a DTensor. A part that cannot be right raises LeftOutError."""
 
     is_sharded = False  # Whether a wrapper keeps its weight in shards.
+    knows_scale = False  # Whether its gradient's part tells the loss scale.
 
     def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:
-        self.name, self.layer, self._owner = name, layer, owner
-        self.parameter = parameter  # What an optimizer has.
+        self.name, self.layer, self._owner, self._parameter = name, layer, owner, parameter
+
+    @property
+    def parameter(self) -> Any:
+        """What an optimizer has."""
+        return self._parameter
+
+    @property
+    def ranks(self) -> int:
+        """Over how many ranks its wrapper or mesh spreads it."""
+        layout = _layout_of(self.parameter)
+        return 1 if layout is None else int(layout.mesh.size())
 
     @property
     def layout(self) -> Any:
@@ -106,14 +147,14 @@ class Holding:
     @property
     def gradient_token(self) -> Tensor | None:
         """None if there is no gradient. Otherwise a tensor that each backward pass changes or replaces."""
-        return self.parameter.grad
+        return _gradient_of(self.parameter)
 
     def stored_weight(self) -> Tensor | None:
         """The weight's values, if they are there. Quicker than `weight`, for those who look for NaN."""
         return None if _packing_of(self.parameter, self._owner) else self.parameter
 
     def stored_gradient(self) -> Tensor | None:
-        return self.parameter.grad
+        return _gradient_of(self.parameter)
 
     def weight(self, sharing: Sharing) -> Part:
         if packing := _packing_of(self.parameter, self._owner):
@@ -123,13 +164,6 @@ class Holding:
     def gradient(self, sharing: Sharing) -> Part | None:
         return None if (gradient := self.stored_gradient()) is None else self.part_of(gradient, sharing)
 
-    def has_gradient(self, sharing: Sharing) -> bool:
-        """Also if that has to be left out."""
-        try:
-            return self.gradient(sharing) is not None
-        except LeftOutError:
-            return True
-
     def part_of(self, tensor: Any, sharing: Sharing) -> Part:
         """Of a tensor that goes with the parameter, such as its gradient or an optimizer's state for it."""
         if tensors.is_dtensor(tensor):
@@ -138,41 +172,23 @@ class Holding:
         if layout is None and (claim := sharing.claim_on(self.parameter)).is_copy:
             return Part(real_values(tensor), f"of {claim.group}" if claim.is_ignored else "")
         values = real_values(tensor)
-        if sharing.ranks > 1 and values.shape != tensors.local_tensor(self.parameter).shape:
+        is_presumed = layout is None and sharing.is_unknown
+        if sharing.ranks > 1 and not is_presumed and values.shape != tensors.local_tensor(self.parameter).shape:
             raise LeftOutError("a state that is not shaped like its sharded parameter cannot be told from a copy")
         if layout is not None:  # DDP over tensor parallelism keeps the local tensors of DTensors.
             return sharing.on_mesh(values, layout.mesh, layout.placements)
-        return Part(values, None, is_presumed=sharing.replicated is None)
+        return Part(values, None, is_presumed=is_presumed and sharing.ranks > 1)
 
 
-class GradientMarks:
-    """Tells whether gradients have changed since it was made. It holds them weakly, as an `id()` could be reused."""
-
-    def __init__(self, holdings: Sequence[Holding]) -> None:
-        self._marks = {
-            holding.name: (weakref.ref(gradient), _versions(holding, gradient))
-            for holding in holdings
-            if (gradient := holding.gradient_token) is not None
-        }
-
-    def have_grown(self, holdings: Sequence[Holding]) -> bool:
-        """Whether there has been a backward pass, which adds to a gradient in place or makes a new one."""
-        return any(one.gradient_token is not None and self._compared(one)[:1] != (True,) for one in holdings)
-
-    def is_unchanged(self, holding: Holding) -> bool:
-        """Whether the gradient is as it was, and so is its parameter."""
-        return self._compared(holding) == (True, True)
-
-    def _compared(self, holding: Holding) -> tuple[bool, ...]:
-        """Whether each of those two is the same. Nothing if the gradient is another tensor."""
-        gradient, (reference, versions) = holding.gradient_token, self._marks.get(holding.name, (None, ()))
-        if gradient is None or reference is None or reference() is not gradient:
-            return ()
-        return tuple(map(operator.eq, versions, _versions(holding, gradient)))
+@functools.cache
+def _tolerance_of(dtype: torch.dtype) -> float:
+    return max(tolerance_of(str(dtype)), _LEAST_TOLERANCE)
 
 
-def _versions(holding: Holding, gradient: Tensor) -> tuple[object, ...]:
-    return version_of(gradient), version_of(holding.parameter)
+def _gradient_of(parameter: Tensor) -> Tensor | None:
+    """Megatron adds gradients up in `main_grad`, and may leave a dummy in `grad`."""
+    main: Tensor | None = vars(parameter).get("main_grad")
+    return parameter.grad if main is None else main
 
 
 def real_values(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._backends.torch import is_dtensor
@@ -17,7 +18,6 @@ from .. import _compat
 from .._omissions import LeftOutError
 from .parameters import Holding, NotYetReducedError, Part, Sharing, real_values
 from .wrappers import Kind, Wrappers, is_distributed
-from .zero import holding_class
 
 _Maker = Callable[[str, str, nn.Module], Holding]
 _Found = list[tuple[nn.Module, str, _Maker]]
@@ -45,6 +45,10 @@ class Fsdp2Holding(Holding):
         self._group, self._state = group, state
 
     @property
+    def parameter(self) -> Any:
+        return self._state.sharded_param
+
+    @property
     def layout(self) -> Any:
         """That of the gathered parameter, if it is still a DTensor."""
         return getattr(self._state, "_unsharded_dtensor_spec", None) or getattr(self._state, "_tp_spec", None)
@@ -55,7 +59,7 @@ class Fsdp2Holding(Holding):
             return None
         if (event := self._group._post_reduce_event) is not None:
             torch.get_device_module(self._group.device).current_stream().wait_event(event)
-        return self.parameter.grad
+        return super().stored_gradient()
 
     def gradient(self, sharing: Sharing) -> Part | None:
         gathered = getattr(self._state, "_unsharded_param", None)
@@ -82,6 +86,10 @@ class FlatHolding(Holding):
     @property
     def layout(self) -> Any:
         return self._layout
+
+    @property
+    def ranks(self) -> int:
+        return dist.get_world_size()
 
     def stored_weight(self) -> Tensor | None:
         return self._own_weights if self._flat.is_floating_point() else None
@@ -132,13 +140,15 @@ class FlatHolding(Holding):
         return inner._replace(piece=f"{part.piece} {inner.piece or coordinate}")
 
 
-def holding_of(name: str, layer: str, owner: nn.Module, parameter: Any, managed: Managed) -> Holding | None:
-    """That of a parameter in its module. None for a lazy placeholder, and a flat one whose members are known."""
-    if issubclass(type(parameter), nn.UninitializedParameter):  # On torch 2.4, any DTensor passes isinstance().
-        return None
-    if getattr(parameter, "_is_flat_param", False) and all(info.module in managed for info in parameter._param_infos):
-        return None
-    return holding_class(parameter)(name, layer, owner, parameter)
+def is_placeholder(parameter: Any) -> bool:
+    """Whether it is a lazy module's, before its first call. On torch 2.4, any DTensor passes isinstance()."""
+    return issubclass(type(parameter), nn.UninitializedParameter)
+
+
+def is_flat_and_known(parameter: Any, managed: Managed) -> bool:
+    """Whether it is FSDP1's buffer for parameters that have holdings of their own."""
+    is_flat = getattr(parameter, "_is_flat_param", False)
+    return is_flat and all(info.module in managed for info in parameter._param_infos)
 
 
 @_compat.private("under FSDP2, gradients that are not reduced yet are not noticed", list)

@@ -3,9 +3,8 @@
 import enum
 import functools
 import gc
-import sys
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -89,66 +88,51 @@ class Wrappers:
 
     def __init__(self) -> None:
         self.claims = WeakIdKeyDictionary()  # By parameter. Copies are still copies once their wrapper is gone.
+        self.count = 0  # Of those that have been noted.
         self._known: weakref.WeakKeyDictionary[nn.Module, Kind] = weakref.WeakKeyDictionary()
         self._unread: list[weakref.ref[nn.Module]] = []
-        self._searched = False
-        self.walked: Container[int] = ()  # The ids of the modules of the latest `Model`, until one changes.
         self._hook = register_module_module_registration_hook(self._on_new_child)
+        if is_distributed() or _compat.may_compile():
+            for found in instances_of(filter(_kind_of_class, subclasses_of(nn.Module))):
+                self.note(found)
 
     def remove(self) -> None:
         self._hook.remove()
-        self.walked = ()
         self.claims.clear()  # torch.utils.swap_tensors refuses a tensor that has a weak reference.
 
     def note(self, module: Any) -> None:
         if (kind := kind_of(module)) is not None and module not in self._known:
             self._known[module] = kind
+            self.count += 1
             if kind in _CLAIMS:
                 self._unread.append(weakref.ref(module))
 
     def of_kind(self, kind: Kind) -> list[Any]:
         return [wrapper for wrapper, found in list(self._known.items()) if found is kind]
 
-    def search(self, again: bool = False) -> None:
-        if again or not self._searched:
-            self._searched = True
-            for found in instances_of(filter(_kind_of_class, subclasses_of(nn.Module))):
-                self.note(found)
-
-    def note_running(self) -> None:
-        """Call this inside a forward pass. After gc.freeze(), no search finds the wrapper."""
-        self.note(_compat.running_ddp())
-
-    def read_claims(self, needs_search: Callable[[], bool]) -> None:
-        """`needs_search` tells whether the watched model may have a wrapper that is not known by now."""
-        self._read_new_claims()
-        if "deepspeed" in sys.modules and is_distributed() and needs_search():
-            self.search(again=True)  # Its engine takes a model without telling torch.
-            self._read_new_claims()
-
-    def _on_new_child(self, module: nn.Module, *_: Any) -> None:
-        if not torch.compiler.is_compiling():  # A forward pass may build a module, as by slicing a ModuleList.
-            self.walked = () if id(module) in self.walked or kind_of(module) else self.walked
-            self.note(module)
-
-    def _read_new_claims(self) -> None:
+    def read_claims(self) -> None:
         unread, self._unread = self._unread, []
         for wrapper in [found for reference in unread if (found := reference()) is not None]:
             for parameter, claim in _CLAIMS[self._known[wrapper]](wrapper):
                 self.claims[parameter] = claim.joined(self.claims.get(parameter))
 
+    def _on_new_child(self, module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling():  # A forward pass may build a module, as by slicing a ModuleList.
+            self.note(module)
 
-@_compat.private("parameters under DDP count as shards, unless you pass replicated=True", list)
+
+@_compat.private("DDP is not known to keep copies, so the parameters' values must show it", list)
 def _claims_of_ddp(ddp: Any) -> Claims:
     """A parameter that DDP ignores is each rank's own, such as an expert. If it is frozen, it may be either."""
     if not (hasattr(ddp, "reducer") or hasattr(ddp, "_delay_all_reduce_all_params")):
-        return []  # Its constructor has failed.
+        return []  # Its constructor has failed, or it is another library's class of that name.
     reduced = {id(parameter) for parameter in getattr(ddp, "_delay_all_reduce_params", ())}
     for path, module in ddp.module.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if f"{path}.{name}" not in ddp.parameters_to_ignore:  # As DDP spells it, with a dot even at the root.
                 reduced.add(id(parameter))
-    copy = Claim(True, group=dist.get_global_rank(ddp.process_group, 0))
+    group = ddp.process_group
+    copy = Claim(True, group=dist.get_global_rank(group, 0), ranks=dist.get_world_size(group))
     return [
         (parameter, copy if id(parameter) in reduced else Claim(not parameter.requires_grad, is_ignored=True))
         for parameter in ddp.module.parameters()
@@ -158,7 +142,7 @@ def _claims_of_ddp(ddp: Any) -> Claims:
 def _claims_of_deepspeed(engine: Any) -> Claims:
     if not hasattr(engine, "module"):
         return []  # Its constructor has failed.
-    return [(parameter, Claim(True)) for parameter in engine.module.parameters()]
+    return [(parameter, Claim(True, ranks=dist.get_world_size())) for parameter in engine.module.parameters()]
 
 
 _CLAIMS: dict[Kind, Callable[[Any], Claims]] = {Kind.DDP: _claims_of_ddp, Kind.DEEPSPEED: _claims_of_deepspeed}

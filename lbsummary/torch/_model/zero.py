@@ -1,17 +1,15 @@
 """Parameters under DeepSpeed, whose ZeRO keeps a partition of each gradient on each rank, in buffers of its own.
 
 Those buffers hold a step's gradients from its last backward pass until the engine's step, and before and after that
-partial sums, zeros or old values. The engine has no hooks, so during a block two of its methods are wrapped to tell.
+partial sums, zeros or old values. The engine has no hooks, so some of its methods are wrapped to tell.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container
 from typing import Any, NoReturn
 
 import torch
@@ -20,9 +18,10 @@ from torch import Tensor
 
 from .. import _compat
 from .._omissions import LeftOutError
-from .parameters import Holding, NotYetReducedError, Part, Sharing, real_values
+from .parameters import Holding, NotYetReducedError, Part, Scale, Sharing, real_values
 
 _NO_GRADIENTS = "gradients under DeepSpeed are left out"
+RUNS, REDUCES, STEPS = "runs", "reduces", "steps"  # What the engine does in the methods that are wrapped.
 
 
 class Engine:
@@ -30,7 +29,7 @@ class Engine:
 
     def __init__(self, engine: Any, is_stepping: bool) -> None:
         """After a backward pass, or as the engine is about to apply the gradients."""
-        self._engine, self._steps, optimizer = weakref.ref(engine), engine.global_steps, engine.optimizer
+        self.reference, self.steps, optimizer = weakref.ref(engine), engine.global_steps, engine.optimizer
         self._token = torch.empty(0)
         self.places: dict[int, tuple[int, int]] | None = None  # Of the fragments, by the id of their parameter.
         is_reducing = engine.enable_backward_allreduce and not engine.inside_no_sync_ctxt
@@ -48,16 +47,16 @@ class Engine:
     @property
     def token(self) -> Tensor | None:
         """None once the gradients have been applied, or dropped for an overflow."""
-        engine = self._engine()
-        return self._token if engine is not None and engine.global_steps == self._steps else None
+        engine = self.reference()
+        return self._token if engine is not None and engine.global_steps == self.steps else None
 
     @property
     def optimizer(self) -> Any:
-        return getattr(self._engine(), "optimizer", None)
+        return getattr(self.reference(), "optimizer", None)
 
     @property
     def parameters(self) -> Container[Tensor]:
-        return getattr(self._engine(), "param_names", {})
+        return getattr(self.reference(), "param_names", {})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -79,7 +78,11 @@ def engine_of(parameter: Tensor) -> Engine | None:
 class DeepSpeedHolding(Holding):
     """A parameter of which each rank has a copy, as up to ZeRO 2. Its gradient is where its engine keeps it."""
 
-    parameter: Any
+    knows_scale = True
+
+    @property
+    def ranks(self) -> int:
+        return dist.get_world_size()
 
     @property
     def gradient_token(self) -> Tensor | None:
@@ -100,7 +103,7 @@ class DeepSpeedHolding(Holding):
         if values is None:
             return None
         part = sharing.in_group(real_values(values), *_place_in(group)) if group else self.part_of(values, sharing)
-        return part._replace(scale=engine.scale)
+        return part._replace(scale=Scale(engine.scale))
 
     def _kept(self, engine: Engine) -> tuple[Tensor | None, Any]:
         """This rank's values of the gradient, and the process group over which it is partitioned, if it is."""
@@ -134,10 +137,10 @@ class Zero3Holding(DeepSpeedHolding):
         return sharing.in_group(real_values(self.stored_weight()), *_place_in(self.parameter.ds_process_group))
 
 
-def holding_class(parameter: Tensor) -> type[Holding]:
+def holding_class(parameter: Tensor, is_in_engine: bool) -> type[Holding]:
     if hasattr(parameter, "ds_tensor"):
         return Zero3Holding
-    return DeepSpeedHolding if hasattr(parameter, "_hp_mapping") or engine_of(parameter) else Holding
+    return DeepSpeedHolding if hasattr(parameter, "_hp_mapping") or is_in_engine else Holding
 
 
 def _place_in(group: Any) -> tuple[int, int]:
@@ -193,54 +196,26 @@ _READERS = {
     "DeepSpeedZeroOptimizer_Stage3": _partition,
 }
 
-_Listener = Callable[[Engine, bool], None]
-_listeners: list[_Listener] = []
-_originals: dict[str, Callable[..., Any]] = {}
-_lock = threading.Lock()
 
-
-@contextlib.contextmanager
-def engines_reported(listener: _Listener) -> Iterator[None]:
-    """In this block, `listener` gets an engine and False after its backward pass, and True before its step."""
+@_compat.private(_NO_GRADIENTS, list)
+def engine_methods() -> list[tuple[Any, str, str]]:
+    """The engine's class with each method that must be wrapped, if DeepSpeed is loaded."""
     cls: Any = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     if cls is None:
-        yield
-        return
-    with _lock:
-        if not _listeners:
-            _wrap(cls)
-        _listeners.append(listener)
-    try:
-        yield
-    finally:
-        with _lock:
-            _listeners.remove(listener)
-            while _originals and not _listeners:
-                setattr(cls, *_originals.popitem())
+        return []
+    methods = {"forward": RUNS, "backward": RUNS, "_backward_epilogue": REDUCES, "_take_model_step": STEPS}
+    return [(cls, name, event) for name, event in methods.items() if getattr(cls, name)]
 
 
 @_compat.private(_NO_GRADIENTS, lambda: None)
-def _wrap(cls: Any) -> None:
-    end_backward, step = cls._backward_epilogue, cls._take_model_step
-
-    @functools.wraps(end_backward)
-    def end_backward_and_report(engine: Any, *arguments: Any, **options: Any) -> Any:
-        result = end_backward(engine, *arguments, **options)
-        _report(engine, is_stepping=False)
-        return result
-
-    @functools.wraps(step)
-    def report_and_step(engine: Any, *arguments: Any, **options: Any) -> Any:
-        _report(engine, is_stepping=True)
-        return step(engine, *arguments, **options)
-
-    _originals.update(_backward_epilogue=end_backward, _take_model_step=step)
-    cls._backward_epilogue, cls._take_model_step = end_backward_and_report, report_and_step
-
-
-@_compat.private(_NO_GRADIENTS, lambda: None)
-def _report(engine: Any, is_stepping: bool) -> None:
+def look_at(engine: Any, is_stepping: bool) -> Engine | None:
+    """Note where the engine's gradients are, after a backward pass or before its step."""
     _engines.pop(engine, None)
     known = _engines[engine] = Engine(engine, is_stepping)
-    for listener in _listeners[:]:
-        listener(known, is_stepping)
+    return known
+
+
+@_compat.private(_NO_GRADIENTS, lambda: None)
+def scaler_of(engine: Any) -> Engine | None:
+    """The engine's loss scale as it is now."""
+    return Engine(engine, is_stepping=False)

@@ -50,7 +50,7 @@ class Check:
 
 
 class Checks:
-    """The checks of one block or update, in the order in which they were made."""
+    """The checks of one step or update, in the order in which they were made."""
 
     def __init__(self, harmless: set[Hashable]) -> None:
         """`harmless` gathers, over all steps, the labels of tensors that hold NaN or Inf on purpose."""
@@ -81,7 +81,7 @@ class Checks:
         self.add((holding.stored_gradient(), Check(Stage.REDUCED, 0, UNSEEN, "backward")) for holding in holdings)
 
     def seal(self, failed: bool = False) -> Soon[Sighting | None]:
-        """The first sighting among the checks since the last call. A block that has `failed` counts as harm."""
+        """The first sighting among the checks since the last call. A pass that has `failed` counts as harm."""
         return then(self._screen.take(), functools.partial(self._first_sighting, failed))
 
     def _first_sighting(self, failed: bool, odd: Flagged) -> Sighting | None:
@@ -153,7 +153,7 @@ class Buffers:
         self._marks: dict[tuple[str, str], object] = {}
 
     def check_new(self, model: Model, checks: Checks) -> list[nn.Module]:
-        """Returns the modules whose buffers may change in this block."""
+        """Returns the modules whose buffers may change in this step."""
         owners, found = [], []
         for module, node in model.nodes.items():
             buffers = list(_float_buffers(module))

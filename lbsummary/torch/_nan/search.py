@@ -1,7 +1,7 @@
 """The probe that looks for this rank's first NaN or Inf."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from torch.optim import Optimizer
 
@@ -9,81 +9,96 @@ from ..._kernels import then
 from ..._records import Record
 from ..._session import Recorder
 from .._compat import may_compile
-from .._hooks import Sight
-from .._layer_calls import Calls
-from .._model import Layer, Model
+from .._layer_calls import Calls, Sight
+from .._model import Holding, Layer, Model, Part
 from .._omissions import Omissions
 from .._options import Options
-from .._probes import Block, Probe
+from .._probes import Probe, Scene
+from .._steps import Moment, Reading, Writing
 from .checks import Buffers, Checks
 from .tracer import Tracer
 from .verdicts import Sighting, Stage, Verdicts
 
+_SUBJECT = "a check for NaN"
 
-class Search(Probe):
-    """Checks each block and each optimizer step, until this rank has seen something that nothing later can precede."""
 
-    subject = "a check for NaN"
-    needs_all_layers = True
+class Search:
+    """Checks each step, until this rank has seen something that nothing later can precede."""
 
     def __init__(self, recorder: Recorder, options: Options, omissions: Omissions) -> None:
         self.verdicts = Verdicts(recorder, options.prefix, options.stop_on_nan)
-        self._recorder, self._guard, self._buffers = recorder, omissions.guard(self.subject), Buffers()
-        self._harmless: set[Hashable] = set()
-        self._tracer: Tracer | None = None
-        self._is_on, self._saw_a_layer = True, False
-
-    def wants(self, is_recorded: bool) -> bool:
-        return self._is_on
-
-    def begin(self, block: Block) -> None:
-        checks = Checks(self._harmless)
-        checks.add_weights(block.model.holdings, Stage.BEFORE)
-        self._tracer = Tracer(block.model, checks, self._buffers, self._guard)
-        if not self._saw_a_layer and may_compile():
-            self._tracer.hook_parameters(block.model.holdings)
+        self.guard, self.buffers = omissions.guard(_SUBJECT), Buffers()
+        self.harmless: set[Hashable] = set()
+        self.is_on, self.saw_a_layer = True, False
 
     def sight(self, model: Model) -> Callable[[Layer], Sight]:
         return lambda _: Sight.CROSSINGS
 
+    def sees_each_step(self) -> bool:
+        return True
+
+    def probe_for(self, scene: Scene) -> Probe | None:
+        return _StepSearch(self, scene) if self.is_on else None
+
+    def finish(self) -> None:
+        pass
+
+
+class _StepSearch(Probe):
+    """The checks of one step. What they show is reported at once, without waiting for the step to be written."""
+
+    subject = _SUBJECT
+    needs_all_layers = True
+
+    def __init__(self, search: Search, scene: Scene) -> None:
+        self._search, self._scene = search, scene
+        checks = Checks(search.harmless)
+        checks.add_weights(scene.model.holdings, Stage.BEFORE)
+        self._tracer = Tracer(scene.model, checks, search.buffers, search.guard)
+        if not search.saw_a_layer and may_compile():
+            self._tracer.hook_parameters(scene.model.holdings)
+
     def calls_for(self, layer: Layer) -> Sequence[Calls]:
-        if (tracer := self._tracer) is None:
-            return ()
+        tracer = self._tracer
         return [Calls(*(functools.partial(call, layer) for call in (tracer.enter, tracer.leave, tracer.cross)))]
 
-    def after_optimizer(self, block: Block, optimizer: Optimizer) -> None:
-        if not self._is_on:
-            return
-        holdings, checks = block.model.stepped_by(optimizer), Checks(self._harmless)
-        if self._tracer is not None:  # A flush inside the block must not bring the effect without its cause.
-            self._tracer.checks.add_gradients(holdings)
-            self._report(block, self._tracer.checks)
-        checks.add_weights(holdings, Stage.UPDATED)
-        self.verdicts.optimizer_has_stepped |= bool(checks.made)
-        self._report(block, checks)
-
-    def finish(self, block: Block) -> None:
-        if self._tracer is not None:
+    def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
+        if reading.moment is not Moment.AFTER_UPDATE_BY_HAND:
             self._tracer.check_unseen_buffers()
-            self._tracer.checks.add_gradients(block.model.holdings)
+            self._tracer.checks.add_gradients([self._scene.model.holding_named[name] for name in parts])
 
-    def end(self, block: Block, failed: bool) -> None:
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
+        self._report(self._tracer.checks)
+        checks = Checks(self._search.harmless)
+        checks.add_weights(holdings, Stage.UPDATED)
+        self._search.verdicts.optimizer_has_stepped |= bool(checks.made)
+        self._report(checks)
+
+    def pause(self, has_failed: bool) -> None:
         """Also after an exception, which a NaN may well have caused."""
-        tracer, self._tracer = self._tracer, None
-        if tracer is not None:
-            self._saw_a_layer = tracer.saw_a_layer
-            while tracer.handles:
-                tracer.handles.pop().remove()
-            self._report(block, tracer.checks, failed)
+        if not (has_failed or self._scene.step.has_backward):
+            self._tracer.check_unseen_buffers()
+        self._report(self._tracer.checks, has_failed)
 
-    def _report(self, block: Block, checks: Checks, failed: bool = False) -> None:
-        verdicts, position, is_scaled = self.verdicts, self.verdicts.position, block.is_scaled
+    def write(self, writing: Writing) -> None:
+        self._report(self._tracer.checks)
+
+    def end(self) -> None:
+        self._report(self._tracer.checks)
+        self._search.saw_a_layer = self._tracer.saw_a_layer
+        while self._tracer.handles:
+            self._tracer.handles.pop().remove()
+
+    def _report(self, checks: Checks, has_failed: bool = False) -> None:
+        search, scene = self._search, self._scene
+        verdicts, number, is_scaled = search.verdicts, scene.step.number, scene.is_scaled
+        position = verdicts.position_of(number)
 
         def to_record(sighting: Sighting | None) -> Record | None:
             if sighting is None:
                 return None
-            self._is_on &= sighting.stage.may_be_skipped
+            search.is_on &= sighting.stage.may_be_skipped
             return verdicts.to_record(sighting, position, is_scaled)
 
-        if not self._recorder.closed:
-            self._recorder.add(verdicts.key(block.step), then(checks.seal(failed), to_record))
+        if not scene.recorder.closed:
+            scene.recorder.add(verdicts.key(number), then(checks.seal(has_failed), to_record))

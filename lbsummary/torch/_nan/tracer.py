@@ -1,4 +1,4 @@
-"""Follows the tensors of one block through the model, so that a NaN or Inf is seen where it first appears."""
+"""Follows the tensors of one step through the model, so that a NaN or Inf is seen where it first appears."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._backends.torch import local_tensor, wraps_others
 from ..._base import dynamo
-from .._compat import backward_pass, feeds_a_later_stage, is_recomputing, is_rehearsing, is_transformed, version_of
-from .._hooks import Event
+from .._compat import backward_pass, feeds_a_later_stage, is_recomputing, is_transformed, version_of
+from .._layer_calls import Event
 from .._model import Holding, Layer, Model, Role, claim_nodes, class_of, is_claimed, tensors_in
 from .._omissions import Guard
 from .checks import Buffers, Check, Checks, Harm
@@ -52,7 +52,6 @@ class Tracer:
         self._running_by_thread: defaultdict[int, list[_Frame]] = defaultdict(list)
         self._checked: dict[int, tuple[weakref.ref[Tensor], object, int | None]] = {}
         self._unread: list[object] = []  # Outputs that may hold values which cannot be checked.
-        self._fused_calls = model.fused_calls
         self._inputs: list[int] = []  # Checks of the model's inputs, until a layer takes them.
         self._inputs_are_named = False
         self._forward_position = self._backward_position = 0
@@ -66,11 +65,8 @@ class Tracer:
 
     def enter(self, layer: Layer, arguments: Any) -> None:
         self.saw_a_layer = True
-        if not self._running and is_rehearsing():
-            return
         inputs, running = tensors_in(arguments, thorough=True), self._running
         parent = running[-1] if running else None
-        self._note_fused_layers()
         self._claim(inputs, parent)
         indices: list[int | None] = []
         if not is_recomputing():
@@ -91,8 +87,7 @@ class Tracer:
     def leave(self, layer: Layer, output: Any) -> None:
         running = self._running
         if not running or running[-1].layer is not layer:
-            return  # A rehearsal, or an earlier hook raised before this module was entered.
-        self._note_fused_layers()
+            return  # An earlier hook raised before this module was entered.
         frame, outputs = running.pop(), tensors_in(output, thorough=True)
         if not _can_be_read(output, outputs):
             self._unread.append(output)
@@ -154,12 +149,6 @@ class Tracer:
         """Those of modules inside compiled code."""
         for module in [module for module, was_seen in self._with_buffers.items() if not was_seen]:
             self.checks.add(self._buffers.changed(module, self._model.nodes[module].name, _AFTER_ALL_LAYERS, ()))
-
-    def _note_fused_layers(self) -> None:
-        """Such a layer loses its hooks as it begins, so only the model's count shows that one has run."""
-        if self._fused_calls != self._model.fused_calls:
-            self._fused_calls = self._model.fused_calls
-            self._doubt_running_layer()
 
     def _doubt_running_layer(self) -> None:
         for frame in self._running[-1:]:

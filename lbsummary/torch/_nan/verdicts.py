@@ -13,7 +13,7 @@ from ..._base.display import printable
 from ..._base.errors import NonFiniteError, SummaryError
 from ..._base.notices import NONFINITE
 from ..._flushing import Answer, Plugin
-from ..._overview import MOST_SKIPPED
+from ..._overview import does_harm
 from ..._records import Batch, Key
 from ..._records.findings import Findings
 from ..._records.text import Text
@@ -107,7 +107,7 @@ class _FirstFinding:
                 # Bad sums without a new cause are the earlier step's, still accumulating.
                 self._suspect = self._suspect if continues and stage == Stage.REDUCED else found
                 self._last_bad_step = found.step
-            if self.first is None and (self._bad_steps >= MOST_SKIPPED or not is_scaled):
+            if self.first is None and does_harm(is_scaled, self._bad_steps):
                 self.first = self._suspect
             return
         self._settled = True
@@ -151,7 +151,13 @@ class Verdicts(Plugin[Findings]):
         finding = self._firsts.get(self._recorder.prefix)
         return None if finding is None else finding.first
 
-    def begin_block(self, step: int, prefix: str) -> None:
+    def position_of(self, step: int) -> Position:
+        """For the present step. The first one's number may have changed since it began."""
+        if len(self._steps) == 1 and self._begun.total() == 1:
+            self.position = Position(0, step, step)
+        return self.position if self.position.step == step else self.position._replace(step=step)
+
+    def begin_step(self, step: int, prefix: str) -> None:
         """Raises NonFiniteError if this is where all ranks stop."""
         lap, latest, _ = self.position if self._steps else (0, step, step)
         if step != latest or not self._steps:

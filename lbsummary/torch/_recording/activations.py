@@ -2,24 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._backends import torch as tensors
-from ..._kernels import Soon
+from ..._flushing import Rekeyed
+from ..._kernels import Soon, then, together
+from ..._records import Key
+from ..._records.tensors import Copy, Repeatable
 from ..._stats import Measurement, Need
 from .._compat import is_recomputing, is_transformed, unobserved
-from .._hooks import Sight
-from .._layer_calls import Calls
-from .._model import Layer, Output, Part, Role, Sharing, real_values
-from .._omissions import LeftOutError
+from .._layer_calls import Calls, Sight
+from .._model import Layer, Output, Part, Role, Sharing, real_values, tensors_in
+from .._model.identities import mark_of
+from .._omissions import FAILURES, LeftOutError
 from .._options import Options
-from .._probes import Block
-from .masks import fitting
+from .._steps import Pass, Writing
 from .quantities import Quantity
-from .step_recorder import Blob, measure_part
+from .step_recorder import Blob, Measured, StepRecorder, folded, measure_part, merged
+
+_MOST_INPUTS = 8  # Of one step, by which the ranks' batches are told apart.
+_MOST_BLOBS = 2**14
+
+
+class _Series(NamedTuple):
+    """The topic of one output's measurements, with how the ranks' parts of it belong together."""
+
+    folder: str
+    name: str
+    piece: str | None
+    tolerance: float
+    is_plain: bool  # No DTensor, so only its values can tell whether ranks hold copies.
+    is_batched: bool  # Whether it is shaped like the batch.
+
+    def fold(self, notes: list[Any]) -> list[Any]:
+        return folded(notes)
 
 
 class _OfOutputs(Quantity):
@@ -27,25 +49,40 @@ class _OfOutputs(Quantity):
 
     sent = Sight.OUTPUTS
 
-    @classmethod
-    def sight(cls, folder: str, options: Options, layer: Layer) -> Sight:
-        if (name := layer.output_name) is None or options.include is None:
-            is_wanted = name is not None and (layer.role is not Role.PARENT or layer.is_compiled)
-        else:
-            is_wanted = options.includes(name, f"{folder}/{name}", layer.name, f"{folder}/{layer.name}")
-        return cls.sent if is_wanted else cls.sent & ~Sight.OUTPUTS
-
-    def begin_block(self, block: Block) -> None:
-        self._block, self._names, self._widths = block, set[str | None](), set[int]()
-        self._sharing, self._saw_a_batch = Sharing(self.out.recorder.size, False, {}, False), False
-        meshes = {id(layout.mesh): layout.mesh for holding in block.model.holdings if (layout := holding.layout)}
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        model = out.scene.model
+        self._names = {layer.output_name for layer in model.layers if self._is_wanted(folder, out.options, layer)}
+        self._of_samples = Sharing(out.scene.recorder.size, False, {}, False)
+        self._batch_shape: tuple[int, ...] | None = None
+        self._inputs: list[Soon[Measurement]] = []
+        meshes = {id(layout.mesh): layout.mesh for holding in model.holdings if (layout := holding.layout)}
         with unobserved():  # The lowest of the ranks that compute on one batch together with this one, if any do.
             self._group = min((int(mesh.mesh.min()) for mesh in meshes.values() if mesh.size() > 1), default=None)
 
+    @classmethod
+    def sight(cls, folder: str, options: Options, layer: Layer) -> Sight:
+        return cls.sent if cls._is_wanted(folder, options, layer) else cls.sent & ~Sight.OUTPUTS
+
+    @staticmethod
+    def _is_wanted(folder: str, options: Options, layer: Layer) -> bool:
+        if (name := layer.output_name) is None or options.include is None:
+            return name is not None and (layer.role is not Role.PARENT or layer.is_compiled)
+        return options.includes(name, f"{folder}/{name}", layer.name, f"{folder}/{layer.name}")
+
+    def begin_pass(self, begun: Pass, inputs: Any) -> None:
+        if self._of_samples.ranks == 1:
+            return
+        for tensor in tensors_in(inputs)[: max(_MOST_INPUTS - len(self._inputs), 0)]:
+            with contextlib.suppress(*FAILURES), unobserved():
+                if self._batch_shape is None and tensor.dim():
+                    self._batch_shape = tuple(tensor.shape)
+                if not is_transformed(tensor):
+                    self._inputs.append(measure_part(Part(real_values(tensor), None), Need.MOMENTS))
+
     def calls_for(self, layer: Layer) -> Calls:
-        if Sight.OUTPUTS not in self.sight(self.folder, self.out.options, layer):
+        if not self._is_wanted(self.folder, self.out.options, layer):
             return Calls()
-        self._names.add(layer.output_name)
         return Calls(output=functools.partial(self._on_output, layer))
 
     def on_tap(self, layer: Layer, output: Output) -> None:
@@ -53,7 +90,23 @@ class _OfOutputs(Quantity):
         if self.out.options.includes(*names, *(f"{self.folder}/{name}" for name in names)):
             self._on_output(layer, output)
 
+    def write(self, writing: Writing) -> None:
+        scene, notes = self.out.scene, writing.notes()
+        own = {one: merged(parts) for one, parts in notes.items() if type(one) is _Series and one.folder == self.folder}
+        batch = then(together([*self._inputs, *list(own.values())[:1]]), _mark_of_all)
+        is_alone = self._of_samples.ranks == 1 or bool(scene.own_prefix)
+        for series, measurement in own.items():
+            key = scene.key("stats", f"{self.folder}/{series.name}", writing, is_own=True)
+            if is_alone or not series.is_plain or (series.is_batched and self._group is None):
+                self.out.record(key, Measured(measurement, series.piece, series.tolerance))
+            elif self._group is None:
+                self._record_repeatable(key, measurement, batch)
+            else:
+                self._record_in_group(key, measurement, self._group if series.is_batched else 0)
+
     def _on_output(self, layer: Layer, output: Output) -> None:
+        if (current := self.out.scene.current_pass()) is None:
+            return
         name = layer.name + output.suffix if output.suffix else layer.output_name or layer.name
         with self.out.guard(f"{self.folder}/{name}"):
             if (tensor := output.tensor) is None:
@@ -64,58 +117,86 @@ class _OfOutputs(Quantity):
                 raise LeftOutError("a further output or a tap has the name of a module, whose own output keeps the tag")
             with unobserved():
                 part = self._part_of(tensor)
-                part = part._replace(keep=None if tensor.is_nested else self._mask_for(name, part.values))
-                self._take(name, part, output, self._group_that_may_repeat(tensor))
+                if not tensor.is_nested:
+                    part = part._replace(keep=self.out.padding.keep_for(layer, name, output, part.values))
+                is_plain, is_batched = not tensors.is_dtensor(tensor), self._is_batched(tensor, output.source)
+                self._take(
+                    current, _Series(self.folder, name, part.piece, part.tolerance, is_plain, is_batched), part, output
+                )
 
-    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
+    def _take(self, current: Pass, series: _Series, part: Part, output: Output) -> None:
         raise NotImplementedError
-
-    def _record(self, name: str, part: Part, group: int | None) -> Soon[Measurement]:
-        tag = f"{self.folder}/{name}"
-        return self.out.stats(tag, part) if group is None else self.out.stats_unless_repeated(tag, part, group)
 
     def _part_of(self, tensor: Any) -> Part:
         """Data-parallel ranks have other samples, so copies that a mesh does not show are none."""
         if tensors.is_dtensor(tensor):
-            return self._sharing.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
+            return self._of_samples.on_mesh(real_values(tensor), tensor.device_mesh, tensor.placements)
         return Part(real_values(tensor), None)
 
-    def _mask_for(self, name: str, values: Tensor) -> Tensor | None:
-        """Two fits are by chance. Inside a mixture's experts, the tokens are sorted by expert. And where a layer has
-        as many features as there are positions, a pooled output has just the mask's shape.
-        """
-        if (keep := fitting(self._block.masks, values)) is None or (keep.dim() == 1 and "experts." in name):
-            return None
-        self._block.mask_has_fitted = True
-        if values.dim() > keep.dim():
-            self._widths.add(values.shape[-1])
-        elif values.dim() > 1 and values.shape[-1] in self._widths:
-            return None
-        return keep
+    def _is_batched(self, tensor: Tensor, source: Tensor | None) -> bool:
+        """If so, it counts for each rank even if it is a constant, as one process would have it for each sample."""
+        if self._of_samples.ranks == 1 or tensor.is_nested:
+            return True
+        shape = tuple(tensor.shape)
+        batch = self._batch_shape = self._batch_shape or shape
+        if not (shape and batch) or batch[0] == 1:
+            return False
+        if len(batch) == 1:
+            return shape[0] == batch[0]
+        is_of_indices = source is not None and not source.is_nested and source.dim() == 1
+        if is_of_indices or (len(shape) > 2 and shape[1] == 1 < batch[1]):
+            return False
+        is_transposed = len(shape) > 2 and shape[:2] == batch[1::-1]
+        return shape[0] in (batch[0], batch[0] * batch[1]) or is_transposed
 
-    def _group_that_may_repeat(self, tensor: Tensor) -> int | None:
-        """An output with a single row, after one with several, does not depend on the batch. All ranks may have it."""
-        rows = tensor.shape[0] if tensor.dim() > 1 and not tensor.is_nested else 0
-        self._saw_a_batch |= rows > 1
-        if tensors.is_dtensor(tensor):
-            return None
-        return 0 if rows == 1 and self._saw_a_batch and self._sharing.ranks > 1 else self._group
+    def _record_repeatable(self, key: Key, measurement: Soon[Measurement], batch: Soon[int]) -> None:
+        shards_of = self.out.shards_of
+
+        def placed(ready: Sequence[Any]) -> Rekeyed:
+            shards, mark = shards_of(ready[0]), ready[1]
+            return Rekeyed(
+                key._replace(piece="repeatable"), Repeatable(shards, shards, mark_of(ready[0]), (mark, mark))
+            )
+
+        self.out.add(key, then(together([measurement, batch]), placed))
+
+    def _record_in_group(self, key: Key, measurement: Soon[Measurement], group: int) -> None:
+        """Under tensor parallelism, the parts that are equal within a group of ranks are copies."""
+        shards_of, rank = self.out.shards_of, self.out.scene.recorder.rank
+
+        def placed(ready: Measurement) -> Rekeyed:
+            return Rekeyed(key._replace(piece=f"{group} {mark_of(ready)}"), Copy(shards_of(ready), rank, 1.0))
+
+        self.out.add(key, then(measurement, placed))
+
+
+def _mark_of_all(measurements: Sequence[Measurement]) -> int:
+    return zlib.crc32(ascii([mark_of(measurement) for measurement in measurements]).encode())
 
 
 class Activations(_OfOutputs):
     """The layers' outputs. Each is measured at once, as the next layer may change it in place."""
 
-    def begin_block(self, block: Block) -> None:
-        super().begin_block(block)
-        self.out.outputs = []
+    def begin_pass(self, begun: Pass, inputs: Any) -> None:
+        super().begin_pass(begun, inputs)
+        is_new = any(one.is_finished or one.block != begun.block for one in self.out.scene.step.passes[-2:-1])
+        if is_new or len(self.out.outputs) > _MOST_BLOBS:
+            self.out.outputs.clear()
 
-    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
+    def _take(self, current: Pass, series: _Series, part: Part, output: Output) -> None:
         def measure_gradient(gradient: Tensor) -> None:
-            with self.out.guard(f"the gradient of {name}"), unobserved():
-                blob.diff = measure_part(Part(real_values(gradient), None, keep=keep), Need.RANGE)
+            with self.out.guard(f"the gradient of {series.name}"), unobserved():
+                scale = self.out.scene.backward_scale()
+                blob.diff = measure_part(
+                    Part(real_values(gradient), None, keep=keep, scale=scale).unscaled(), Need.RANGE
+                )
 
         if part.counts and not is_recomputing():
-            blob, keep = Blob(name, name, tuple(part.values.shape), self._record(name, part, group)), part.keep
+            blob, keep = (
+                Blob(series.name, series.name, tuple(part.values.shape), self.out.measure(part, True)),
+                part.keep,
+            )
+            current.note(series, blob.data)
             self.out.outputs.append(blob)
             output.follow(measure_gradient)
 
@@ -125,11 +206,14 @@ class ActivationGradients(_OfOutputs):
 
     sent = Sight.OUTPUTS | Sight.GRADIENTS
 
-    def _take(self, name: str, part: Part, output: Output, group: int | None) -> None:
+    def _take(self, current: Pass, series: _Series, part: Part, output: Output) -> None:
         def record(gradient: Tensor) -> None:
-            with self.out.guard(f"{self.folder}/{name}"), unobserved():
+            with self.out.guard(f"{self.folder}/{series.name}"), unobserved():
                 if (its := self._part_of(gradient)).counts:
-                    self._record(name, its._replace(keep=keep if its.values.shape == shape else None), group)
+                    its = its._replace(
+                        keep=keep if its.values.shape == shape else None, scale=self.out.scene.backward_scale()
+                    )
+                    current.note(series._replace(piece=its.piece), self.out.measure(its, is_shown=True))
 
         keep, shape = part.keep, part.values.shape  # The output itself must not be kept alive.
         output.follow(record)

@@ -10,20 +10,20 @@ import math
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._backends.torch import is_dtensor
-from .._compat import has_compiled_forward, is_recomputing, is_rehearsing, is_transformed, unobserved
+from .._compat import is_recomputing, is_transformed, unobserved
 from .._layer_calls import Calls
 from .._model import Layer, Part, real_values
 from .._omissions import LeftOutError
-from .._probes import Block
-from .masks import fitting
+from .._steps import Writing
 from .quantities import Quantity
+from .step_recorder import Measured, StepRecorder, folded, merged
 
 _MOST_LOGITS = 2**22  # At a time.
 _FORBIDDEN = -9000.0  # An additive mask hides a position with -10,000 or less, which bfloat16 rounds to -9,984.
@@ -54,15 +54,24 @@ class _Listener(TorchFunctionMode):
         return output
 
 
+class _Series(NamedTuple):
+    """The topic of one scalar's measurements."""
+
+    call: str
+    tag: str
+
+    def fold(self, notes: list[Any]) -> list[Any]:
+        return folded(notes)
+
+
 class Attention(Quantity):
     """`max_logit` and `entropy` for each module that calls `scaled_dot_product_attention`."""
 
-    def begin_block(self, block: Block) -> None:
-        self._block, self._saw_a_call = block, False
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._saw_a_call = False
         self._listeners: dict[int, _Listener] = {}  # By thread.
-        self._compiled = {
-            one.module for one in block.model.layers if one.is_compiled or has_compiled_forward(one.module)
-        }
+        self._compiled = out.scene.model.compiled_modules()
 
     def calls_for(self, layer: Layer) -> Calls:
         """A mode would make compiled code compile again, and would turn off the fused kernels."""
@@ -72,11 +81,19 @@ class Attention(Quantity):
         fusable: list[nn.Module] = [module for module in inside if isinstance(module, _FUSED_IN_EVALUATION)]
         return Calls(functools.partial(self._enter, layer, fusable), functools.partial(self._leave, layer))
 
-    def end_block(self) -> None:
-        if (listener := self._listeners.get(threading.get_ident())) is not None and listener.running:
-            listener.running.clear()  # After a KeyboardInterrupt, torch calls no hook.
-            listener.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        if not self._saw_a_call and self.out.recorder.rank == 0 and not self._block.prefix:
+    def end_block(self, has_failed: bool) -> None:
+        if not has_failed:
+            self._warn_if_unseen()
+
+    def write(self, writing: Writing) -> None:
+        self._warn_if_unseen()
+        for series, parts in writing.notes().items():
+            if type(series) is _Series:
+                self.out.record(self.out.scene.key(*series, writing, is_own=True), Measured(merged(parts)))
+
+    def _warn_if_unseen(self) -> None:
+        scene = self.out.scene
+        if not self._saw_a_call and scene.recorder.rank == 0 and scene.step.has_training and not scene.is_aside:
             cause = (
                 "no call of scaled_dot_product_attention was seen. Other kernels are not seen, and compiled code only "
                 'with compiled="eager". In Transformers, load the model with attn_implementation="sdpa"'
@@ -87,7 +104,11 @@ class Attention(Quantity):
         if (listener := self._listeners.get(thread := threading.get_ident())) is None:
             listener = self._listeners[thread] = _Listener(self._record)
         if not listener.running:
-            if is_recomputing() or is_rehearsing() or not all(module.training for module in fusable):
+            if (
+                is_recomputing()
+                or self.out.scene.current_pass() is None
+                or not all(module.training for module in fusable)
+            ):
                 return
             listener.__enter__()  # type: ignore[no-untyped-call]
         listener.running.append(layer)
@@ -103,22 +124,14 @@ class Attention(Quantity):
         self._saw_a_call, out, tag = True, self.out, f"{self.folder}/{layer.name}"
         if is_recomputing() or not out.options.includes(layer.name, tag, f"{tag}/max_logit", f"{tag}/entropy"):
             return
+        if (current := out.scene.current_pass()) is None:
+            return
         with out.guard(tag), unobserved(), torch.no_grad():
             greatest, entropies, counts = _of_each_query(*arguments, **options)
-            if (real := _real_queries(self._block.masks, layer.module, counts)) is not None:
+            if (real := out.padding.real_queries(layer, counts)) is not None:
                 counts = counts & real.reshape(*real.shape, *[1] * (counts.dim() - real.dim()))
             for call, name, values in (("max", "max_logit", greatest), ("mean", "entropy", entropies)):
-                measured = out.measure(Part(values, None, keep=counts))
-                out.record(out.key(call, f"{tag}/{name}"), measured, 0.0, None)
-
-
-def _real_queries(masks: list[Tensor], module: nn.Module, values: Tensor) -> Tensor | None:
-    """The mask as (batch, query). It is shaped like the activations, which may have the position first."""
-    layouts = [masks, [mask.T for mask in masks if mask.dim() == 2]]
-    for layout in layouts if getattr(module, "batch_first", True) else reversed(layouts):
-        if (real := fitting(layout, values)) is not None:
-            return real
-    return None
+                current.note(_Series(call, f"{tag}/{name}"), out.measure(Part(values, None, keep=counts)))
 
 
 def _of_each_query(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,13 @@ from ..._kernels import Soon, then, together
 from ..._records.ratios import Ratio
 from ..._stats import Measurement
 from .._compat import unobserved
-from .._hooks import Sight, is_inside_another_optimizer
-from .._layer_calls import Calls
-from .._model import Holding, Layer, NotYetReducedError, Output, Part, Sharing
+from .._layer_calls import Calls, Sight
+from .._model import Holding, Layer, Output, Part, Sharing
+from .._model.optimizers import is_inside_another
 from .._omissions import FAILURES, LeftOutError
 from .._options import Options
-from .._probes import Block
-from .step_recorder import Blob, StepRecorder, tolerance_for
+from .._steps import Pass, Reading, Writing
+from .step_recorder import Blob, Measured, StepRecorder
 
 _TOTAL = "gradients/total_2norm"
 _CHANGES_AT_ONCE = 2**24  # Elements. Each change is a tensor of its own until it is measured.
@@ -37,7 +37,7 @@ class Quantity:
     def sight(cls, folder: str, options: Options, layer: Layer) -> Sight:
         return Sight.NOTHING
 
-    def begin_block(self, block: Block) -> None:
+    def begin_pass(self, begun: Pass, inputs: Any) -> None:
         pass
 
     def calls_for(self, layer: Layer) -> Calls:
@@ -46,129 +46,126 @@ class Quantity:
     def on_tap(self, layer: Layer, output: Output) -> None:
         pass
 
-    def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
-        """Inside a block, before an optimizer has changed these, or at its end."""
-
-    def on_gradients(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
-        """The same, if they have gradients of this step."""
-
-    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
-        """Before an optimizer changes these, inside a block or after it. Its closure may yet make the gradients."""
-
-    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
+    def on_weights(self) -> None:
         pass
 
-    def end_block(self) -> None:
+    def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
         pass
 
-    def settle(self, closing: bool) -> None:
-        """Record what has been put off: before a flush, and when the step is `closing`."""
+    def before_update(self, holdings: Sequence[Holding]) -> None:
+        pass
+
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
+        pass
+
+    def end_block(self, has_failed: bool) -> None:
+        pass
+
+    def write(self, writing: Writing) -> None:
+        pass
+
+    @property
+    def _sharing(self) -> Sharing:
+        return self.out.scene.model.sharing
 
     def _includes(self, holding: Holding, *suffixes: str) -> bool:
+        if self.out.options.include is None:
+            return True
         tag = f"{self.folder}/{holding.name}"
         return self.out.options.includes(holding.name, holding.layer, tag, *(tag + suffix for suffix in suffixes))
 
-    def _stats(self, holding: Holding, part: Part, draft: bool = False) -> tuple[Blob, Soon[Measurement]]:
-        measured = self.out.stats(f"{self.folder}/{holding.name}", part, draft)
-        if part.is_presumed:
-            self.out.presumed_shards.setdefault(self.folder, {})[holding.name] = measured
-        blob = Blob(holding.name, holding.layer, tuple(part.values.shape))
-        return self.out.parameters.setdefault(holding.name, blob), measured
+    def _blob_of(self, holding: Holding, part: Part) -> Blob:
+        return self.out.parameters.setdefault(holding.name, Blob(holding.name, holding.layer, tuple(part.values.shape)))
 
 
-class Weights(Quantity):
+class _MeasuredOnce(Quantity):
+    """A quantity whose tags each get one measurement in a step."""
+
+    def __init__(self, folder: str, out: StepRecorder) -> None:
+        super().__init__(folder, out)
+        self._measured: dict[str, Measured] = {}  # By tag.
+        self._written: set[str] = set()
+
+    def write(self, writing: Writing) -> None:
+        for tag, measured in self._measured.items():
+            if writing.is_first or tag not in self._written:
+                self.out.record(self.out.scene.key("stats", tag, writing), measured)
+        self._written.update(self._measured)
+
+
+class Weights(_MeasuredOnce):
     """Each parameter once, as it is before the step's update."""
 
     def __init__(self, folder: str, out: StepRecorder) -> None:
         super().__init__(folder, out)
         self._seen: set[str] = set()
 
-    def on_weights(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
-        parts: dict[Holding, Part] = {}
+    def on_weights(self) -> None:
+        holdings, parts = self.out.scene.model.holdings, dict[Holding, Part]()
+        if len(self._seen) == len(holdings):
+            return
         for holding in holdings:
             if holding.name not in self._seen and self._includes(holding):
-                self._seen.add(holding.name)
                 with self.out.guard(f"{self.folder}/{holding.name}"), unobserved():
-                    parts[holding] = holding.weight(sharing)
+                    parts[holding] = holding.weight(self._sharing)
+            self._seen.add(holding.name)
         with self.out.measuring_together((part, True) for part in parts.values()):
             for holding, part in parts.items():
-                with self.out.guard(f"{self.folder}/{holding.name}"):
-                    blob, measured = self._stats(holding, part)
-                    blob.data = measured
+                with self.out.guard(tag := f"{self.folder}/{holding.name}"):
+                    self._measured[tag] = self.out.measure_parameter(holding.name, part)
+                    self._blob_of(holding, part).data = self._measured[tag].measurement
 
 
 class Gradients(Quantity):
-    """Each gradient, and their total norm. A later block's gradient replaces it, until an optimizer has applied it."""
+    """Each gradient, and their total norm."""
 
-    def __init__(self, folder: str, out: StepRecorder) -> None:
-        super().__init__(folder, out)
-        self._applied: set[str] = set()
-        self._terms: dict[str, tuple[str | None, float, Soon[Measurement]]] = {}  # Piece, tolerance and measurement.
-        self._missing: dict[str, Exception] = {}
-        self._total_is_due = False
-
-    def on_gradients(self, holdings: Sequence[Holding], sharing: Sharing) -> None:
-        parts: dict[Holding, tuple[Part, bool]] = {}  # Each with whether it is shown.
-        for holding in [holding for holding in holdings if holding.name not in self._applied]:
-            try:
-                with unobserved():
-                    if (part := holding.gradient(sharing)) is not None:
-                        parts[holding] = part, self._includes(holding)
-            except FAILURES as error:
-                self._note_missing(holding.name, error)
-        with self.out.measuring_together(parts.values()):
-            for holding, (part, is_shown) in parts.items():
+    def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
+        holdings = self.out.scene.model.holding_named
+        is_shown = {name: self._includes(holdings[name]) for name in parts}
+        measured: dict[str, Measured | Exception] = {}
+        with self.out.measuring_together((part, is_shown[name]) for name, part in parts.items()):
+            for name, part in parts.items():
                 try:
-                    self._record(holding, part, is_shown)
+                    measured[name] = one = self.out.measure_parameter(name, part, is_shown[name])
                 except FAILURES as error:
-                    self._note_missing(holding.name, error)
+                    measured[name] = error.with_traceback(None)
+                    continue
+                if is_shown[name]:
+                    self._blob_of(holdings[name], part).diff = one.measurement
+        reading.notes[self.folder] = measured
 
-    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
-        if has_gradients:
-            names = [one.name for one in holdings if one.name in self._terms and one.gradient_token is not None]
-            self._applied.update(names)
-            self.out.commit([f"{self.folder}/{name}" for name in names])
-
-    def end_block(self) -> None:
-        if not self._total_is_due:
-            return
-        self._total_is_due, out = False, self.out
-        out.gap("2norm", _TOTAL, is_open=bool(self._missing))
-        if shards := [measured for piece, _, measured in self._terms.values() if piece is None]:
-            out.record(out.key("2norm", _TOTAL), then(together(shards), _merged_moments), 0.0, _TOTAL)
-        for name, (piece, tolerance, measured) in self._terms.items():
-            if piece is not None:
-                moments = then(together([measured]), _merged_moments)
-                out.record(out.key("2norm", _TOTAL, f"{name}@{piece}"), moments, tolerance, _TOTAL)
-
-    def settle(self, closing: bool) -> None:
-        for name in self._missing if closing else ():
-            self._say_missing(name)
-
-    def _record(self, holding: Holding, part: Part, is_shown: bool) -> None:
-        if is_shown:
-            blob, measured = self._stats(holding, part, draft=True)
-            blob.diff = measured
-        else:
-            measured = self.out.measure(part)
-            if part.is_presumed:
-                self.out.presumed_shards.setdefault(self.folder, {})[holding.name] = measured
-        self._missing.pop(holding.name, None)
-        self._terms[holding.name] = part.piece, tolerance_for(part), measured if part.counts else Measurement()
-        self._total_is_due = True
-
-    def _note_missing(self, name: str, error: Exception) -> None:
-        self._missing[name], self._total_is_due = error.with_traceback(None), True
-        if not isinstance(error, NotYetReducedError):
-            self._say_missing(name)
-
-    def _say_missing(self, name: str) -> None:
-        self.out.leave_out(_TOTAL, self._missing[name])
-        self.out.leave_out(f"{self.folder}/{name}", self._missing[name])
+    def write(self, writing: Writing) -> None:
+        out, scene, errors = self.out, self.out.scene, dict(writing.errors)
+        total = scene.key("2norm", _TOTAL, writing)
+        shards: list[Soon[Measurement]] = []
+        for name, readings in writing.gradients.items():
+            is_shown = self._includes(scene.model.holding_named[name])
+            for reading in readings:
+                measured = reading.notes[self.folder][name]
+                if isinstance(measured, Exception):
+                    errors[name] = measured
+                    break
+                is_final = measured.piece is None or (len(readings) == 1 and name in reading.whole)
+                moment = 0 if is_final else int(reading.moment)
+                if is_shown:
+                    out.record(scene.key("stats", f"{self.folder}/{name}", writing), measured, moment=moment)
+                if measured.piece is not None:
+                    out.record(total, measured._replace(measurement=_moments_of([measured.measurement])), name, moment)
+                elif measured.counts:
+                    shards.append(measured.measurement)
+                if is_final:
+                    break
+        if shards:
+            out.record(total, Measured(_moments_of(shards)))
+        for name, error in errors.items():
+            out.leave_out(_TOTAL, error)
+            out.leave_out(f"{self.folder}/{name}", error)
+        if errors:
+            out.gap(total)
 
 
-def _merged_moments(ready: Sequence[Measurement]) -> Measurement:
-    return Measurement.merge([Measurement(one.moments) for one in ready])
+def _moments_of(parts: Sequence[Soon[Measurement]]) -> Soon[Measurement]:
+    return then(together(parts), lambda ready: Measurement.merge([Measurement(one.moments) for one in ready]))
 
 
 class Updates(Quantity):
@@ -176,68 +173,69 @@ class Updates(Quantity):
 
     def __init__(self, folder: str, out: StepRecorder) -> None:
         super().__init__(folder, out)
-        self._before: dict[str, Tensor | None] = {}  # A copy of each weight, until its ratio is final.
+        self._before: dict[str, Tensor | None] = {}  # A copy of each weight, until its ratio is written.
         self._stepped: set[str] = set()
-        self._put_off: dict[str, tuple[Holding, Sharing]] = {}
+        self._put_off: dict[str, Holding] = {}
+        self._ratios: dict[str, Soon[Ratio]] = {}  # By tag.
 
-    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
-        self._stepped |= _stepped(holdings, sharing)
+    def before_update(self, holdings: Sequence[Holding]) -> None:
+        self._stepped |= _stepped(holdings, self._sharing)
         for holding in holdings:
-            if (
-                holding.name not in self._before
-                and holding.parameter.requires_grad
-                and self._includes(holding, "/ratio")
-            ):
+            is_new = holding.name not in self._before
+            if is_new and holding.parameter.requires_grad and self._includes(holding, "/ratio"):
                 with self.out.guard(self._tag(holding)), unobserved():
-                    self._before[holding.name] = _comparable(holding, sharing).clone()
+                    self._before[holding.name] = _comparable(holding, self._sharing).clone()
 
-    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
-        self._put_off |= {holding.name: (holding, sharing) for holding in holdings if holding.name in self._stepped}
-        if not is_inside_another_optimizer(optimizer):  # That one may move the weights further.
-            self.end_block()
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
+        self._put_off |= {holding.name: holding for holding in holdings if holding.name in self._stepped}
+        if not is_inside_another(optimizer):  # That one may move the weights further.
+            self._measure_changes()
 
-    def end_block(self) -> None:
+    def write(self, writing: Writing) -> None:
+        self._measure_changes()
+        ratios, self._ratios, self._before = self._ratios, {}, dict.fromkeys(self._before)
+        for tag, ratio in ratios.items():
+            self.out.scene.recorder.add(self.out.scene.key("ratio", tag, writing), ratio)
+
+    def _measure_changes(self) -> None:
         put_off, self._put_off = self._put_off, {}
         pairs, elements = dict[Holding, tuple[Part, Part]](), 0  # The change, and the weight before it.
-        for name, (holding, sharing) in put_off.items():
+        for name, holding in put_off.items():
             if (before := self._before.get(name)) is not None:
                 with self.out.guard(self._tag(holding)), unobserved():
-                    part, after = holding.weight(sharing), _comparable(holding, sharing)
+                    part, after = holding.weight(self._sharing), _comparable(holding, self._sharing)
                     if part.counts and part.values.numel():
                         change = after.to(torch.promote_types(after.dtype, torch.float32)) - before
                         pairs[holding] = part._replace(values=change), part._replace(values=before)
                         elements += change.numel()
             if elements >= _CHANGES_AT_ONCE:
-                self._record_all(pairs)
+                self._measure_all(pairs)
                 pairs, elements = {}, 0
-        self._record_all(pairs)
-
-    def settle(self, closing: bool) -> None:
-        self.end_block()
-        self._before = dict.fromkeys(self._before)
+        self._measure_all(pairs)
 
     def _tag(self, holding: Holding) -> str:
         return f"{self.folder}/{holding.name}/ratio"
 
-    def _record_all(self, pairs: dict[Holding, tuple[Part, Part]]) -> None:
+    def _measure_all(self, pairs: dict[Holding, tuple[Part, Part]]) -> None:
         with self.out.measuring_together((part, False) for pair in pairs.values() for part in pair):
             for holding, (change, before) in pairs.items():
                 with self.out.guard(self._tag(holding)):
-                    self._record(holding, change, before)
+                    self._ratios[self._tag(holding)] = self._ratio_of(holding, change, before)
 
-    def _record(self, holding: Holding, change: Part, before: Part) -> None:
-        now, out = time.time(), self.out
-        measured = [out.measure(change), out.measure(before)]
-        piece, tolerance, rank = before.piece, tolerance_for(before), out.recorder.rank
+    def _ratio_of(self, holding: Holding, change: Part, before: Part) -> Soon[Ratio]:
+        out, scene = self.out, self.out.scene
+        now, tolerance, rank = scene.step.wall_time, before.tolerance, scene.recorder.rank
 
-        def to_record(ready: Sequence[Measurement]) -> Ratio:
+        def to_record(ready: Sequence[Any]) -> Ratio:
             norms = ready[0].moments.norm(), ready[1].moments.norm()
-            return Ratio(now, {piece: norms}, tolerance, False, () if math.isfinite(sum(norms)) else (rank,))
+            return Ratio(now, {ready[2]: norms}, tolerance, False, () if math.isfinite(sum(norms)) else (rank,))
 
-        out.draft(out.key("ratio", tag := self._tag(holding)), then(together(measured), to_record), tag)
+        return then(
+            together([out.measure(change), out.measure(before), scene.piece_of(holding.name, before)]), to_record
+        )
 
 
-class OptimizerState(Quantity):
+class OptimizerState(_MeasuredOnce):
     """What an optimizer remembers of each parameter, after its first update in the step."""
 
     def __init__(self, folder: str, out: StepRecorder) -> None:
@@ -245,17 +243,17 @@ class OptimizerState(Quantity):
         self._stepped: set[str] = set()
         self._seen: set[str] = set()
 
-    def before_update(self, holdings: Sequence[Holding], sharing: Sharing, has_gradients: bool) -> None:
-        self._stepped |= _stepped(holdings, sharing) - self._seen
+    def before_update(self, holdings: Sequence[Holding]) -> None:
+        self._stepped |= _stepped(holdings, self._sharing) - self._seen
 
-    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding], sharing: Sharing) -> None:
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         for holding in holdings:
             if holding.name in self._stepped and (states := optimizer.state.get(holding.parameter)):
                 self._stepped.remove(holding.name)
                 self._seen.add(holding.name)
-                self._record(holding, sharing, states)
+                self._measure(holding, states)
 
-    def _record(self, holding: Holding, sharing: Sharing, states: dict[object, object]) -> None:
+    def _measure(self, holding: Holding, states: dict[object, object]) -> None:
         for name, state in states.items():
             if not isinstance(state, Tensor) or name == "step" or (not state.dim() and holding.parameter.dim()):
                 continue  # Counters, and the like.
@@ -263,7 +261,9 @@ class OptimizerState(Quantity):
                 with self.out.guard(tag := f"{self.folder}/{holding.name}/{name}"), unobserved():
                     if any(isinstance(other, Tensor) and other.dtype == torch.uint8 for other in states.values()):
                         raise LeftOutError("an 8-bit optimizer's state is stored in another form than its values")
-                    self.out.stats(tag, holding.part_of(state, sharing))
+                    self._measured[tag] = self.out.measure_parameter(
+                        holding.name, holding.part_of(state, self._sharing)
+                    )
 
 
 def _stepped(holdings: Sequence[Holding], sharing: Sharing) -> set[str]:
@@ -271,10 +271,11 @@ def _stepped(holdings: Sequence[Holding], sharing: Sharing) -> set[str]:
 
     Where each rank has its own expert, an idle one is still a part of the whole.
     """
+    may_idle = sharing.ranks > 1 and not sharing.is_unknown
     return {
         holding.name
         for holding in holdings
-        if holding.parameter.grad is not None or (sharing.ranks > 1 and not sharing.claim_on(holding.parameter).is_copy)
+        if holding.parameter.grad is not None or (may_idle and not sharing.claim_on(holding.parameter).is_copy)
     }
 
 

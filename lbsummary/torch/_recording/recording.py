@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -12,17 +12,16 @@ from ..._kernels import resolved
 from ..._overview import Overview
 from ..._session import Recorder
 from ...debug._blobs import BlobType, DebugInformation, Location, blob_of_moments
-from .._hooks import Sight
-from .._layer_calls import Calls
-from .._model import GradientMarks, Holding, Layer, Model, Output
+from .._layer_calls import Calls, Sight
+from .._model import Holding, Layer, Model, Output, Part
 from .._omissions import Omissions
 from .._options import Options
-from .._probes import Block, Probe
+from .._probes import Probe, Scene
+from .._steps import Pass, Reading, Writing
 from .activations import ActivationGradients, Activations
 from .attention import Attention
-from .masks import fits_the_target_too
 from .quantities import Gradients, OptimizerState, Quantity, Updates, Weights
-from .step_recorder import Blob, ReplicaCheck, StepRecorder
+from .step_recorder import Blob, StepRecorder
 
 _MOST_STEPS_WITHOUT_OPTIMIZER = 20  # A gradient scaler skips a few.
 _PARAMETER, _OUTPUT = (BlobType.PARAM, Location.NONE), (BlobType.DATA, Location.TOP)
@@ -38,155 +37,55 @@ class Row(NamedTuple):
 
 QUANTITIES = (
     Row(Weights, "weights", "weights"),
-    Row(Gradients, "gradients", "gradients"),
     Row(Activations, "activations", "activations"),
     Row(ActivationGradients, "activation_gradients", "activation_gradients"),
     Row(Attention, "attention", "attention"),
+    Row(Gradients, "gradients", "gradients"),
     Row(Updates, "updates", "updates"),
     Row(OptimizerState, "optimizer", "optimizer_state"),
 )
 
 
-class _Snapshot:
-    """The quantities of one step under one prefix. It lives until a block of another step begins."""
-
-    def __init__(self, out: StepRecorder, is_aside: bool) -> None:
-        """A block `is_aside` if it has a prefix of its own. The gradients that it finds may be the training's."""
-        self.out, self.is_aside = out, is_aside
-        self.quantities = [row.quantity(row.folder, out) for row in QUANTITIES if getattr(out.options, row.option)]
-        self.has_backward = not is_aside
-        self.found_gradients: GradientMarks | None = None
-        self.saw_gradients = self.saw_optimizer = False
-
-    def take(self, model: Model, holdings: Sequence[Holding], gradients: bool = True) -> None:
-        if self.found_gradients is not None and gradients:
-            self.has_backward = self.has_backward or self.found_gradients.have_grown(model.holdings)
-        takes_gradients = gradients and self.has_backward and self.out.options.gradients_are_ready is not False
-        self.saw_gradients = self.saw_gradients or any(holding.has_gradient(model.sharing) for holding in holdings)
-        for quantity in self.quantities:
-            quantity.on_weights(holdings, model.sharing)
-            if takes_gradients:
-                quantity.on_gradients(holdings, model.sharing)
-
-
-class Recording(Probe):
+class Recording:
     """Makes the full record of the steps that get one."""
-
-    subject = "a part of what watch records"
 
     def __init__(self, recorder: Recorder, options: Options, omissions: Omissions, notices: Notices) -> None:
         self.overview: Overview | None = None
-        self.needs_all_layers = options.activations or options.activation_gradients or options.attention
-        self._recorder, self._options, self._omissions, self._notices = recorder, options, omissions, notices
-        self._replica_check = ReplicaCheck(recorder)
-        self._snapshots: dict[str, _Snapshot] = {}  # Those of the present step, by prefix.
-        self._open: _Snapshot | None = None  # That of the block under way.
-        self._block: Block | None = None
-        self._has_encoder = False
-        self._blobs: tuple[list[Blob], dict[str, Blob]] = [], {}
+        self.options, self.omissions, self.notices = options, omissions, notices
+        self.rows = [row for row in QUANTITIES if getattr(options, row.option)]
+        self.blobs: tuple[list[Blob], dict[str, Blob]] = [], {}
+        self.has_seen_backward = False
+        self._recorder = recorder
         self._steps_without_optimizer: int | None = 0  # None once one has stepped.
 
-    def wants(self, is_recorded: bool) -> bool:
-        return is_recorded
-
     def sight(self, model: Model) -> Callable[[Layer], Sight]:
-        options, rows = self._options, [row for row in QUANTITIES if getattr(self._options, row.option)]
-        return lambda layer: Sight.union(row.quantity.sight(row.folder, options, layer) for row in rows)
+        return lambda layer: Sight.union(row.quantity.sight(row.folder, self.options, layer) for row in self.rows)
 
-    def begin(self, block: Block) -> None:
-        if block.prefix not in self._snapshots:
-            prefix = block.prefix + self._options.prefix
-            out = StepRecorder(self._recorder, self._omissions, self._options, prefix, block.step)
-            self._snapshots[block.prefix] = _Snapshot(out, is_aside=bool(block.prefix))
-        snapshot = self._snapshots[block.prefix]
-        snapshot.found_gradients = None if snapshot.has_backward else GradientMarks(block.model.holdings)
-        for quantity in snapshot.quantities:
-            quantity.begin_block(block)
-        self._open, self._block = snapshot, block
-        self._has_encoder = any(layer.name.rpartition(".")[2] == "encoder" for layer in block.model.layers)
+    def sees_each_step(self) -> bool:
+        return False
 
-    def calls_for(self, layer: Layer) -> Sequence[Calls]:
-        calls = [quantity.calls_for(layer) for quantity in self._open.quantities] if self._open else []
-        is_decoder = layer.name.rpartition(".")[2] == "decoder" and hasattr(layer.module, "config")
-        return [Calls(before=self._before_decoder), *calls] if is_decoder and self._has_encoder else calls
+    def probe_for(self, scene: Scene) -> Probe | None:
+        return _FullRecord(self, scene) if scene.is_recorded else None
 
-    def _before_decoder(self, arguments: Any) -> None:
-        if self._block is not None and fits_the_target_too(self._block.masks, arguments):
-            self._block.masks = []
-            if self._recorder.rank == 0:
-                message = "source and target have one length, so the mask is not applied from the decoder on"
-                self._notices.warn_once("target", message)
-
-    def on_tap(self, layer: Layer, output: Output) -> None:
-        for quantity in self._open.quantities if self._open else ():
-            quantity.on_tap(layer, output)
-
-    def finish(self, block: Block) -> None:
-        if (snapshot := self._open) is None:
-            return
-        snapshot.take(block.model, block.model.holdings)
-        for folder in snapshot.out.presumed_shards:
-            self._replica_check.send(snapshot.out, folder, snapshot.saw_gradients)
-        if self.overview is not None and block.is_scaled:
-            self.overview.note_scaler(self._recorder.prefix + snapshot.out.prefix)
-        self._blobs = snapshot.out.outputs, snapshot.out.parameters
-        if self._recorder.rank == 0:
-            self._warn_of_parameters(block, snapshot)
-
-    def end(self, block: Block, failed: bool) -> None:
-        snapshot, self._open, self._block = self._open, None, None
-        if snapshot is not None:
-            snapshot.found_gradients = None
-            for quantity in snapshot.quantities:
-                with self._omissions.guard(self.subject):
-                    quantity.end_block()
-
-    def before_closure(self, block: Block, optimizer: Optimizer) -> None:
-        """With gradients at hand, an optimizer may move the weights before it runs its closure, as SAM does."""
-        if self._snapshots:
-            holdings = [one for one in block.model.stepped_by(optimizer) if one.parameter.grad is not None]
-            self._before_update(block.model, holdings, has_gradients=False)
-
-    def before_optimizer(self, block: Block, optimizer: Optimizer) -> None:
-        if self._snapshots:
-            self._before_update(block.model, block.model.stepped_by(optimizer), has_gradients=True)
-
-    def after_optimizer(self, block: Block, optimizer: Optimizer) -> None:
-        if self._snapshots and (self._options.updates or self._options.optimizer_state):
-            holdings = block.model.stepped_by(optimizer)
-            for snapshot in self._snapshots.values():
-                snapshot.saw_optimizer |= snapshot.has_backward and bool(holdings)
-            for quantity in self._trained():
-                quantity.after_update(optimizer, holdings, block.model.sharing)
-
-    def before_flush(self, block: Block, closing: bool) -> None:
-        for quantity in self._trained():
-            quantity.settle(closing=False)
-
-    def close_step(self, block: Block) -> None:
-        snapshots, self._snapshots = list(self._snapshots.values()), {}
-        for snapshot in snapshots:
-            for quantity in snapshot.quantities:
-                quantity.settle(closing=True)
-            snapshot.out.commit()
-        if any(snapshot.saw_optimizer for snapshot in snapshots):
-            self._steps_without_optimizer = None
-        elif self._steps_without_optimizer is not None and (self._options.updates or self._options.optimizer_state):
-            self._steps_without_optimizer += any(not snapshot.is_aside for snapshot in snapshots)
-            if self._steps_without_optimizer >= _MOST_STEPS_WITHOUT_OPTIMIZER:
-                self.remove()
-
-    def remove(self) -> None:
+    def finish(self) -> None:
         if self._steps_without_optimizer and self._recorder.rank == 0:
-            self._notices.warn_once(
+            self.notices.warn_once(
                 "optimizer",
                 "updates= and optimizer_state= have recorded nothing: no torch.optim.Optimizer was seen to step the "
                 "model's parameters. Its step() may be compiled, or it may step copies of them, as DeepSpeed's do",
             )
 
+    def note_step(self, has_optimizer: bool) -> None:
+        if has_optimizer:
+            self._steps_without_optimizer = None
+        elif self._steps_without_optimizer is not None and (self.options.updates or self.options.optimizer_state):
+            self._steps_without_optimizer += 1
+            if self._steps_without_optimizer >= _MOST_STEPS_WITHOUT_OPTIMIZER:
+                self.finish()
+
     def debug_information(self) -> DebugInformation:
         """Each layer's parameters stand before its first output, and those of layers without one at the end."""
-        outputs, parameters = self._blobs
+        outputs, parameters = self.blobs
         waiting: dict[str, list[Blob]] = {}
         for blob in parameters.values():
             waiting.setdefault(blob.layer, []).append(blob)
@@ -203,35 +102,87 @@ class Recording(Probe):
             for blob in blobs
         )
 
-    def _trained(self) -> Iterator[Quantity]:
-        """The quantities of the prefixes that have had a backward pass in this step."""
-        return (one for snapshot in self._snapshots.values() if snapshot.has_backward for one in snapshot.quantities)
 
-    def _before_update(self, model: Model, holdings: list[Holding], has_gradients: bool) -> None:
-        if self._open is not None:
-            self._open.take(model, holdings, has_gradients)
-        for quantity in self._trained():
-            quantity.before_update(holdings, model.sharing, has_gradients)
+class _FullRecord(Probe):
+    """The quantities of one step under one prefix."""
 
-    def _warn_of_parameters(self, block: Block, snapshot: _Snapshot) -> None:
-        model, options = block.model, self._options
-        if options.include is not None and self._notices.is_new("include"):
+    subject = "a part of what watch records"
+
+    def __init__(self, recording: Recording, scene: Scene) -> None:
+        options = recording.options
+        self.needs_all_layers = options.activations or options.activation_gradients or options.attention
+        self._recording, self._scene = recording, scene
+        self._out = StepRecorder(scene, recording.omissions, options)
+        self._quantities = [row.quantity(row.folder, self._out) for row in recording.rows]
+        self._has_optimizer = False
+
+    def begin_pass(self, begun: Pass | None, inputs: Any) -> None:
+        if begun is not None:
+            self._out.padding.begin_pass(begun)
+            self._each(lambda quantity: quantity.begin_pass(begun, inputs))
+
+    def calls_for(self, layer: Layer) -> Sequence[Calls]:
+        return [self._out.padding.calls_for(layer), *(quantity.calls_for(layer) for quantity in self._quantities)]
+
+    def on_tap(self, layer: Layer, output: Output) -> None:
+        self._each(lambda quantity: quantity.on_tap(layer, output))
+
+    def on_weights(self) -> None:
+        self._recording.blobs = self._out.outputs, self._out.parameters
+        self._each(lambda quantity: quantity.on_weights())
+
+    def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
+        self._each(lambda quantity: quantity.on_gradients(reading, parts))
+
+    def before_update(self, holdings: Sequence[Holding]) -> None:
+        self._each(lambda quantity: quantity.before_update(holdings))
+
+    def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
+        self._has_optimizer = True
+        self._each(lambda quantity: quantity.after_update(optimizer, holdings))
+
+    def end_block(self, has_failed: bool) -> None:
+        self._each(lambda quantity: quantity.end_block(has_failed))
+        if not has_failed:
+            self._warn_of_settings()
+
+    def write(self, writing: Writing) -> None:
+        scene, overview = self._scene, self._recording.overview
+        if not scene.is_recorded:
+            return
+        self._each(lambda quantity: quantity.write(writing))
+        if overview is not None and scene.is_scaled:
+            overview.note_scaler(scene.recorder.prefix + scene.prefix)
+        if writing.is_first and not scene.step.has_block:
+            self._warn_of_settings()
+
+    def end(self) -> None:
+        self._recording.has_seen_backward |= self._scene.step.has_backward
+        if self._scene.step.has_backward:
+            self._recording.note_step(self._has_optimizer)
+
+    def _each(self, tell: Callable[[Quantity], None]) -> None:
+        for quantity in self._quantities:
+            with self._recording.omissions.guard(self.subject):
+                tell(quantity)
+
+    def _warn_of_settings(self) -> None:
+        scene, recording, outputs = self._scene, self._recording, self._out.outputs
+        model, step, options, notices = scene.model, scene.step, recording.options, recording.notices
+        if scene.recorder.rank > 0:
+            return
+        if options.include is not None and notices.is_new("include"):
             names = [name for one in model.layers for name in dict.fromkeys((one.output_name or one.name, one.name))]
             names += [holding.name for holding in model.holdings]
             tags = [f"{row.folder}/{name}" for row in QUANTITIES for name in names]
             tags += [f"updates/{name}/ratio" for name in names]
             tags += [f"attention/{name}/{end}" for name in names for end in ("max_logit", "entropy")]
-            tags += [tag for blob in snapshot.out.outputs for tag in (blob.name, f"activations/{blob.name}")]
+            tags += [tag for blob in outputs for tag in (blob.name, f"activations/{blob.name}")]
             if not options.includes(*names, *tags) and not any(g.startswith("optimizer/") for g in options.include):
-                self._notices.warn(f"include={options.include} matches no name; the model has {names[:6]} ...")
-        if (
-            len(block.masks) == 1
-            and snapshot.out.outputs
-            and not (block.mask_has_fitted or options.gradients_are_ready is not None)
-        ):
-            message = f"the mask's shape {tuple(block.masks[0].shape)} fits no activation, so padding is counted"
-            self._notices.warn_once("mask", message)
-        is_trained = any(holding.parameter.requires_grad for holding in model.holdings) and not snapshot.is_aside
-        if options.gradients and options.gradients_are_ready is not False and is_trained and not snapshot.saw_gradients:
-            message = f"watch saw no gradients at step {block.step}: call backward() inside watcher.step()"
-            self._notices.warn_once("gradients", message)
+                notices.warn(f"include={options.include} matches no name; the model has {names[:6]} ...")
+        if outputs and not options.is_for_a_trainer and (doubt := self._out.padding.doubt()):
+            notices.warn_once(doubt.partition("(")[0], doubt)
+        is_trainable = any(holding.parameter.requires_grad for holding in model.holdings)
+        has_none = step.has_training and not (step.has_backward or recording.has_seen_backward)
+        if options.gradients and is_trainable and has_none and not (scene.is_aside or options.is_for_a_trainer):
+            notices.warn_once("gradients", f"watch saw no gradients at step {step.number}: backward() was not called")

@@ -1,0 +1,98 @@
+"""Finds out what a program has done to its weights and gradients by hand, of which nothing tells."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._backends.torch import local_tensor, wraps_others
+from ._compat import unobserved, version_of
+from ._model import Holding
+
+_MOST_SAMPLES, _SAMPLE_SIZE = 8, 4096
+_Item = TypeVar("_Item")
+
+
+class _Sample(NamedTuple):
+    """The first elements of a weight. A write through `.data` or NumPy shows only in the values."""
+
+    holding: Holding
+    version: object
+    values: Tensor
+
+
+class Changes:
+    """The state of a model as a step began, and as its last backward pass ended."""
+
+    def __init__(self, holdings: Sequence[Holding]) -> None:
+        self._found = {id(token): weakref.ref(token) for token in _tokens(holdings)}
+        self._samples: list[_Sample] = []
+        self._first_version: object = None  # That of the first gradient, if there was one.
+        self._had_gradients = False
+
+    def note_backward(self, holdings: Sequence[Holding], may_move: bool) -> None:
+        """`may_move` says that the weights may be updated by hand."""
+        first = next(_tokens(holdings), None)
+        self._had_gradients, self._first_version = first is not None, None if first is None else version_of(first)
+        self._samples = []
+        if may_move:
+            trained = [one for one in holdings if one.gradient_token is not None]
+            trained = trained or [one for one in holdings if one.parameter.requires_grad]
+            with unobserved():
+                heads = [(one, _head_of(one.stored_weight())) for one in spread(trained, _MOST_SAMPLES)]
+                self._samples = [_Sample(one, version_of(one.parameter), head.clone()) for one, head in heads]
+
+    def has_new_gradients(self, holdings: Sequence[Holding]) -> bool:
+        found = self._found
+        return any(id(token) not in found or found[id(token)]() is not token for token in _tokens(holdings))
+
+    def has_moved(self, may_wait: bool) -> bool:
+        for holding, version, before in self._samples:
+            if not before.is_cpu and not holding.is_sharded and version != version_of(holding.parameter):
+                return True
+            if before.is_cpu or may_wait:
+                with unobserved():
+                    after = _head_of(holding.stored_weight())
+                    is_alike = (after.shape, after.dtype, after.device) == (before.shape, before.dtype, before.device)
+                    if is_alike and not torch.allclose(after, before, 0, 0, equal_nan=True):
+                        return True
+        return False
+
+    def is_cleared(self, holdings: Sequence[Holding], may_wait: bool) -> bool:
+        if not self._had_gradients:
+            return False
+        if (first := next(_tokens(holdings), None)) is None:
+            return True
+        if not (first.is_cpu or may_wait):
+            return version_of(first) != self._first_version and (self.has_moved(False) or not self._samples)
+        with unobserved():
+            if any(_head_of(token).any() for token in _tokens(holdings)):  # Mostly, the first one settles it.
+                return False
+            gradients = [values for token in _tokens(holdings) if (values := _values_of(token)).numel()]
+            return bool(gradients) and not any(values.any() for values in gradients)
+
+
+def spread(items: list[_Item], most: int) -> list[_Item]:
+    """At most so many, evenly from the first to the last."""
+    return items if len(items) <= most else [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
+
+
+def _tokens(holdings: Sequence[Holding]) -> Iterator[Tensor]:
+    return (token for holding in holdings if (token := holding.gradient_token) is not None)
+
+
+def _values_of(tensor: Tensor | None) -> Tensor:
+    """This rank's elements, or none if they cannot be read."""
+    if tensor is None or tensor.is_meta or wraps_others(values := local_tensor(tensor)):
+        return torch.empty(0, device="cpu")
+    return values.coalesce().values() if values.is_sparse else values.to_dense()
+
+
+def _head_of(tensor: Tensor | None) -> Tensor:
+    values = _values_of(tensor)
+    rows = _SAMPLE_SIZE * len(values) // max(values.numel(), 1) + 1 if values.dim() else None
+    return values if rows is None else values[:rows]

@@ -1,0 +1,163 @@
+"""A track: the steps of one model under one prefix. It carries out what the state machine asks for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Protocol
+
+from torch import nn
+
+from .._kernels.norms import shared_reads
+from . import _compat
+from ._changes import Changes
+from ._layer_calls import LayerCalls
+from ._model import Holding, Layer, Output, Part
+from ._omissions import FAILURES, LeftOutError, Omissions
+from ._probes import Probe, Scene
+from ._steps import Moment, Reading, Step, Steps, Writing
+
+_MAY_BE_PARTIAL = (
+    "this Summary lacks other ranks of the job, so it cannot tell whether the gradients were averaged before they were "
+    'applied by hand. Pass it comm="world" on every rank, or comm="self" for a model that is this rank\'s alone'
+)
+
+
+class Host(Protocol):
+    """What all tracks of a watcher share."""
+
+    omissions: Omissions
+
+    def open_scene(self, track: Track, step: Step) -> tuple[Scene, list[Probe]]: ...
+
+    def before_writing(self, track: Track, writing: Writing) -> None: ...
+
+    def close_scene(self, track: Track) -> None: ...
+
+    def optimizers(self) -> Mapping[Hashable, Collection[str]]: ...
+
+
+class Track:
+    """The `Program` of one state machine, with the scene and the probes of its open step."""
+
+    scene: Scene
+    _changes: Changes
+
+    def __init__(self, host: Host, prefix: str, first_number: int | None) -> None:
+        self.prefix, self._host = prefix, host
+        self.steps = Steps(self, first_number)
+        self.probes: list[Probe] = []
+        self.ran: set[str] = set()  # The layers that were seen to run in this step.
+        self.cleanup = contextlib.ExitStack()
+        self._calls: dict[nn.Module, LayerCalls | None] = {}
+        self._has_identities = False
+
+    def tell(self, tell: Callable[[Probe], None]) -> None:
+        guard = self._host.omissions.guard
+        with shared_reads:
+            for probe in self.probes:
+                with guard(probe.subject):
+                    tell(probe)
+
+    def calls_at(self, module: nn.Module) -> LayerCalls | None:
+        """What the probes want done around a module's calls."""
+        if module not in self._calls:
+            layer = self.scene.model.layer_at.get(module)
+            self._calls[module] = None if layer is None else self._calls_for(layer)
+        return self._calls[module]
+
+    def awaited_layers(self) -> list[Layer]:
+        """Those whose absence leaves a gap in what the step records."""
+        probes = [probe for probe in self.probes if probe.needs_all_layers]
+        layers = self.scene.model.layers
+        return [layer for layer in layers if any(any(calls) for probe in probes for calls in probe.calls_for(layer))]
+
+    def tap(self, layer: Layer, output: Output) -> None:
+        self.tell(lambda probe: probe.on_tap(layer, output))
+
+    def end_backward(self) -> None:
+        steps = self.steps
+        self._changes.note_backward(self.scene.model.holdings, may_move=steps.updates_by_hand or not steps.stepped)
+        steps.end_backward()
+
+    # What the machine asks for.
+
+    def begin(self, step: Step) -> None:
+        self.probes, self.ran, self._calls, self._has_identities = [], set(), {}, False
+        self.scene, self.probes = self._host.open_scene(self, step)
+        self._changes = Changes(self.scene.model.holdings)
+
+    def read_weights(self, step: Step) -> None:
+        scene, sharing = self.scene, self.scene.model.sharing
+        if sharing.is_unknown and sharing.ranks > 1 and not self._has_identities:
+            self._has_identities = step.has_training
+            with _compat.unobserved():
+                scene.identities.take(scene.model.holdings, sharing, step.has_training, scene.is_recorded)
+        self.tell(lambda probe: probe.on_weights())
+
+    def read_gradients(self, reading: Reading, names: Collection[str]) -> None:
+        model, parts = self.scene.model, dict[str, Part]()
+        has_optimizer = reading.moment in (Moment.CLIPPING, Moment.UPDATE)
+        is_synced = model.is_synced
+        with _compat.unobserved():
+            for name in names:
+                holding = model.holding_named[name]
+                try:
+                    if (part := self._gradient_of(holding)) is None:
+                        continue
+                    if self._is_whole(holding, part, is_synced):
+                        reading.whole.add(name)
+                    elif self.scene.own_prefix and not has_optimizer:
+                        raise LeftOutError(_MAY_BE_PARTIAL)
+                    parts[name] = part
+                except FAILURES as error:
+                    reading.errors[name] = error.with_traceback(None)
+        reading.found.update(parts)
+        if parts:
+            self.tell(lambda probe: probe.on_gradients(reading, parts))
+
+    def write(self, writing: Writing) -> None:
+        self._host.before_writing(self, writing)
+        self.tell(lambda probe: probe.write(writing))
+
+    def end(self, step: Step) -> None:
+        self.tell(lambda probe: probe.end())
+        self.cleanup.close()
+        self._host.close_scene(self)
+        self.probes, self._calls = [], {}
+
+    def parameters(self) -> Collection[str]:
+        return self.scene.model.holding_named.keys()
+
+    def optimizers(self) -> Mapping[Hashable, Collection[str]]:
+        return self._host.optimizers()
+
+    def has_new_gradients(self) -> bool:
+        return self._changes.has_new_gradients(self.scene.model.holdings)
+
+    def has_moved(self, may_wait: bool) -> bool:
+        return self._changes.has_moved(may_wait)
+
+    def is_cleared(self, may_wait: bool) -> bool:
+        return self._changes.is_cleared(self.scene.model.holdings, may_wait)
+
+    def _calls_for(self, layer: Layer) -> LayerCalls:
+        guard = self._host.omissions.guard
+        wanted = [(guard(probe.subject), calls) for probe in self.probes for calls in probe.calls_for(layer)]
+        return LayerCalls(layer, wanted, self.tap, self.cleanup)
+
+    def _gradient_of(self, holding: Holding) -> Part | None:
+        scene = self.scene
+        part = holding.gradient(scene.model.sharing)
+        if part is None or holding.knows_scale or scene.scale.is_one or holding.name in scene.unscaled:
+            return part
+        return part._replace(scale=scene.scale)
+
+    def _is_whole(self, holding: Holding, part: Part, is_synced: bool) -> bool:
+        """Whether the program has no need to average it. Otherwise only a comparison of the ranks' copies can tell."""
+        sharing = self.scene.model.sharing
+        if holding.is_sharded or holding.knows_scale or (sharing.ranks == 1 and not self.scene.own_prefix):
+            return True
+        if (claim := sharing.claims.get(holding.parameter)) is not None and claim.is_copy:
+            return is_synced
+        return part.piece is None and not sharing.is_unknown
