@@ -17,18 +17,14 @@ loader = torch.utils.data.DataLoader(torch.linspace(-3, 3, 12_800)[:, None], 16,
 model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.02), loader)
 
 # On every rank, and so not one of Accelerate's trackers, which start on rank 0 alone.
-with SummaryWriter("runs/accelerate", comm="world") as writer, watch(model, writer.summary, every=10) as watcher:
+with SummaryWriter("runs/accelerate", comm="world") as writer, watch(model, writer.summary, every=10):
     step = 0
     for batch in loader:
         with accelerator.accumulate(model):
-            with watcher.step(step):
-                loss = nn.functional.mse_loss(model(batch), batch.sin())
-                accelerator.backward(loss)
-                if accelerator.sync_gradients:
-                    accelerator.unscale_gradients()
+            loss = nn.functional.mse_loss(model(batch), batch.sin())
+            accelerator.backward(loss)
             if accelerator.sync_gradients:
-                # Accelerate's own clip_grad_norm_ would unscale a second time.
-                writer.add_scalar("grad_norm", nn.utils.clip_grad_norm_(model.parameters(), 0.1), step)
+                writer.add_scalar("grad_norm", accelerator.clip_grad_norm_(model.parameters(), 0.1), step)
                 writer.add_scalar("loss", loss, step)
                 step += 1
             optimizer.step()

@@ -21,15 +21,14 @@ layers = nn.Embedding(256, 16), nn.Flatten(), nn.Linear(4 * 16, 128), nn.ReLU(),
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))  # Guesses a byte from the four before it.
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
-with Summary("runs/bad_batch", flush_secs=10) as summary, watch(model, summary) as watcher:
+with Summary("runs/bad_batch") as summary, watch(model, summary) as watcher:
     for step in range(100):
         data = gzip.compress(text) if (dist.get_rank(), step) == (1, 57) else text  # A file was not unpacked.
         batch = torch.frombuffer(bytearray(data), dtype=torch.uint8).long().unfold(0, 5, 1)
         batch = batch[torch.randint(len(batch), (256,))]
-        with watcher.step(step):
-            loss = nn.functional.cross_entropy(model(batch[:, :4]), batch[:, 4])
-            watcher.loss(loss)
-            loss.backward()
+        loss = nn.functional.cross_entropy(model(batch[:, :4]), batch[:, 4])
+        watcher.loss(loss)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 dist.destroy_process_group()

@@ -32,16 +32,14 @@ def main() -> None:
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     torch.manual_seed(dist.get_rank())
 
-    with Summary("runs/fsdp2") as summary, watch(model, summary, every=10, find_nan=True) as watcher:
+    with Summary("runs/fsdp2") as summary, watch(model, summary, every=10, find_nan=True):
         for step in range(101):
             batch = torch.randint(len(labels), (32,))
-            with watcher.step(step):
-                loss = nn.functional.cross_entropy(model(images[batch].float() / 16), labels[batch])
-                loss.backward()
+            loss = nn.functional.cross_entropy(model(images[batch].float() / 16), labels[batch])
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             summary.reduce_mean("train/loss", loss, step)
-            summary.flush()
             if step % 25 == 0 and summary.rank == 0:
                 print(f"step {step:3d}  rank 0's loss {loss.item():.3f}", flush=True)
     dist.barrier()

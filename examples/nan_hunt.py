@@ -29,9 +29,8 @@ def main() -> None:
             batch = torch.randn(8, 16)
             if step == 6 and summary.rank == summary.world_size - 1:
                 batch[3] = 0  # A blank record.
-            with watcher.step(step):
-                loss = (model(batch) - batch[:, :1]).square().mean()
-                loss.backward()
+            loss = (model(batch) - batch[:, :1]).square().mean()
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             summary.flush()

@@ -51,6 +51,14 @@ def test_the_heat_equation_does_not_depend_on_the_ranks(tmp_path):
     assert (logs[0].pixels("temperature") == logs[1].pixels("temperature")).all()
 
 
+@pytest.mark.mpi
+def test_training_with_mpi4py(tmp_path):
+    finished = run(tmp_path, "-m", "mpi4py", EXAMPLES / "mpi4py_training.py", launcher="mpirun", ranks=2)
+    log = Log(tmp_path / "runs/mpi4py")
+    assert "Warning" not in finished.err and log.series("vitals/loss")[-1][1] < 0.05
+    assert len(log.series("vitals/gradient_2norm")) == 300 and log.histogram("gradients/0.weight/histogram").num == 32
+
+
 def test_overflow(tmp_path):
     out = run(tmp_path, EXAMPLES / "overflow.py").out
     assert "Finding(name='square', kind='data inf')" in out and "rounding: square" in out

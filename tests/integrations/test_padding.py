@@ -31,7 +31,7 @@ def test_each_micro_batch_has_its_own_mask(tmp_path):
     assert_stats(Log(tmp_path), f"activations/{UP}", torch.cat(real))
 
 
-def test_tokens_that_are_generated_with_a_cache_all_count(tmp_path):
+def test_tokens_that_are_generated_within_the_step_do_not_count(tmp_path):
     class Generating(transformers.Trainer):
         def compute_loss(self, model, inputs, **options):
             prompt = {name: inputs[name] for name in ("input_ids", "attention_mask")}
@@ -42,8 +42,7 @@ def test_tokens_that_are_generated_with_a_cache_all_count(tmp_path):
     batch = {"input_ids": TOKENS, "labels": TOKENS, "attention_mask": LEFT}
     trainer_of(tmp_path, model, [batch], kind=Generating).train()
     assert [one.shape[1] for one in outputs] == [7, 1, 1, 7]
-    real = [one[LEFT > 0] if one.shape[1] == 7 else one[:, 0] for one in outputs]
-    assert_stats(Log(tmp_path), f"activations/{UP}", torch.cat(real))
+    assert_stats(Log(tmp_path), f"activations/{UP}", outputs[-1][LEFT > 0])
 
 
 @pytest.mark.parametrize("length", [5, 7])

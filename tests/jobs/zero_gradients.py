@@ -33,9 +33,10 @@ def engine_for(case, without=None, **config):
     return engine
 
 
-def train(engine, case, step, watcher=None, factor=1):
+def train(engine, case, step, watcher=None, factor=1, style="block"):
     for inputs in batch(step).chunk(2)[rank].chunk(case.micro_batches):
-        with watcher.step(step) if watcher else contextlib.nullcontext():
+        block = watcher.step(step) if watcher and style != "nothing" else None
+        with block if block and style == "block" else contextlib.nullcontext():
             loss = loss_of(engine, factor * inputs.to(engine.module.last.weight.dtype)).float()
             watcher and watcher.loss(loss)
             engine.backward(loss)
@@ -52,13 +53,14 @@ def collectives(engine):
     return sum(group._get_sequence_number_for_group() for group in {dist.group.WORLD, engine.data_parallel_group})
 
 
-def run(case, facts, summary=None):
+def run(case, facts, summary=None, style="block"):
     engine, weights, counts, norms = engine_for(case), [], [], []
-    with watch(engine.module, summary, every=1, find_nan=True) if summary else contextlib.nullcontext() as watcher:
+    options = {"every": 1, "find_nan": True, "activation_gradients": style != "block"}
+    with watch(engine.module, summary, **options) if summary else contextlib.nullcontext() as watcher:
         for step in range(STEPS):
             weights.append(weights_of(engine))
             before = collectives(engine)
-            train(engine, case, step, watcher)
+            train(engine, case, step, watcher, style=style)
             counts.append(collectives(engine) - before)
             norms.append(float(engine.get_global_grad_norm() or 0))
             with watcher.step(step, prefix="eval/") if watcher else contextlib.nullcontext(), torch.no_grad():
@@ -73,6 +75,11 @@ for name, case in CASES.items():
     with scenario(name) as facts, Summary(name) as summary:
         torch.save(run(case, facts), f"{name}.{rank}.pt")
         run(case, facts, summary)
+
+for name in ("0-accumulation", "1-fp16", "2-autocast", "2-offload", "3-fp16"):
+    for style in ("nothing", "number"):
+        with scenario(f"{name}-{style}") as facts, Summary(f"{name}-{style}") as summary:
+            run(CASES[name], facts, summary, style)
 
 for stage in (1, 2, 3):
     case = Case(stage, 2, stage == 2, {1: None, 2: FP16, 3: BF16}[stage])

@@ -347,7 +347,8 @@ def test_a_watched_model_can_be_copied_saved_scripted_and_traced(summary, writte
     torch.save(model, file := io.BytesIO())
     assert b"lbsummary" not in file.getvalue() + pickle.dumps(holder.lstm)
     copies = [copy.deepcopy(holder).model, torch.jit.script(model), torch.fx.symbolic_trace(model)]
-    assert all(torch.equal(one(batch(0)), output) for one in copies)
+    assert torch.equal(copies[0](batch(0)), output)
+    assert all(torch.equal(torch.no_grad()(one)(batch(0)), output) for one in copies)
     twin = nn.Linear(5, 3)
     vars(twin).update(vars(model[0]), _parameters={name: 0 * one for name, one in model[0].named_parameters()})
     assert not twin(batch(0)).any(), "a module that has another's attributes runs its own code"

@@ -32,8 +32,6 @@ def test_the_engine_or_its_model_is_watched_before_or_after_wrapping(job, stage,
         if parameter.requires_grad:
             assert_stats(log, f"gradients/{name}", parameter.grad, rtol=1e-4)
     *others, _verdict = facts["warnings"]
-    if watched == "early":  # Its first block ran before the model had a wrapper.
-        assert "before/weights at step -2, but no wrapper" in others.pop()
     assert others == []
     assert job.result(f"{watched}{stage}", 1)["warnings"] == []
 
@@ -97,7 +95,6 @@ def test_a_bad_batch_is_named_with_its_step_and_rank(zero, stage):
     [
         ("unoptimized", "its optimizer lacks", "last.weight"),
         ("muon", "Muon puts its updates", "last.bias"),
-        ("unmanaged", "DeepSpeed had not reduced", None),
     ],
 )
 def test_what_cannot_be_read_is_left_out_with_one_warning(zero, name, warning, kept):
@@ -105,6 +102,25 @@ def test_what_cannot_be_read_is_left_out_with_one_warning(zero, name, warning, k
     tags = Log(zero.folder / name).tags
     assert not {"gradients/total_2norm", "vitals/gradient_2norm"} & tags
     assert {key for key in ("last.weight", "last.bias") if f"gradients/{key}/2norm" in tags} == {kept} - {None}
+
+
+def test_gradients_are_read_as_the_engine_steps_if_they_are_not_reduced_before(zero):
+    facts_of(zero, "unmanaged")
+    expected = values(Log(zero.folder / "updates"), "gradients/total_2norm", range(2))
+    np.testing.assert_allclose(
+        values(Log(zero.folder / "unmanaged"), "gradients/total_2norm", range(2)), expected, 1e-5
+    )
+
+
+@pytest.mark.parametrize("style", ["nothing", "number"])
+@pytest.mark.parametrize("name", ["0-accumulation", "1-fp16", "2-autocast", "2-offload", "3-fp16"])
+def test_the_numbers_are_the_same_without_a_block(zero, name, style):
+    facts = facts_of(zero, f"{name}-{style}")
+    log, expected = Log(zero.folder / f"{name}-{style}"), Log(zero.folder / name)
+    tags = [tag for tag in expected.tags if tag.endswith(("2norm", "loss")) and not tag.startswith("eval/")]
+    assert {tag: log.series(tag) for tag in tags} == {tag: expected.series(tag) for tag in tags} and len(tags) > 20
+    assert log.series("activation_gradients/last/max")[0][1] < 0.2, "a loss scale would make it about 10"
+    assert facts["watched"] == zero.result(name, 0)["watched"]
 
 
 def test_updates_are_left_out_with_one_warning(zero):
