@@ -15,7 +15,6 @@ from ._overview import Anomaly, Overview
 from ._session import NullRecorder, NullSession, Recorder, Session, arguments, calls, exits
 from ._session.session import is_orderly
 from ._session.span import Span
-from ._session.timers import Timers
 from ._transport import is_said_self, members_of, open_transport, place_in
 
 _Self = TypeVar("_Self", bound="Summary")
@@ -44,9 +43,9 @@ class _Hint:
 class Summary:
     """Writes statistics of tensors that are spread over the ranks of a job to TensorBoard, from rank 0.
 
-    Every rank calls the constructor, `flush()` and `close()`; nothing else communicates. A recording call measures its
+    Every rank calls the constructor and `close()`, and a clock writes in between. A recording call measures its
     input at once, keeps no reference to it and never changes it. Records meet by call, tag and step, so ranks may
-    differ in the order of their calls and leave tags out; several calls before a flush count as more shards. Bad input
+    differ in the order of their calls and leave tags out; several calls count as more shards. Bad input
     raises TypeError or ValueError naming the tag, and costs no other record. NaN and Inf never raise.
 
     With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ draw a warning.
@@ -62,10 +61,10 @@ class Summary:
         trainer: Ranks that give the same number N reduce together, under tags that start with `modelN/`.
         resume_step: TensorBoard shows the folder's earlier runs up to the step before this one, and then this run.
         timeout: Seconds to wait for other ranks before raising RankError.
-        flush_secs: Flush in the background, this many seconds apart, so that no rank need call `flush()`. A point is
-            written once it is whole. Give it on every rank.
-        append: False makes each write a new file, for bucket mounts, which show a file only once it is closed. Use it
-            with `flush_secs`. Only rank 0's is used.
+        flush_secs: The seconds between writes, in place of one for a folder and 120 for a bucket. `flush()` then waits
+            for no rank. Give it on every rank.
+        append: False makes each write a new file, for bucket mounts, which show a file only once it is closed.
+            Only rank 0's is used.
         overview: Look for anomalies in what the program records, and draw it by tensor and step. Only rank 0's is used.
 
     If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
@@ -91,7 +90,8 @@ class Summary:
         prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
         timeout = arguments.seconds_of(timeout, "timeout")
-        flush_secs = None if flush_secs is None else arguments.seconds_of(flush_secs, "flush_secs")
+        if flush_secs is not None and not isinstance(flush_secs, arguments.UsualSeconds):
+            flush_secs = arguments.seconds_of(flush_secs, "flush_secs")
         self._prefix, self._automatic = prefix, flush_secs is not None
         forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
         dynamo.announce()
@@ -103,10 +103,8 @@ class Summary:
         self._logdir: str | None = session.logdir
         if has_writer:
             self._session, self._recorder = session, Recorder(session, transport.rank, transport.size, prefix)
-            self._timers = Timers(by_the_clock=self._automatic)
-            session.plugins.add(self._timers)
-            if overview and transport.rank == 0:
-                Overview.of(session.plugins, session.notices, transport.size).takes_everything = True
+            if transport.rank == 0:
+                session.overview.takes_everything = overview
             exits.watch_over(session, self._silence)
         else:
             self._silence()
@@ -210,7 +208,7 @@ class Summary:
         """
         if not isinstance(recorder := self._recorder, Recorder):
             return contextlib.nullcontext()
-        return self._timers.block(recorder, recorder.key("ranks", tag, step))
+        return calls.timed(recorder, recorder.key("timer", tag, step))
 
     def reduce_field(
         self,
@@ -268,7 +266,7 @@ class Summary:
     def flush(self, *, wait: bool = True, read: Iterable[str]) -> dict[str, float | None]: ...
 
     def flush(self, *, wait: bool = True, read: Iterable[str] | None = None) -> dict[str, float | None] | None:
-        """Merge all ranks' records and write them. Once a waiting flush returns, they survive a `kill -9`.
+        """Write all ranks' records now. Every rank calls it, and once it returns, they survive a `kill -9`.
 
         With `wait=False` the flush is finished in the background, and its warnings and errors surface in a later
         `flush()` or in `close()`. With `flush_secs`, a flush never waits for another rank; that of a single process
@@ -308,7 +306,7 @@ class Summary:
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its Summary can be copied and saved, and only the original writes."""
         kind = DummySummary if type(self) is Summary else type(self)
-        state = {name: value for name, value in vars(self).items() if name not in ("_recorder", "_session", "_timers")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_recorder", "_session")}
         return object.__new__, (kind,), state
 
     def _leave(self, error: BaseException | None) -> None:

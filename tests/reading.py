@@ -123,3 +123,12 @@ def tensorboard(folder, load_fast):
     finally:
         server.terminate()
         server.wait(30)
+
+
+def without_ending(data):
+    """An event file as it was before its last record, which says that the run has ended."""
+    start = 0
+    while (end := start + 16 + int.from_bytes(data[start : start + 8], "little")) < len(data):
+        start = end
+    assert b'"ended"' in data[start:]
+    return data[:start]

@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import json
+import pkgutil
 import re
 
 import pytest
@@ -101,6 +102,8 @@ def test_programs_written_for_a_release_keep_working(release):
     for name, parameters in interface.items():
         if parameters == ["watch_options"]:  # WatchCallback now spells them out.
             parameters = interface["lbsummary.torch.watch"][2:]
+        if name not in today:  # A trainer's hook that is now inherited.
+            today[name] = parameters_of(pkgutil.resolve_name(name))
         by_position = [one for one in parameters if not one.startswith("*")]
         assert today[name][: len(by_position)] == by_position and {*parameters} <= {*today[name]}, name
         assert all(added.endswith("=") for added in {*today[name]} - {*parameters}), name

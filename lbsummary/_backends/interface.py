@@ -18,6 +18,7 @@ class Spread(NamedTuple):
     process: int  # This one.
     processes: int  # How many the job has.
     holders: Callable[[], Mapping[str, set[int]]]  # For each shard's position, the processes that have a copy.
+    pieces: Callable[[], int]  # How many positions there are.
 
 
 class Shard(abc.ABC):

@@ -108,7 +108,7 @@ def _spread_of(value: Any) -> Spread:
         return found
 
     jax = sys.modules["jax"]
-    return Spread(jax.process_index(), jax.process_count(), holders)
+    return Spread(jax.process_index(), jax.process_count(), holders, lambda: len(holders()))
 
 
 def _position(value: Any, index: Sequence[slice]) -> str:

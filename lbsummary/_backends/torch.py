@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -112,11 +113,15 @@ def _spread_of(dtensor: Any) -> Spread:
             found.setdefault(_position(coordinate, dtensor.placements), set()).add(int(process))
         return found
 
+    def pieces() -> int:
+        sizes = zip(dtensor.device_mesh.shape, dtensor.placements, strict=True)
+        return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
     distributed = sys.modules["torch"].distributed
     if not distributed.is_initialized():  # A program may log its final weights after destroy_process_group().
         mesh, coordinate = dtensor.device_mesh.mesh, dtensor.device_mesh.get_coordinate()
-        return Spread(-1 if coordinate is None else int(mesh[tuple(coordinate)]), sys.maxsize, holders)
-    return Spread(distributed.get_rank(), distributed.get_world_size(), holders)
+        return Spread(-1 if coordinate is None else int(mesh[tuple(coordinate)]), sys.maxsize, holders, pieces)
+    return Spread(distributed.get_rank(), distributed.get_world_size(), holders, pieces)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -15,6 +16,7 @@ from .urls import without_secrets
 
 NONFINITE = "nonfinite"  # The topic of the digest for NaN and Inf.
 _MOST_LINES = 4
+_MOST_KEPT = 100
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _Item = TypeVar("_Item")
 
@@ -29,10 +31,16 @@ class Notices:
         self._topics: set[Hashable] = set()
         self._unshown: deque[str] = deque()
         self._raised: deque[Exception] = deque()
+        self.kept: deque[str] = deque(maxlen=_MOST_KEPT)  # Those that the log has yet to store.
+        self._warned_at = 0.0
 
     def warn(self, *lines: str) -> None:
         """One warning. A line may quote a user's text, so its control characters and line breaks are spelled out."""
-        self._unshown.append("\n".join(printable(without_secrets(line)) for line in lines))
+        message = "\n".join(printable(without_secrets(line)) for line in lines)
+        if not self._unshown:
+            self._warned_at = time.monotonic()
+        self._unshown.append(message)
+        self.kept.append(message)
         if not self.postponed:
             self.show()
 
@@ -57,6 +65,13 @@ class Notices:
                 warnings.warn(message, SummaryWarning, stacklevel=_user_level())
             except SummaryWarning as raised:
                 self._raised.append(raised)
+
+    def show_if_older(self, seconds: float) -> None:
+        if self._unshown and time.monotonic() - self._warned_at > seconds:
+            self.show()
+
+    def take_kept(self) -> list[str]:
+        return list(drained(self.kept))
 
     def hand_over(self, other: "Notices") -> None:
         """Have another source deliver what this one still holds."""

@@ -21,12 +21,11 @@ from .._records import Key, Record
 from .._records.base import Position, Series
 from .._records.dropin import Events
 from .._session import Recorder
-from .._session.arguments import SuffixedFolder
+from .._session.arguments import SuffixedFolder, UsualSeconds
+from .._session.opening import BUCKET_SECS
 from .._summary import DummySummary, Summary, recorder_of
 from .._transport import SELF_BY_DEFAULT, is_said_self
 
-_FOLDER_SECS = 5.0
-_BUCKET_SECS = 120.0  # Each write is an upload or a new file.
 _LEAST_SECS = 0.1
 _UNAWAITED_BYTES = 2**27  # A script that logs faster than it can be written waits after this much.
 _EVENTS = "events"
@@ -54,21 +53,13 @@ class Settings:
     @property
     def location(self) -> str:
         """The folder, with the secrets that it takes to write there."""
-        if self.secret is None:
-            return self.folder
-        if self.secret not in _whole_urls:
-            raise SummaryError(
-                f"this writer comes from a pickle, which does not hold the credentials for '{printable(self.folder)}'. "
-                "Construct a SummaryWriter in this process, or take the credentials out of the URL, and give them "
-                "through the driver's variables or fsspec's configuration"
-            )
-        return _whole_urls[self.secret]
+        return with_secret(self.folder, self.secret)
 
     @property
     def period(self) -> float:
         if self.flush_secs is not None:
             return max(self.flush_secs, _LEAST_SECS)
-        return _BUCKET_SECS if is_url(self.folder) or not self.append else _FOLDER_SECS
+        return UsualSeconds(BUCKET_SECS if is_url(self.folder) or not self.append else 1.0)
 
 
 def keep_secret(location: str) -> str | None:
@@ -78,6 +69,19 @@ def keep_secret(location: str) -> str | None:
     key = uuid.uuid4().hex
     _whole_urls[key] = location
     return key
+
+
+def with_secret(folder: str, secret: str | None) -> str:
+    """The whole location, from its public part and the key that `keep_secret` gave."""
+    if secret is None:
+        return folder
+    if secret not in _whole_urls:
+        raise SummaryError(
+            f"this writer comes from a pickle, which does not hold the credentials for '{printable(folder)}'. "
+            "Construct a SummaryWriter in this process, or take the credentials out of the URL, and give them "
+            "through the driver's variables or fsspec's configuration"
+        )
+    return _whole_urls[secret]
 
 
 class SummaryHandle:

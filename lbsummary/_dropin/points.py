@@ -46,10 +46,15 @@ def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, 
     recorder.span.check_whole(values)
     note_histogram()
 
-    def to_record(measurements: Sequence[Measurement]) -> Record:
-        return Shards.of_rank(wall_time, Measurement.merge(measurements), recorder.rank)
+    shards = [shard for shard in shards_of(values) if calls.counts_here(recorder, shard)]
+    pieces = [recorder.span.pieces_of(shard) for shard in shards]
 
-    measured = together([shard.measure(need) for shard in shards_of(values) if calls.counts_here(recorder, shard)])
+    def to_record(measurements: Sequence[Measurement]) -> Record:
+        parts = zip(measurements or [Measurement()], pieces or [1], strict=True)
+        records = [Shards.of_rank(wall_time, one, recorder.rank, pieces=count) for one, count in parts]
+        return records[0] if len(records) == 1 else Shards.merge(records)
+
+    measured = together([shard.measure(need) for shard in shards])
     handle.add("histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
@@ -36,7 +36,6 @@ class EventCanvas:
         self._notices = notices
         self._events: list[bytes] = []
         self._data_is_finite = True
-        self._asked: Collection[str] = ()
         self._answers: dict[str, float] = {}
         self._joined: dict[Histogram, Buckets] = {}
         self._tags: dict[tuple[str, str, str], str] = {}  # The tag in the file for each call, tag and suffix.
@@ -44,10 +43,10 @@ class EventCanvas:
         self._one_number = Event()  # For a lone number, filling one proto again and again is the quickest way.
         self._number = self._one_number.summary.value.add()
 
-    def watch_for(self, tags: Collection[str]) -> dict[str, float]:
-        """A dict that from now on gets the last value drawn under each of these tags, before it is cut to float32."""
-        self._asked, self._answers = tags, {}
-        return self._answers
+    def take_values(self) -> dict[str, float]:
+        """The last value of each scalar that was drawn since the last call, before it was cut to float32."""
+        answers, self._answers = self._answers, {}
+        return answers
 
     def prepare(self, records: Iterable[Record]) -> None:
         """Join the buckets of the records that are drawn next, all in one go."""
@@ -72,8 +71,7 @@ class EventCanvas:
         tag = self._tag(suffix)
         if value is None:
             return
-        if tag in self._asked:
-            self._answers[tag] = float(value)
+        self._answers[tag] = float(value)
         fits = _FLOAT32_ZERO < abs(value) <= _FLOAT32_MAX or not value or math.isnan(value)
         shown = value if fits else self._beyond_float32(value)
         self.values[tag] = protobuf.scalar(tag, shown) if form is None else _in_form(tag, value, shown, form)

@@ -285,6 +285,6 @@ def _warn_of_many(files: int, folder: str, notices: Notices) -> None:
     if files == MANY_FILES + 1:
         notices.warn(
             f"this run has written over {MANY_FILES:,} files to {folder}, which slows TensorBoard down. A write is a "
-            "new file with append=False, and on GCS within a second of the last. So write seldom: pass flush_secs=60 "
-            "or more in place of flush()"
+            "new file with append=False, and on GCS within a second of the last. So call flush() seldom, and leave "
+            "flush_secs= at its default"
         )

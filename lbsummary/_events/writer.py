@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.types_pb2 import DT_DOUBLE
 
 from .._base.errors import SummaryError
 from .._base.notices import Notices
@@ -21,11 +21,6 @@ from .sinks import EventFile
 
 _MOST_OPEN_FILES = 8
 _BY_POSITION = operator.attrgetter("lap", "step", "repeat")
-_REPEATS = {
-    False: "Each point holds only what its own flush brought, so the values are partial if a step was cut in two, or "
-    "if ranks flush at different paces. Flush on all ranks once a step is complete, or pass flush_secs=",
-    True: "The earlier point is too old to be added to, so the values are partial if both are parts of one",
-}
 
 
 class Writer:
@@ -36,15 +31,17 @@ class Writer:
         logdir: str,
         resume_step: int | None,
         notices: Notices,
-        automatic: bool = False,
         append: bool = True,
         file_suffix: str = "",
+        read_earlier: Callable[[Any], None] = lambda _: None,
     ) -> None:
+        """With a `resume_step`, `read_earlier` is given each event of the folder's earlier runs."""
+        self._read_earlier = read_earlier
         self.points = 0
         self._folder = open_folder(logdir, file_suffix)
         self._resume_step, self._notices, self._append = resume_step, notices, append
-        self._canvas, self._on_repeats = EventCanvas(notices), _REPEATS[automatic]
-        self._last_steps: dict[tuple[str, str], int] = {}  # By call and tag.
+        self._canvas = EventCanvas(notices)
+        self._last_points: dict[tuple[str, str], tuple[int, int]] = {}  # The lap and step, by call and tag.
         self._files: dict[str, EventFile] = {}  # By run.
         self._resume = self._open("", self._folder)
 
@@ -52,8 +49,7 @@ class Writer:
     def has_backlog(self) -> bool:
         return any(file.has_backlog for file in self._files.values())
 
-    def add(self, batch: Batch, asked: Collection[str] = ()) -> dict[str, float]:
-        """Returns the last value of each scalar tag that is `asked` for and has a point in the batch."""
+    def add(self, batch: Batch) -> None:
         canvas, records = self._canvas, with_pieces_joined(batch)
         points = sorted([point for point in records.items() if point[0].serial], key=lambda point: point[0].serial)
         if len(points) < len(records):  # The Rust loader drops what is followed by an earlier step.
@@ -61,7 +57,6 @@ class Writer:
             points += [(key, records[key]) for key in keys]
         if points:
             self._hide_earlier_runs(records)
-        values = canvas.watch_for(asked)
         for start in range(0, len(points), AT_ONCE):
             some = points[start : start + AT_ONCE]
             canvas.prepare(record for _, record in some)
@@ -73,7 +68,15 @@ class Writer:
                         self._check_order(key)
                 self.points += 1
         self._notices.digest.release()
-        return values
+
+    def add_note(self, text: str) -> None:
+        self._files[""].add(
+            Event(wall_time=time.time(), log_message={"level": "INFO", "message": text}).SerializeToString()
+        )
+
+    def take_values(self) -> dict[str, float]:
+        """The last value of each scalar that was added since the last call, before it was cut to float32."""
+        return self._canvas.take_values()
 
     def commit(self) -> None:
         """Bring what was added into the files. Raises SummaryError if events had to be dropped."""
@@ -95,7 +98,8 @@ class Writer:
             raise failures[0]
 
     def _open(self, run: str, folder: Folder) -> Resume | None:
-        resume = None if self._resume_step is None else Resume(folder, self._resume_step, self._notices)
+        read = self._read_earlier if not run else lambda _: None
+        resume = None if self._resume_step is None else Resume(folder, self._resume_step, self._notices, read)
         self._files[run] = EventFile(folder, self._append, len(self._files) < _MOST_OPEN_FILES, self._notices)
         return resume
 
@@ -112,16 +116,14 @@ class Writer:
 
     def _check_order(self, key: Key) -> None:
         series = key.call, key.tag
-        last, self._last_steps[series] = self._last_steps.get(series), key.step
-        if last is not None and key.step <= last and key.lap:
+        lap, step = self._last_points.get(series, (key.lap, key.step))
+        self._last_points[series] = key.lap, key.step
+        if key.lap > lap and key.step <= step:
             self._notices.warn_once(
                 "laps",
-                f"'{key.tag}' goes back to step {key.step} after step {last}. The log keeps both, but TensorBoard "
+                f"'{key.tag}' goes back to step {key.step} after step {step}. The log keeps both, but TensorBoard "
                 "hides the earlier points from there on. Count the steps up through all epochs",
             )
-        elif last is not None and key.step <= last:
-            repeat = f"'{key.tag}' is written for step {key.step} after step {last}"
-            self._canvas.warn("steps", f"{repeat}; TensorBoard will hide points. {self._on_repeats}")
 
     def _hide_earlier_runs(self, first_points: Batch) -> None:
         resume, self._resume = self._resume, None
@@ -139,16 +141,16 @@ class Writer:
 class Resume:
     """The tags of a folder's earlier runs that have points at or after a step."""
 
-    def __init__(self, folder: Folder, step: int, notices: Notices) -> None:
+    def __init__(self, folder: Folder, step: int, notices: Notices, read: Callable[[Any], None]) -> None:
         self.step = step
-        self._outdated: dict[str, bool] = {}  # Whether each is a scalar.
+        self._outdated: dict[str, None] = {}
         for name in folder.event_files():
             try:
                 with folder.open(name) as file:
                     for event in map(Event.FromString, read_events(file)):
-                        for value in event.summary.value if event.step >= step else ():
-                            plugin = value.metadata.plugin_data.plugin_name
-                            self._outdated.setdefault(value.tag, value.HasField("simple_value") or plugin == "scalars")
+                        read(event)
+                        if event.step >= step:
+                            self._outdated |= dict.fromkeys(value.tag for value in event.summary.value)
             except Exception as error:  # Protobuf and each storage driver have errors of their own.
                 notices.warn_once(
                     ("resume", folder.path),
@@ -158,13 +160,12 @@ class Resume:
 
     def events(self, overwritten: Container[str]) -> Iterator[bytes]:
         """Those that make both loaders forget the points. `overwritten` tags get a new one at exactly this step."""
-        # The Rust loader forgets a tag's later points only when it meets a point of that tag. It is given one of the
-        # wrong type, which it then drops.
+        # The Rust loader forgets a tag's later points only when it meets a point of that tag. It is given one of a
+        # type that no reader knows any more, and that holds no number.
         event = Event(wall_time=time.time(), step=self.step)
-        for tag, is_scalar in self._outdated.items():
+        for tag in self._outdated:
             if tag not in overwritten:
-                blank = {"tensor": {"dtype": DT_DOUBLE, "double_val": [0.0]}} if is_scalar else {"simple_value": 0.0}
-                event.summary.value.add(tag=tag, **blank)
+                event.summary.value.add(tag=tag, obsolete_old_style_histogram=b"")
         if event.summary.value:
             yield event.SerializeToString()
         # The Python loader forgets everything from this step on, those points too, at any START but a run's first.

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from .._records import Batch
-from .messages import Blame, Message, Reply
+from .messages import Blame, Load, Message, Reply
 
 
 class Send(NamedTuple):
@@ -15,25 +14,33 @@ class Send(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """The clock's request to hand in what is pending, with `Machine.flush`."""
+    """The request to hand in what is pending, with `Machine.offer`."""
 
 
 class Write(NamedTuple):
-    """Merged flushes for rank 0 to write in order. The driver then calls `Root.written`."""
+    """A round's merged records, for rank 0 to write or to hold. The driver then calls `Root.written`."""
 
-    batches: list[Batch]
-    complete: bool  # Every rank that is still in the job was heard.
-    urgent: bool  # A rank has failed, so the job may be killed at any moment.
+    load: Load
+    flushed: int  # How many flushes all ranks have made.
+    awaited: int  # The latest that a program waits for.
+    ranks: int  # How many have not closed.
+    silent: Sequence[int]  # Those of them that have not answered.
+    blame: Blame  # If there is any, the job may be killed at any moment.
     last: bool
-    deserted: bool = False  # It is the last, and every other rank has left too: no part of any point can follow.
 
 
 class Settled(NamedTuple):
-    """The end of a round, and with it of this rank's oldest `flushes`."""
+    """The end of a round, and with it of the flushes that all ranks have made."""
 
-    flushes: int
+    flushed: int
     blame: Blame
     replies: dict[int, Reply]
+
+
+class Silence(NamedTuple):
+    """The news that rank 0 has not answered for so long."""
+
+    seconds: float
 
 
 class Warn(NamedTuple):
@@ -49,4 +56,4 @@ class Ended(NamedTuple):
     tidy: bool  # No other rank will send here again.
 
 
-Effect: TypeAlias = Send | Collect | Write | Settled | Warn | Ended
+Effect: TypeAlias = Send | Collect | Write | Settled | Silence | Warn | Ended

@@ -9,44 +9,46 @@ simulated network in just that way. The network need only keep the order of each
 
 The ranks work in numbered rounds, and a message of an earlier round is ignored. In a good round:
 
-    Member:  IDLE -> [FETCHING] -> GATHERING -> AWAITING -> IDLE
-    Root:    IDLE -> [FETCHING] -> GATHERING -> WRITING  -> IDLE
+    Member:  IDLE -> GATHERING -> AWAITING -> IDLE
+    Root:    IDLE -> GATHERING -> WRITING  -> IDLE
 
-A flush begins it, or with a period the clock, through a Summons that goes down the tree. A rank is FETCHING while its
-own records are on a device, and GATHERING until its children have sent their Reports. It merges those with its own
-flushes, sends one Report up, and is AWAITING. Rank 0 writes, and only then sends the Verdict down, since a rank that
-has its verdict may end the job. The first two rounds open the log.
+There is one kind of round. A rank joins it when its program flushes, or else when rank 0's clock strikes and a Summons
+comes down the tree. It is GATHERING until its children have sent their Reports. It merges those with all that it has
+recorded, sends one Report up, and is AWAITING. Rank 0 writes, and only then sends the Verdict down, since a rank that
+has its verdict may end the job. The first two rounds open the log, and the clock starts after them.
+
+A flush is only a count. Each Report says how many its ranks have made, and the Verdict how many all have. A rank whose
+flush is not among those joins the next round at once, which ends when the last rank flushes or the clock strikes. So
+rank 0 knows who is behind, and expels them if a program has waited for them for `timeout`.
 
 Three rules make each record count once:
 
-1. A member keeps each flush until a Verdict says that it is written, so it can always send it again.
+1. A member keeps its records until a Verdict says that they have arrived, so it can always send them again.
 2. Rank 0 hears each rank once in a round. It drops a Report that covers a rank which it has heard (see `Tally`).
-3. Flushes are numbered, so rank 0 can tell which of those that a leaving rank hands in are written (see `Ledger`).
+3. A rank that leaves says which records it has reported in which round, and rank 0 knows if it was heard then.
 
 The tree is only the quick way. Once a round is overdue, or a rank leaves out of turn, rank 0 sends a RollCall to those
-that it lacks, and each reports its own records directly. So nothing is stuck behind a dead inner node, and whoever is
-silent at the timeout is exactly who is to blame. The Verdict then goes to each rank directly, and names those that have
-left, from which all build the next tree. A member that has waited long sends a Nudge, and rank 0's Status says whether
-it waits for others, for its device or for its disk. A member's deadline is later than rank 0's, which knows more.
+that it lacks, and each reports its own records directly. So nothing is stuck behind a dead inner node. After
+`limits.SILENCE` the round goes on without those that do not answer, whose records come with a later one. The Verdict
+then goes to each rank directly, and names those that have left, from which all build the next tree. A member that has
+waited long sends a Nudge, and rank 0's Status says whether it waits for others or for its disk. A member's deadline is
+later than rank 0's, which knows more.
 
-A member leaves in one of two ways. If it closes while a round comes about, its Report says so, and its Verdict is
-final. If none comes within seconds, or if it has failed, it sends a Farewell with all that it holds, and is LEAVING
-until that is through. A failed rank's exit may end the job, so rank 0 then writes within `limits.HURRY`, without any
-late ranks; it writes their points again when their parts come. Rank 0 itself goes on until it is alone, or fails.
+A member leaves in one of two ways. If it closes, its next Report says so, and its Verdict is final. If none comes
+in seconds, or if it has failed, it sends a Farewell with all that it holds, and is LEAVING until that is through. A
+failed rank's exit may end the job, so rank 0 then writes within `limits.HURRY`. It goes on until it is alone, or fails.
 """
 
 import abc
 import enum
 import math
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .._base.errors import name_ranks
-from .._records import Batch, merge_batches
 from . import limits
 from .effects import Collect, Effect, Ended, Send, Warn
-from .messages import Blame, Message
+from .messages import Blame, Flushes, Load, Message, merge_loads
 from .tree import place_in_tree
 
 OPENING_ROUNDS = 2  # All ranks meet in the first. The second tells them whether rank 0 could open the log.
@@ -58,8 +60,7 @@ class State(enum.Enum):
     """What a rank is doing."""
 
     JOINING = "waits for the link to the other ranks"
-    IDLE = "has nothing to flush"
-    FETCHING = "waits for its own records"
+    IDLE = "waits for a flush or the clock"
     GATHERING = "waits for the reports of the ranks below it"
     AWAITING = "has reported, and waits for the verdict"
     WRITING = "waits for its write"
@@ -67,16 +68,23 @@ class State(enum.Enum):
     ENDED = "is out of the job"
 
 
-# Any state may also end. Only rank 0 writes, and only the other ranks await and leave.
+# Any state may also end. Only rank 0 writes, and only the other ranks await, leave, and miss a round while idle.
 TRANSITIONS = {
     State.JOINING: {State.IDLE},
-    State.IDLE: {State.FETCHING, State.GATHERING, State.LEAVING},
-    State.FETCHING: {State.GATHERING, State.LEAVING},
+    State.IDLE: {State.GATHERING, State.LEAVING, State.IDLE},
     State.GATHERING: {State.AWAITING, State.WRITING, State.IDLE, State.LEAVING},
     State.AWAITING: {State.IDLE, State.LEAVING},
     State.WRITING: {State.IDLE},
     State.LEAVING: set(),
 }
+
+
+class Offer(NamedTuple):
+    """What one rank brings to one round."""
+
+    load: Load
+    flushes: Flushes
+    is_leaving: bool
 
 
 class Link(NamedTuple):
@@ -91,53 +99,68 @@ class Link(NamedTuple):
 class Machine(abc.ABC):
     """One rank's side of the protocol. Tell it what has happened, call `advance`, and carry out the effects."""
 
-    def __init__(self, rank: int, size: int, timeout: float, period: float | None) -> None:
-        """With a `period`, rounds begin by themselves, that many seconds apart."""
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank, self.state = rank, State.JOINING
-        self._timeout, self._period = timeout, period
+        self.period: float | None = None  # That of the clock, once it runs.
+        self._timeout = timeout
         self._ranks: Sequence[int] = range(size)
         self._place = place_in_tree(self._ranks, rank)
         self._round = 0
-        self._flushes: deque[Batch] = deque()  # Each is kept until it is known to be written.
-        self._fetching = False
-        self._parting: Batch | None = None  # Set once this rank wants to leave.
+        self._made = self._awaited = 0  # This rank's flushes, and the one that it waits for.
+        self._flushed = 0  # How many all ranks have made.
+        self._excuse = ""
+        self._offer: Offer | None = None  # In the present round.
+        self._is_collecting = False
+        self._parting: Load | None = None  # Set once this rank wants to leave.
         self._failure: Blame | None = None  # Set if that is because of an exception.
-        self._patient = True
         self._stall_limit = math.inf
-        self._due = math.inf  # The next automatic round.
-        self._now = self._since = math.nan  # `_since` is when the present wait began.
+        self._now = self._since = self._round_began = math.nan  # `_since` is when the present wait began.
+        self._waiting_since: float | None = None  # That of the program, in a flush or a close.
+        self._parted_at: float | None = None
         self._link = Link()
         self._warned = self._tidy = False
         self._effects: list[Effect] = []
 
     @property
-    def automatic(self) -> bool:
-        return self._period is not None and self._round >= OPENING_ROUNDS
-
-    @property
     def children(self) -> Collection[int]:
         return self._place.children.keys()
 
-    def fetching(self) -> None:
-        """A flush was called, but its records are still on a device."""
-        self._fetching = True
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether only its own program can give it work."""
+        return self.state is State.IDLE and self.period is None and not (self._wants_a_round or self._excuse)
 
-    def flush(self, batch: Batch) -> None:
-        self._fetching = False
-        self._flushes.append(batch)
+    def start_clock(self, period: float) -> None:
+        """From now on rounds also begin by themselves, that many seconds apart. Every rank must be told."""
+        self.period = period
 
+    def count_flushes(self, made: int, awaited: int, is_stalled: bool = False) -> None:
+        """How many flushes are ready to be offered, and the number of the latest that the program waits for, or 0.
+
+        `is_stalled` says that a further one waits for a device.
+        """
+        self._made, self._awaited, self._excuse = made, awaited, DEVICE_STALL if is_stalled else ""
+
+    def offer(self, load: Load) -> None:
+        """The answer to a Collect."""
+        self._is_collecting = False
+        if self._parting is None:
+            flushes = Flushes(self._made, self._made, self._awaited, {self._excuse: ((self.rank, self.rank),)})
+            self._offer = Offer(load, flushes, is_leaving=False)
+        else:
+            self._offer = Offer(merge_loads([load, self._parting]), Flushes(most=self._made), is_leaving=True)
+            self._parting = {}
+
+    @abc.abstractmethod
     def hurry(self) -> None:
-        """With automatic flushing: begin the next round soon."""
-        self._due = min(self._due, self._now + limits.SOON)
+        """Have the clock strike soon."""
 
-    def close(self, parting: Batch, *, patient: bool = True, timeout: float = math.inf) -> None:
-        """Leave in good order. A rank that is not `patient` does not stay until its earlier flushes are written."""
-        self._fetching = False
-        self._parting = merge_batches([self._parting or {}, parting])
-        self._patient &= patient
+    def close(self, parting: Load, *, timeout: float = math.inf) -> None:
+        """Leave in good order."""
+        self._parting = merge_loads([self._parting or {}, parting])
         self._timeout = min(self._timeout, timeout)
 
-    def abandon(self, parting: Batch, blame: Blame) -> None:
+    def abandon(self, parting: Load, blame: Blame) -> None:
         """Leave within seconds. `blame` is empty if the exception only passes on what other ranks did."""
         self.close(parting)
         self._failure = blame
@@ -153,10 +176,16 @@ class Machine(abc.ABC):
         """Make every transition that is due."""
         self._now, self._link = now, link
         if math.isnan(self._since):
-            self._since = now
+            self._since = self._round_began = now
+        if self._parting is not None and self._parted_at is None:
+            self._parted_at = now
+        if self._parting is None and self._awaited <= self._flushed:
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = now
         before = None
-        while self.state not in (before, State.ENDED):
-            before = self.state
+        while (self.state, self._round) != before and self.state is not State.ENDED:
+            before = self.state, self._round
             if self.state is State.JOINING:
                 self._join()
             else:
@@ -173,9 +202,15 @@ class Machine(abc.ABC):
         return self._now - self._since
 
     @property
-    def _is_overdue(self) -> bool:
-        """Whether it is time to find out who is missing."""
-        return self._waited > min(limits.WARN_AFTER, self._timeout) / 2
+    def _wants_a_round(self) -> bool:
+        return self._made > self._flushed or self._parting is not None
+
+    def _collected(self) -> Offer | None:
+        """This rank's offer for the round. If there is none yet, the driver is asked for it."""
+        if self._offer is None and not self._is_collecting:
+            self._is_collecting = True
+            self._effects.append(Collect())
+        return self._offer
 
     def _enter(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], (self.state, state)
@@ -196,25 +231,12 @@ class Machine(abc.ABC):
             others = [rank for rank in self._ranks if rank != self.rank]
             unsure = "" if len(others) == 1 else "(at least one of them) "
             self._end(dict.fromkeys(others, unsure + self._missed_deadline()))
-        elif self._should_warn():
+        elif self._should_warn(self._waited):
             self._warn_of_waiting("the other ranks")
 
-    def _begin_round(self, wanted: bool) -> None:
-        """From IDLE or FETCHING. `wanted` says that another rank has begun an automatic round."""
-        if self._flushes or self._parting is not None:
-            self._enter(State.GATHERING)
-            return
-        if self.automatic and not self._fetching and (wanted or self._now >= self._due):
-            self._fetching = True
-            self._effects.append(Collect())
-        if self._fetching and self.state is State.IDLE:
-            self._enter(State.FETCHING)
-        elif self._fetching and self._should_warn():
-            self._effects.append(Warn(f"rank {self.rank} {DEVICE_STALL} for {limits.WARN_AFTER:g} s"))
-
-    def _next_round(self, left: Iterable[int]) -> None:
-        self._round += 1
-        self._due = self._now + (self._period or math.inf)
+    def _next_round(self, flushed: int, left: Iterable[int]) -> None:
+        self._round, self._round_began = self._round + 1, self._now
+        self._flushed, self._offer = flushed, None
         if gone := set(left) - {self.rank}:
             self._ranks = [rank for rank in self._ranks if rank not in gone]
             self._place = place_in_tree(self._ranks, self.rank)
@@ -224,15 +246,15 @@ class Machine(abc.ABC):
         if receivers := list(ranks):
             self._effects.append(Send(receivers, message))
 
-    def _should_warn(self) -> bool:
+    def _should_warn(self, waited: float) -> bool:
         """True once in each long wait."""
-        due = self._waited > limits.WARN_AFTER and not self._warned
+        due = waited > limits.WARN_AFTER and not self._warned
         self._warned |= due
         return due
 
-    def _warn_of_waiting(self, awaited: str | Iterable[int], cause: str = "") -> None:
+    def _warn_of_waiting(self, awaited: str | Iterable[int], cause: str = "", waiter: str = "") -> None:
         who = awaited if isinstance(awaited, str) else name_ranks(awaited)
-        waiting = f"rank {self.rank} has waited {limits.WARN_AFTER:g} s for {who}"
+        waiting = f"{waiter or f'rank {self.rank}'} has waited {limits.WARN_AFTER:g} s for {who}"
         self._effects.append(Warn(f"{waiting}, and gives up after {self._timeout:g} s. {cause or self._advice()}"))
 
     def _missed_deadline(self) -> str:
@@ -245,6 +267,4 @@ class Machine(abc.ABC):
             return "Every rank must construct the Summary: do not put it under `if rank == 0:`."
         if self._round < OPENING_ROUNDS:
             return "Rank 0 has not opened the log: its disk, or its import of tensorboardX, may be stalled."
-        if self.automatic:
-            return "The process may be stopped, or in a call that never releases the GIL."
-        return "Every rank must call flush() and close(), unless the Summary has flush_secs=."
+        return "If any rank calls flush(), all must. A rank may also be stopped, or in a call that keeps the GIL."

@@ -1,10 +1,37 @@
 """What the ranks say to each other."""
 
+from __future__ import annotations
+
 import marshal
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from .._base.ranges import Ranges, joined
+from .._records import Batch, merge_batches, wire
 
 Blame: TypeAlias = dict[int, str]  # What went wrong with which rank.
 Reply: TypeAlias = dict[str, Any]  # What rank 0 tells all ranks about one flush, in plain values.
+Load: TypeAlias = dict[int, Batch]  # Records, by the number of flushes that their rank had made before them.
+Packed: TypeAlias = dict[int, bytes]  # The same on the wire.
+
+CLOSED = 2**62  # The number of flushes of a rank that leaves, for which no flush need wait.
+
+
+class Flushes(NamedTuple):
+    """How many flushes some ranks have made."""
+
+    least: int = CLOSED
+    most: int = 0
+    awaited: int = 0  # The latest that a program waits for.
+    behind: dict[str, Ranges] = {}  # noqa: RUF012  The ranks that have made the least, by their excuse.
+
+    @classmethod
+    def merge(cls, parts: Sequence[Flushes]) -> Flushes:
+        least, behind = min(part.least for part in parts), dict[str, Ranges]()
+        for part in parts:
+            if part.least == least:
+                behind |= {excuse: joined([behind.get(excuse, ()), ranks]) for excuse, ranks in part.behind.items()}
+        return cls(least, max(part.most for part in parts), max(part.awaited for part in parts), behind)
 
 
 class Report(NamedTuple):
@@ -12,29 +39,28 @@ class Report(NamedTuple):
 
     round: int
     direct: bool  # The sender's own records, past the tree. Otherwise those of its whole subtree.
-    flushes: list[bytes]  # The oldest unwritten ones, at least one. The round takes as many as every rank offers.
+    load: Packed
+    flushes: tuple[Any, ...]  # The fields of `Flushes`.
     leaving: tuple[int, ...]  # The ranks for which this is the last round.
-    parting: bytes  # What those recorded after their last flush.
 
 
 class Farewell(NamedTuple):
-    """All that a rank still holds, as it leaves without waiting for a round. Some of it may be written already."""
+    """All that a rank still holds, as it leaves without waiting for a round."""
 
-    first: int  # The number of the first of these flushes.
-    flushes: list[bytes]
-    parting: bytes
-    failed: bool
+    round: int
+    offered: Packed  # What it has reported in that round, which may be written already.
+    rest: Packed
     blame: Blame
 
 
 class Nudge(NamedTuple):
-    """A question to rank 0 of what it is doing. With automatic flushing, it also asks for the round to begin."""
+    """A request for the round, and a question to rank 0 of what it is doing."""
 
     round: int
 
 
 class Status(NamedTuple):
-    """Why the sender has not answered yet, so that the right cause is blamed."""
+    """Why rank 0 has not answered yet, so that the right cause is blamed."""
 
     round: int
     stall: str  # Empty if it waits for other ranks.
@@ -42,7 +68,7 @@ class Status(NamedTuple):
 
 
 class Summons(NamedTuple):
-    """The news that an automatic round has begun. It is passed down the tree."""
+    """The news that the clock has struck. It is passed down the tree."""
 
     round: int
 
@@ -54,16 +80,16 @@ class RollCall(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Rank 0's word that the round is over, and that what arrived is written."""
+    """Rank 0's word that the round is over, and that it has what arrived."""
 
     round: int
-    flushes: int  # How many the round took.
+    flushed: int  # How many flushes all ranks have made. Those are written.
     blame: Blame
-    replies: dict[int, Reply]  # By the flush's place in the round.
+    replies: dict[int, Reply]  # By the flush's number, which counts from 1. Under 0 is what belongs to none.
     left: tuple[int, ...] = ()
     relay: bool = True  # To be passed down the tree.
     tidy: bool = True  # No other message of this round is under way.
-    counted: bool = True  # The receiver's records were among those written.
+    counted: bool = True  # The receiver's records were among those that arrived.
     final: bool = False  # Rank 0 takes nothing more from the receiver.
 
 
@@ -79,3 +105,19 @@ def unpack(data: bytes) -> Message:
     code, fields = marshal.loads(data)
     message: Message = _TYPES[code](*fields)
     return message
+
+
+def encode(load: Load) -> Packed:
+    return {flushes: wire.encode(batch) for flushes, batch in load.items() if batch}
+
+
+def decode(packed: Packed) -> Load:
+    return {flushes: wire.decode(data) for flushes, data in packed.items()}
+
+
+def merge_loads(loads: Iterable[Load]) -> Load:
+    gathered: dict[int, list[Batch]] = {}
+    for load in loads:
+        for flushes, batch in load.items():
+            gathered.setdefault(flushes, []).append(batch)
+    return {flushes: merge_batches(batches) for flushes, batches in gathered.items()}

@@ -1,34 +1,56 @@
-"""Rank 0's side of the protocol: it collects, writes and answers."""
+"""Rank 0's side of the protocol: it keeps the clock, collects, writes and answers."""
 
 import math
 
-from .._records import Batch, wire
+from .._base.ranges import ranks_in
 from . import limits
 from .effects import Settled, Warn, Write
-from .ledger import Ledger, Tally
-from .machine import DEVICE_STALL, DISK_STALL, Machine, State
-from .messages import Blame, Farewell, Message, Nudge, Reply, Report, RollCall, Status, Summons, Verdict
-
-_STALLS = {State.FETCHING: DEVICE_STALL, State.GATHERING: "", State.WRITING: DISK_STALL}
+from .machine import DISK_STALL, OPENING_ROUNDS, Machine, Offer, State
+from .messages import (
+    CLOSED,
+    Blame,
+    Farewell,
+    Flushes,
+    Load,
+    Message,
+    Nudge,
+    Reply,
+    Report,
+    RollCall,
+    Status,
+    Summons,
+    Verdict,
+    decode,
+)
+from .tally import Tally
 
 
 class Root(Machine):
     """Rank 0's machine. Only it writes, so after its own close it goes on for as long as any other rank does."""
 
-    def __init__(self, rank: int, size: int, timeout: float, period: float | None) -> None:
-        super().__init__(rank, size, timeout, period)
-        self._ledger, self._tally = Ledger(), Tally()
-        self._late_since: dict[int, int] = {}  # Ranks that a hurried round left out, and the first flush they owe.
-        self._dismissals: dict[int, int] = {}  # Failed ranks that stay until this many flushes are written.
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size, timeout)
+        self._tally = Tally()
+        self._due = math.inf  # When the clock strikes.
+        self._silent_since: dict[int, int] = {}  # For each rank that the last round went on without: the first such.
         self._farewells: list[tuple[int, Farewell]] = []  # Came during a write, and belong to the next round.
         self._relayed: Verdict | None = None
         self._last_blame: Blame = {}
-        self._parted = False
-        self._failed_at = self._news_at = self._progress_at = math.nan
+        self._awaited_since: float | None = None  # Of the flush that some rank's program waits for.
+        self._has_warned_of_flush = False
+        self._most_flushes = 0
+        self._news_at = self._progress_at = math.nan
         # Of the round that is being written.
-        self._taken = self._own_taken = 0
         self._is_last = False
         self._replies: dict[int, Reply] | None = None
+
+    def start_clock(self, period: float) -> None:
+        super().start_clock(period)
+        self._due = self._now + period
+
+    def hurry(self) -> None:
+        if self.period is not None:
+            self._due = min(self._due, self._now + limits.SOON)
 
     def receive(self, sender: int, message: Message) -> None:
         tally = self._tally
@@ -41,8 +63,8 @@ class Root(Machine):
             return
         elif isinstance(message, Nudge):
             tally.unanswered.add(sender)
-        elif isinstance(message, Status):
-            tally.excuses[sender] = f"{message.stall} for over {self._timeout:g} s"
+            if self.period is not None:
+                self._due = -math.inf
         elif isinstance(message, Report) and self.state is not State.WRITING:
             tally.count(sender, message, [sender] if message.direct else self._place.children[sender])
 
@@ -56,22 +78,20 @@ class Root(Machine):
 
     def _step(self) -> None:
         tally = self._tally
-        if self._failure is not None and math.isnan(self._failed_at):
-            self._failed_at = self._now
-        if self.state in _STALLS:
-            self._answer_nudges(_STALLS[self.state])
+        if self.state is not State.IDLE:
+            self._answer_nudges(DISK_STALL if self.state is State.WRITING else "")
+        elif self.period is None and self._excuse:  # No round will come that could tell of it.
+            self._answer_nudges(self._excuse)
         if self.state is State.WRITING:
             self._await_write()
-        elif self.state is State.GATHERING:
+            return
+        is_awaited = max(tally.flushes.awaited, self._awaited) > self._flushed
+        if is_awaited and self._awaited_since is None:
+            self._awaited_since = self._now
+        if self.state is State.GATHERING:
             self._gather()
-        else:
-            wanted = len(tally.heard) > 1 or bool(tally.unanswered) or self._link.broken
-            resting = self._parted and self.automatic and self._failure is None
-            if not resting or wanted or self._now >= min(self._due, self._news_at + self._timeout):
-                self._begin_round(wanted and len(self._ranks) > 1)
-            if self.automatic and self.state is not State.IDLE and not tally.summoned:
-                tally.summoned = True
-                self._send(self._place.children, Summons(self._round))
+        elif self._wants_a_round or self._now >= self._due or (tally.blame and self.period is not None):
+            self._enter(State.GATHERING)
 
     def _answer_nudges(self, stall: str) -> None:
         tally = self._tally
@@ -85,47 +105,48 @@ class Root(Machine):
         tally = self._tally
         if sender not in self._ranks:
             return
+        if farewell.round == self._round:
+            is_counted = sender in tally.heard
+        else:
+            is_counted = farewell.round < self._silent_since.get(sender, self._round)
+        if not is_counted:
+            tally.add(sender, decode(farewell.offered))
+        tally.add(sender, decode(farewell.rest))
         tally.irregular = True
         tally.blame |= farewell.blame
-        if sender not in tally.heard:
-            self._file(sender, farewell)
-        elif sender not in tally.leaving:  # Which of its flushes the round takes from its report is not known yet.
-            tally.overlapping[sender] = farewell
         tally.heard.add(sender)
         tally.leaving.add(sender)
 
-    def _file(self, sender: int, farewell: Farewell) -> None:
-        """Enter what is not yet written in the ledger. With automatic flushing, all of it is due at once."""
-        ledger = self._ledger
-        owed = self._late_since.pop(sender, ledger.written)
-        for number, flush in enumerate([*farewell.flushes, farewell.parting], farewell.first):
-            is_parting = number == farewell.first + len(farewell.flushes)
-            if flush and (number >= owed or is_parting):
-                due = ledger.written if self.automatic else max(number, ledger.written)
-                ledger.add(due, sender, wire.decode(flush), parting=is_parting and not farewell.failed)
-                if farewell.failed:
-                    self._dismissals[sender] = due + 1
-
     def _gather(self) -> None:
         tally = self._tally
-        failing = self._failure is not None and (not self._flushes or self._now > self._failed_at + limits.HURRY)
-        if failing:
+        if self._failure is not None:
             tally.blame |= self._failure or self._last_blame
-        if tally.blame and tally.hurried_since is None:
+        if (tally.blame or self._failure is not None) and tally.hurried_since is None:
             tally.hurried_since = self._now
-        if len(tally.heard) < len(self._ranks):
-            if not tally.called and (tally.irregular or tally.blame or self._is_overdue):
-                self._call_the_roll()
-            if self._should_warn():
-                self._warn_of_waiting(self._unheard())
-            if tally.hurried_since is not None:
-                if self._now <= min(tally.hurried_since, self._failed_at if failing else math.inf) + limits.HURRY:
-                    return
-            elif self._waited > self._timeout or self._link.broken:
-                self._expel({rank: tally.excuses.get(rank, self._missed_deadline()) for rank in self._unheard()})
-            else:
-                return
-        self._conclude(failing)
+            self._due = min(self._due, self._now + limits.SOON)  # Until then, the others may finish their step.
+        if tally.asked_at is None and (self._now >= self._due or self.period is None):
+            tally.asked_at = self._now
+            if self.period is not None:
+                self._send(self._place.children, Summons(self._round))
+        is_ready = tally.asked_at is not None or self._wants_a_round
+        is_over = is_ready and (len(tally.heard) == len(self._ranks) or self._has_waited_enough())
+        if is_over and (offer := self._collected()) is not None:
+            self._conclude(offer)
+
+    def _has_waited_enough(self) -> bool:
+        """For the ranks that are still unheard."""
+        tally = self._tally
+        if tally.asked_at is None:
+            return self._link.broken
+        silence, is_opening = self._now - tally.asked_at, self._round < OPENING_ROUNDS
+        limit = min(limits.WARN_AFTER, self._timeout) if is_opening else min(limits.SILENCE, self._timeout / 2)
+        if not tally.called and (tally.irregular or tally.blame or silence > limit / 2):
+            self._call_the_roll()
+        if is_opening and self._should_warn(silence):
+            self._warn_of_waiting(self._unheard())
+        if tally.hurried_since is not None:
+            return self._now > tally.hurried_since + limits.HURRY
+        return self._link.broken or silence > (self._timeout if is_opening else limit)
 
     def _call_the_roll(self) -> None:
         self._tally.called = self._tally.irregular = True
@@ -135,63 +156,60 @@ class Root(Machine):
         self._send(unheard, RollCall(self._round))
 
     def _unheard(self) -> list[int]:
-        return [rank for rank in self._ranks if rank not in self._tally.heard]
+        tally = self._tally
+        return [] if len(tally.heard) == len(self._ranks) else [one for one in self._ranks if one not in tally.heard]
 
     def _expel(self, blame: Blame) -> None:
         self._tally.blame |= blame
         self._tally.leaving.update(blame)
 
-    def _conclude(self, failing: bool) -> None:
+    def _conclude(self, offer: Offer) -> None:
         """Write first: once a rank has its verdict, it may end the job."""
-        tally, ledger = self._tally, self._ledger
-        unheard = self._unheard() if len(tally.heard) < len(self._ranks) else []
-        late = {rank: self._late_since.get(rank, ledger.written) for rank in unheard if rank not in tally.leaving}
-        self._late_since = {rank: first for rank, first in self._late_since.items() if rank not in tally.heard} | late
-        offered = [len(flushes) for flushes in (tally.offers, self._flushes) if flushes]
-        self._taken = 1 if late else min(offered, default=1)
-        self._enter_round_in_ledger(everything=failing)
-        hold = not (self.automatic or tally.blame)
-        batches = [ledger.take(hold=hold) for _ in range(self._taken)]
-        for sender, farewell in tally.overlapping.items():
-            self._file(sender, farewell)
-        if self.automatic and self._parted:
-            self._give_up_on_silence(batches)
-        alone = len(tally.leaving) == len(self._ranks) - 1
-        self._is_last = failing or (alone and self._parted and not self._flushes)
-        if self._is_last:
-            batches += [ledger.take(hold=True) for _ in range(ledger.ahead)]
-            batches += [ledger.take(hold=False)] if ledger.ahead else []
-        if not self.automatic:  # With automatic flushing, late parts are the writing side's business.
-            batches = [ledger.completed(batch, ranks_are_late=bool(late)) for batch in batches]
-        if late and len(batches) > 1 and any(batches[1:]):
-            self._effects.append(Warn("the last points of the log lack the ranks that were too far behind"))
-        self._effects.append(Write(batches, not late, bool(tally.blame), self._is_last, self._is_last and alone))
+        tally = self._tally
+        tally.add(0, offer.load)
+        load, flushes, unheard = tally.merged(), Flushes.merge([tally.flushes, offer.flushes]), self._unheard()
+        self._count_flushes(flushes, unheard)
+        if self._link.broken:
+            self._expel(dict.fromkeys(unheard, self._missed_deadline()))
+        if offer.is_leaving:
+            self._give_up_on_idle_ranks(load, flushes)
+        self._most_flushes = max(self._most_flushes, flushes.most)
+        silent = [rank for rank in unheard if rank not in tally.leaving]
+        self._silent_since = {rank: self._silent_since.get(rank, self._round) for rank in silent}
+        is_alone = len(tally.leaving - {0}) == len(self._ranks) - 1
+        self._is_last = self._failure is not None or 0 in tally.leaving or (is_alone and offer.is_leaving)
+        staying = len(self._ranks) - len(tally.leaving - {0}) - (1 if offer.is_leaving else 0)
+        self._effects.append(Write(load, self._flushed, flushes.awaited, staying, silent, tally.blame, self._is_last))
         self._replies, self._progress_at = None, self._now
         self._enter(State.WRITING)
 
-    def _enter_round_in_ledger(self, everything: bool) -> None:
-        tally, ledger = self._tally, self._ledger
-        for number, parts in enumerate((tally.offers or [])[: self._taken], ledger.written):
-            for sender, batch in parts.items():
-                ledger.add(number, sender, batch)
-        for sender, batch in tally.partings.items():
-            ledger.add(ledger.written, sender, batch, parting=True)
-        parting_is_due = everything or not self._flushes
-        self._own_taken = len(self._flushes) if everything else min(self._taken, len(self._flushes))
-        for number in range(ledger.written, ledger.written + self._own_taken):
-            ledger.add(number, 0, self._flushes.popleft())
-        if self._parting is not None and parting_is_due:
-            ledger.add(ledger.written + self._own_taken, 0, self._parting, parting=True)
-            self._parting, self._parted = {}, True
-
-    def _give_up_on_silence(self, batches: list[Batch]) -> None:
-        """Automatic rounds go on whatever the other ranks' programs do, so a closed rank 0 must look for records."""
-        if math.isnan(self._news_at) or any(key.call for batch in batches for key in batch):
-            self._news_at = self._now
-        if self._now < self._news_at + self._timeout:
+    def _count_flushes(self, flushes: Flushes, unheard: list[int]) -> None:
+        """A rank that a flush has waited too long for is out of the job."""
+        flushed = self._flushed if unheard else min(flushes.least, max(self._most_flushes, flushes.most))
+        if flushed > self._flushed or flushes.awaited <= flushed or self._tally.blame:
+            self._flushed, self._awaited_since, self._has_warned_of_flush = max(flushed, self._flushed), None, False
+        if self._awaited_since is None:
             return
-        cause = f"neither logged nor closed for {self._timeout:g} s after rank 0 had closed"
-        self._expel({rank: cause for rank in self._ranks[1:] if rank not in self._tally.leaving})
+        behind = dict.fromkeys(unheard, "")
+        if flushes.least < min(flushes.awaited, CLOSED):
+            behind |= {rank: excuse for excuse, ranges in flushes.behind.items() for rank in ranks_in(ranges)}
+        waited, timeout = self._now - self._awaited_since, self._timeout
+        if waited > limits.WARN_AFTER and not self._has_warned_of_flush and self._round >= OPENING_ROUNDS:
+            self._has_warned_of_flush = True
+            self._warn_of_waiting(behind, waiter="a flush")
+        if waited > timeout:
+            missed = self._missed_deadline()
+            self._expel({rank: f"{why} for over {timeout:g} s" if why else missed for rank, why in behind.items()})
+            self._awaited_since = None
+
+    def _give_up_on_idle_ranks(self, load: Load, flushes: Flushes) -> None:
+        """Rounds go on whatever the other ranks' programs do, so a closed rank 0 must look for signs of life."""
+        has_records = any(key.call for batch in load.values() for key in batch)
+        if math.isnan(self._news_at) or has_records or flushes.most > self._most_flushes:
+            self._news_at = self._now
+        if self._now >= self._news_at + self._timeout:
+            cause = f"neither logged nor closed for {self._timeout:g} s after rank 0 had closed"
+            self._expel({rank: cause for rank in self._ranks[1:] if rank not in self._tally.leaving})
 
     def _await_write(self) -> None:
         if math.isnan(self._progress_at):
@@ -203,29 +221,30 @@ class Root(Machine):
             self._effects.append(Warn(f"the log is incomplete: rank 0 {self._tally.blame[0]}"))
             self._is_last = True
             self._answer({})
-        elif self._should_warn():
+        elif self._should_warn(self._waited):
             self._effects.append(Warn(f"rank 0 {DISK_STALL} for {limits.WARN_AFTER:g} s"))
 
     def _answer(self, replies: dict[int, Reply]) -> None:
         tally, others = self._tally, len(self._ranks) - 1
         self._tidy = not (tally.irregular or tally.blame or tally.answered or tally.unanswered)
-        verdict = Verdict(self._round, self._taken, tally.blame, replies, tidy=self._tidy)
-        if not (tally.irregular or tally.blame) and len(tally.leaving) in (0, others):
+        verdict = Verdict(self._round, self._flushed, tally.blame, replies, tidy=self._tidy)
+        is_regular = not (tally.irregular or tally.blame or self._silent_since)
+        if is_regular and (len(tally.leaving) == others or not (tally.leaving or self._is_last)):
             self._relayed = verdict._replace(final=bool(tally.leaving))
             self._send(self._place.children, self._relayed)
         else:  # Not down the tree: a rank that should pass it on may be gone.
             self._relayed = None
             self._answer_each(verdict._replace(relay=False))
-        dismissed = [rank for rank, due in self._dismissals.items() if due <= self._ledger.written or self._is_last]
-        self._send(dismissed, verdict._replace(relay=False, final=True, tidy=False))
-        self._dismissals = {rank: due for rank, due in self._dismissals.items() if rank not in dismissed}
-        self._effects.append(Settled(self._own_taken, tally.blame, replies))
+        self._effects.append(Settled(self._flushed, tally.blame, replies))
         self._last_blame = tally.blame or self._last_blame
         if self._is_last:
             self._end({})
             return
-        self._tally = Tally()
-        self._next_round(tally.leaving)
+        self._tally = Tally(irregular=bool(self._silent_since))
+        self._due = self._now + (self.period or math.inf)
+        if self._awaited_since is not None and self.period is not None:
+            self._due = min(self._due, self._awaited_since + self._timeout + 0.01)
+        self._next_round(self._flushed, tally.leaving)
         while self._farewells:
             self._take_farewell(*self._farewells.pop(0))
 
@@ -233,8 +252,7 @@ class Root(Machine):
         tally = self._tally
         groups: dict[tuple[bool, bool], list[int]] = {}
         for rank in self._ranks[1:]:
-            if rank not in self._dismissals:
-                groups.setdefault((rank in tally.heard, self._is_last or rank in tally.leaving), []).append(rank)
+            groups.setdefault((rank in tally.heard, self._is_last or rank in tally.leaving), []).append(rank)
         for (counted, final), ranks in groups.items():
             left = () if final else tuple(tally.leaving)
             self._send(ranks, verdict._replace(left=left, counted=counted, final=final))

@@ -48,7 +48,7 @@ def start_driver(engine: Engine, notices: Notices) -> Driver:
 
 
 class BackgroundDriver:
-    """The driver that turns the engine on a daemon thread, which sleeps while there is nothing to flush."""
+    """The driver that turns the engine on a daemon thread, which sleeps between rounds."""
 
     no_background = ""
 
@@ -76,7 +76,7 @@ class BackgroundDriver:
         while not engine.ended:
             awaited = self._awaited
             hurried = awaited is not None and not awaited.done
-            _pause(engine, _rest(engine) if engine.is_at_rest else _nap(engine, hurried))
+            _pause(engine, _rest(engine) if engine.machine.is_at_rest else _nap(engine, hurried))
             engine.turn()
 
 
@@ -122,8 +122,9 @@ def _rest(engine: Engine) -> float | None:
 def _nap(engine: Engine, hurried: bool) -> float:
     """The pause before the next turn. Pauses grow with the wait, as ranks may share cores."""
     transport = engine.transport
-    if engine.machine.state is State.IDLE and (engine.period or 0) >= 10 * _SLOW_CLOCK_NAP and not transport.busy():
-        return _SLOW_CLOCK_NAP
+    period = engine.machine.period
+    if engine.machine.state is State.IDLE and period is not None and not transport.busy():
+        return min(_SLOW_CLOCK_NAP, max(period / 4, _UNHURRIED_NAP))
     if transport.wakes or engine.machine.state in (State.IDLE, State.WRITING):
         return _IDLE_NAP
     waited = time.monotonic() - engine.active_at

@@ -3,56 +3,69 @@
 import math
 import time
 from collections import deque
+from typing import NamedTuple
 
 from .._base import subnormals
 from .._base.errors import RankError, SummaryError, name_ranks
 from .._base.notices import Notices, drained
 from .._base.threads import Wakeup, Worker
-from .._exchange import Link, Machine, Member, Root, State, effects, messages
-from .._exchange.messages import Blame, Reply
-from .._records.bookkeeping import PROGRESS
+from .._exchange import Link, Machine, Member, Root, State, effects, limits, messages
+from .._exchange.machine import DEVICE_STALL
+from .._exchange.messages import Blame, Load, Reply, merge_loads
+from .._records import Batch
+from .._records.bookkeeping import CRASHES, PLACES, PROGRESS, WARNINGS, Names
 from .._transport import Transport
-from .held_points import HeldPoints, ProgressKeeper
-from .pending import Action, Bundle, Collector, Pending, Request
+from .endings import HANG, Endings, Incident, Lookout, say
+from .held_points import HeldPoints
+from .pending import Action, Collector, Pending, Request
 from .plugins import Plugins
 from .publisher import Publisher
 
-_EARLY_ROUND_BYTES = 2**26  # With automatic flushing, this much does not wait for the clock.
+_EARLY_ROUND_BYTES = 2**26  # This much does not wait for the clock.
 _LINGER = 0.5
-_ENDINGS = (Action.CLOSE, Action.ABANDON)
+_LONGEST_POSTPONEMENT = 5.0  # Of a warning, for a flush that would show it at the program's own line.
+
+
+class Clock(NamedTuple):
+    """The pace of a Summary's clock, in seconds."""
+
+    period: float  # Between rounds.
+    quiet: float  # After which a point is written that a rank may still add to.
+    flushes_wait: bool  # Whether all ranks call flush(), which then waits for them.
 
 
 class Engine:
     """One rank's flushing. The user's threads only add to `pending`, call `wake`, and read the outcome."""
 
-    def __init__(self, transport: Transport, timeout: float, period: float | None, notices: Notices) -> None:
-        self.transport, self.period, self._notices = transport, period, notices
-        self.pending, self.plugins = Pending(notices), Plugins(notices)
-        held = None if period is None else HeldPoints(period, timeout, transport.size, notices)
-        self.publisher = Publisher(self.plugins, held)
-        self.machine: Machine = (Member if transport.rank else Root)(transport.rank, transport.size, timeout, period)
+    def __init__(self, transport: Transport, timeout: float, clock: Clock, notices: Notices) -> None:
+        self.transport, self.clock, self._notices = transport, clock, notices
+        self.pending, self.plugins = Pending(), Plugins(notices)
+        held = HeldPoints(clock.quiet, transport.size, notices)
+        self.publisher = Publisher(self.plugins, held, Endings(transport.size, timeout), notices)
+        self.machine: Machine = (Member if transport.rank else Root)(transport.rank, transport.size, timeout)
         self.ended = False
         self.last_error: SummaryError | None = None  # Why this rank is out of the job, if not by its own wish.
         self.active_at = time.monotonic()  # When something last happened.
         wakeup = Wakeup()
         self.wake, self.sleep = wakeup.set, wakeup.wait
-        self._collector, self._progress = Collector(self.pending, self.wake), ProgressKeeper()
+        self._collector, self._lookout = Collector(self.pending, self.wake), Lookout(transport.rank)
         self._writing = Worker("writer", self.wake)
         self._written: deque[dict[int, Reply]] = deque()
         self._unread: deque[tuple[int, bytes]] = deque()
-        self._points_seen = 0
-        self._unsettled: deque[tuple[Request, int]] = deque()  # With the bytes that each holds.
+        self._points_seen = self._offered_bytes = self._offered_flushes = self._flushed = 0
+        self._unsettled: deque[Request] = deque()  # The flushes that are whole, until all ranks have made them.
         self._endings: list[Request] = []
-        self._fetch_deadline = math.inf
+        self._fetch_deadline = self._stalled_since = math.inf
         self._blame: deque[Blame] = deque()
         self._blamed: set[int] = set()
+        self._missed_root_at: set[str] = set()
         self._connected = False
         transport.start(self.wake)
 
     @property
-    def is_at_rest(self) -> bool:
-        """Whether only a request can give it work."""
-        return self.machine.state is State.IDLE and not self.machine.automatic
+    def has_blame(self) -> bool:
+        """Whether ranks are lost that the program has not been told of."""
+        return bool(self._blame)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -101,8 +114,8 @@ class Engine:
             self._unread.append(arrival)
         if transport.warning:
             self._notices.warn_once("transport", transport.warning)
-        # A rank that is not flushing answers nothing, so that the others can tell that it is missing.
-        if self._unsettled or self._endings or self._collector.sealed or not self.is_at_rest:
+        self._notices.show_if_older(_LONGEST_POSTPONEMENT)
+        if not machine.is_at_rest:
             for sender, data in drained(self._unread):
                 machine.receive(sender, messages.unpack(data))
                 self.active_at = time.monotonic()
@@ -117,7 +130,6 @@ class Engine:
             link = Link(self._connected, sending, transport.trouble(), transport.broken)
             todo = machine.advance(time.monotonic(), link)
             if self._collector.hurried or self._collector.unsealed_bytes > _EARLY_ROUND_BYTES:
-                self._collector.hurried = machine.state is not State.IDLE  # A round under way may have missed it.
                 machine.hurry()
             if not todo:
                 return
@@ -126,40 +138,73 @@ class Engine:
             self.active_at = time.monotonic()
 
     def _hand_in(self) -> None:
-        """Give the machine, in order, each flush whose records are all here."""
-        sealed, now = self._collector.sealed, time.monotonic()
-        if sealed and (limit := sealed[-1][0].stall_limit) < math.inf:
+        """Tell the machine of each request whose records are all here."""
+        collector, now = self._collector, time.monotonic()
+        waiting = [bundle.request for bundle in collector.sealed if bundle.request is not None]
+        if (limit := min([one.stall_limit for one in (*waiting, *collector.requests)], default=math.inf)) < math.inf:
             self._fetch_deadline = min(self._fetch_deadline, now + limit / 3)  # The rest is for the other records.
             self.machine.limit_stalls(limit)
-        while sealed:
-            request, bundle = sealed[0]
-            if bundle.unfetched and now < self._fetch_deadline:
-                self.machine.fetching()
-                return
-            if bundle.unfetched:
-                self._notices.warn_once("fetch", "the log is incomplete: records were stuck on a stalled device")
-            for key, error in bundle.failures[:]:
-                self._notices.failed("fetch", f"'{key.tag}' could not be fetched, and is left out", error)
-            self._submit(request, bundle)
-            sealed.popleft()  # Only now, so that it is finished if this turn fails.
-            self.active_at = now
+        if collector.sealed and now >= self._fetch_deadline:
+            self._notices.warn_once("stuck", "the log is incomplete: records were stuck on a stalled device")
+            collector.notice_whole(gives_up=True)
+        self._stalled_since = min(self._stalled_since, now) if waiting and not collector.requests else math.inf
+        if now - self._stalled_since > limits.WARN_AFTER:
+            self._notices.warn_once("device", f"rank {self.machine.rank} {DEVICE_STALL} for {limits.WARN_AFTER:g} s")
+        self._take_requests()
 
-    def _submit(self, request: Request, bundle: Bundle) -> None:
-        batch = bundle.merged()
-        if request.action in _ENDINGS:
-            self._endings.append(request)
-            if request.action is Action.ABANDON:
-                self.machine.abandon(batch, request.blame)
-            else:  # A flush that its caller has stopped waiting for was interrupted, perhaps because it hung.
-                patient = request.patient and not any(flush.awaited for flush, _ in self._unsettled)
-                self.machine.close(batch, patient=patient, timeout=request.timeout)
-        elif not self._endings:
-            if request.action is Action.TICK:
-                batch[PROGRESS] = self._progress.progress_after(batch)
-            self._unsettled.append((request, bundle.size))
-            self.machine.flush(batch | request.extra if request.extra else batch)
-        else:  # Another thread has closed meanwhile.
-            self._endings.append(request)
+    def _take_requests(self) -> None:
+        collector = self._collector
+        for key, error in drained(collector.failures):
+            self._notices.failed("fetch", f"'{key.tag}' could not be fetched, and is left out", error)
+        while collector.requests:
+            request = collector.requests[0]
+            if request.action is not Action.FLUSH:
+                self._leave(request)
+            (self._unsettled if request.action is Action.FLUSH and not self._endings else self._endings).append(request)
+            collector.requests.popleft()  # Only now, so that it is finished if this turn fails.
+            self.active_at = time.monotonic()
+        awaited = next((request.number for request in reversed(self._unsettled) if request.awaited), 0)
+        is_stalled = any(bundle.request is not None for bundle in collector.sealed)
+        self.machine.count_flushes(collector.made, awaited, is_stalled)
+
+    def _leave(self, request: Request) -> None:
+        status: Batch = {}
+        if request.failure is not None:
+            status[CRASHES] = request.failure.record(self.machine.rank, self._collector.trails.step)
+        load = self._take_load(status)
+        if request.action is Action.ABANDON:
+            self.machine.abandon(load, request.blame)
+        else:
+            self.machine.close(load, timeout=request.timeout)
+
+    def _offer(self) -> None:
+        collector = self._collector
+        load = self._take_load({})
+        self._take_requests()  # More may have become whole.
+        # A flush that all ranks make at once needs no news of their progress, which takes time with many tags.
+        has_new_flush, self._offered_flushes = collector.made > self._offered_flushes, collector.made
+        is_first_offer = has_new_flush and (collector.made == self._flushed + 1 or self._is_awaited())
+        if self.machine.period is not None and not (is_first_offer or self._endings):
+            status: Batch = {PROGRESS: collector.progress()}
+            if self.transport.size > 1:
+                status[PLACES] = self._lookout.look(collector.trails.step, time.monotonic())
+            load = merge_loads([load, {collector.made: status}])
+        elif self._endings and self.machine.rank == 0 and self.transport.size > 1:  # It may wait long in close().
+            load = merge_loads([load, {collector.made: {PLACES: self._lookout.look(0, time.monotonic())}}])
+        if collector.hurried:
+            self.publisher.commit_soon()
+        collector.hurried = False
+        self.machine.offer(load)
+
+    def _is_awaited(self) -> bool:
+        return bool(self._unsettled) and self._unsettled[-1].awaited
+
+    def _take_load(self, status: Batch) -> Load:
+        load, size = self._collector.take()
+        self._offered_bytes += size
+        if self.machine.rank > 0 and (warnings := self._notices.take_kept()):
+            status[WARNINGS] = Names(frozenset(warnings))
+        return merge_loads([load, {self._collector.made: status}]) if status else load
 
     def _report_writing(self, root: Root) -> None:
         if self._written:
@@ -178,8 +223,9 @@ class Engine:
         elif isinstance(effect, effects.Settled):
             self._settle(effect)
         elif isinstance(effect, effects.Collect):
-            self.pending.request(Request(Action.TICK))
-            self.wake()
+            self._offer()
+        elif isinstance(effect, effects.Silence):
+            self._say_root_is_silent(effect.seconds)
         elif isinstance(effect, effects.Warn):
             self._notices.warn(effect.message)
         else:
@@ -189,36 +235,48 @@ class Engine:
         def publish() -> None:
             self._written.append(self.publisher.publish(write))
 
-        if any(write.batches) or write.last or self.machine.automatic or self.publisher.has_backlog:
+        if self.publisher.may_stall(write):
             self._writing.run(publish)
         else:  # Nothing can stall, so the change of threads is saved.
             publish()
 
     def _settle(self, settled: effects.Settled) -> None:
         self._note(settled.blame)
-        if self.machine.state is not State.ENDED:
+        is_last = self.machine.state is State.ENDED
+        if not is_last:
             self.transport.link_to(self.machine.children)
+        self.pending.released += self._offered_bytes
+        self._offered_bytes, self._flushed = 0, settled.flushed
         for reply in settled.replies.values():
+            if reply.get("has clock"):
+                self.machine.start_clock(self.clock.period)
             try:
                 self.plugins.learn(reply)
             except Exception as error:
                 self._notices.failed("news", "a plug-in has missed news from rank 0", error)
-        for place in range(settled.flushes):
-            request, size = self._unsettled.popleft()
-            self.pending.released += size
-            request.reply = settled.replies.get(place, {})
-            if place + 1 < settled.flushes or self.machine.state is not State.ENDED:
-                request.finish()
-            else:  # Its caller must also learn how the job ended.
+        # After the loss of a rank no flush waits, as the others may be stuck in a collective with that one.
+        while self._unsettled and (self._unsettled[0].number <= settled.flushed or settled.blame):
+            request = self._unsettled.popleft()
+            request.reply = settled.replies.get(request.number, {})
+            if is_last:  # Its caller must also learn how the job ended.
                 self._endings.append(request)
+            else:
+                request.finish()
+        self._take_requests()
         self._collector.hurried |= self.publisher.wants_a_round
 
     def _note(self, blame: Blame) -> None:
         if blame:
             self._blamed.update(blame)
             self._blame.append(blame)
-            if self.machine.automatic and not self._endings:  # There may be no call soon that could raise it.
+            if not (self.clock.flushes_wait or self._endings):  # There may be no call soon that could raise it.
                 self._notices.warn(str(_rank_error(blame)))
+
+    def _say_root_is_silent(self, seconds: float) -> None:
+        if (place := self._lookout.place().own) not in self._missed_root_at:
+            self._missed_root_at.add(place)
+            evidence = f"rank 0 has not answered for {seconds:.3g} s. Rank {self.machine.rank} is at {place}"
+            say(Incident(self._collector.trails.step, HANG, 0, evidence))
 
     def _end(self, ended: effects.Ended) -> None:
         self._note(ended.blame)
@@ -237,7 +295,12 @@ class Engine:
         self.ended = self.pending.discarding = True
         self._collector.stop()
         self._writing.stop()
-        waiting = [entry[0] for entry in (*drained(self._unsettled), *drained(self._collector.sealed))]
+        collector = self._collector
+        waiting = [
+            *drained(self._unsettled),
+            *drained(collector.requests),
+            *(one.request for one in drained(collector.sealed)),
+        ]
         for entry in (*waiting, *self._endings, *drained(self.pending.entries)):
             if isinstance(entry, Request):
                 entry.finish()

@@ -1,4 +1,4 @@
-"""Pending records: the queue in which the user's threads hand them over, and their merge into a batch for each flush.
+"""Pending records: the queue in which the user's threads hand them over, and their merge into a load for each round.
 
 Each hand-over is a single append to a deque. It has either happened or not, at whatever moment a signal handler raises
 or calls back in, so there is no lock to hold and no half-done state to repair.
@@ -6,33 +6,32 @@ or calls back in, so there is no lock to hold and no half-done state to repair.
 
 import enum
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._base.errors import SummaryError
-from .._base.notices import Notices
+from .._base.notices import drained
 from .._base.threads import Wakeup, Worker
-from .._exchange.messages import Blame, Reply
-from .._kernels import Later
+from .._exchange.messages import Blame, Load, Reply, merge_loads
+from .._kernels import Later, start_copies
 from .._records import Batch, Key, Record, merge_gathered, merge_records
+from .._records.bookkeeping import Progress
+from .endings import Failure
+from .trails import Trails
 
 MOST_BYTES = 2**30
-_UNMERGED_BYTES = 2**23  # Past this much, the entries are merged without waiting for a flush.
-_UNFLUSHED_SECONDS = 300.0
+_UNMERGED_BYTES = 2**23  # Past this much, the entries are merged without waiting for a round.
 
 
 class Action(enum.Enum):
     """What a Request asks for."""
 
     FLUSH = enum.auto()
-    TICK = enum.auto()  # A flush that the clock has asked for.
     CLOSE = enum.auto()
     ABANDON = enum.auto()
-    COMMIT = enum.auto()  # The drafts of some keys are final.
-    HURRY = enum.auto()  # With automatic flushing: do not wait for the clock.
+    HURRY = enum.auto()  # Do not wait for the clock.
 
 
 @dataclass(eq=False)
@@ -42,11 +41,11 @@ class Request:
     action: Action
     extra: Batch = field(default_factory=dict)  # Bookkeeping that goes with the flush.
     awaited: bool = False  # A thread of the user's set out to wait for it.
-    keys: Sequence[Key] = ()  # For COMMIT.
     blame: Blame = field(default_factory=dict)  # For ABANDON.
+    failure: Failure | None = None  # For that, or for a CLOSE because of an exception.
     timeout: float = math.inf  # For CLOSE: a shorter wait for other ranks than the usual one.
-    patient: bool = True  # For CLOSE: whether to stay until the earlier flushes are written.
     stall_limit: float = math.inf  # For both: the longest wait for this rank's own device or disk.
+    number: int = 0  # For FLUSH: which of this rank's it is, from 1.
     reply: Reply = field(default_factory=dict)
     done: bool = False
     wakeup: Wakeup = field(default_factory=Wakeup)
@@ -64,87 +63,98 @@ class Rekeyed(NamedTuple):
 
 
 Coming = Record | Later[Record | Rekeyed | None] | None
-Entry = tuple[Key, Coming, bool, int]  # With whether it is a draft, and its size.
+Entry = tuple[Key, Coming, int]  # With its size.
 
 
 class Pending:
     """A rank's records and requests, in the order of the calls."""
 
-    def __init__(self, notices: Notices) -> None:
-        self.entries: deque[Entry | Request] = deque()
+    def __init__(self) -> None:
+        self.entries: deque[Entry | list[Entry] | Request] = deque()  # A list is what was added by `add_placed`.
         self.closed = False
         self.discarding = False  # This rank is out of the job, and nothing would ever take the records.
         self.added = 0  # In bytes, since the start.
-        self.released = 0  # The bytes that are merged away or written. Only the engine changes this.
+        self.released = 0  # The bytes that are merged away or have reached rank 0. Only the engine changes this.
         self.make_room: Callable[[], None] = lambda: None
-        self.remind = False  # Whether to warn if records pile up for minutes and nobody flushes.
-        self._notices = notices
-        self._first_at: float | None = None
         self._next_merge = _UNMERGED_BYTES
+        self._step_on_device: int | None = None
 
-    def add(self, key: Key, record: Coming, draft: bool = False) -> None:
-        """A `draft` replaces the earlier draft of its key, and the clock does not flush it until it is committed."""
+    def add(self, key: Key, record: Coming) -> None:
         if self.closed:
             raise SummaryError("this Summary is closed")
         if record is None or self.discarding:
             return
-        size = record.size if isinstance(record, Later) else record.footprint()
+        if not isinstance(record, Later):
+            size = record.footprint()
+        else:
+            size = record.size
+            if key.step != self._step_on_device:  # A step has ended, which a failing device must not take along.
+                self._step_on_device = key.step
+                start_copies()
+        self._append((key, record, size), size)
+
+    def add_placed(self, records: Sequence[tuple[Key, Coming]]) -> None:
+        """Records whose keys have their laps, and that are this rank's whole part of their points."""
+        if self.closed:
+            raise SummaryError("this Summary is closed")
+        entries: list[Entry] = [
+            (key, one, one.size if isinstance(one, Later) else one.footprint())
+            for key, one in records
+            if one is not None
+        ]
+        if entries and not self.discarding:
+            start_copies()
+            self._append(entries, sum(size for _, _, size in entries))
+
+    def request(self, request: Request) -> None:
+        self.entries.append(request)
+
+    def _append(self, entry: Entry | list[Entry], size: int) -> None:
         if self.added + size - self.released > MOST_BYTES:
             raise SummaryError(
                 "this record would exceed the limit of 1 GiB pending: flush more often, and wait for a flush if "
                 "earlier ones are still unfinished"
             )
         self.added += size
-        self.entries.append((key, record, draft, size))
+        self.entries.append(entry)
         if self.added > self._next_merge:
             self._next_merge = self.added + _UNMERGED_BYTES
             self.make_room()
-        if self.remind:
-            self._remind_of_flushing()
-
-    def request(self, request: Request) -> None:
-        self.remind &= request.action is not Action.FLUSH
-        self.entries.append(request)
-
-    def _remind_of_flushing(self) -> None:
-        now = time.monotonic()
-        if self._first_at is None:
-            self._first_at = now
-        elif now - self._first_at >= _UNFLUSHED_SECONDS:
-            self.remind = False
-            with self._notices.delivered():
-                self._notices.warn(
-                    "this Summary has recorded for five minutes and written nothing. Call flush() on every rank, or "
-                    "pass flush_secs= to have it done for you"
-                )
 
 
 @dataclass
 class Bundle:
-    """The records between two flushes."""
+    """The records up to a request, or up to a strike of the clock."""
 
+    flushes: int  # How many came before.
     batch: Batch = field(default_factory=dict)
     unfetched: deque[tuple[Key, Later[Record | Rekeyed | None]]] = field(default_factory=deque)
-    fetched: list[tuple[Key, Record]] = field(default_factory=list)
-    failures: list[tuple[Key, Exception]] = field(default_factory=list)
+    fetched: deque[tuple[Key, Record]] = field(default_factory=deque)
     size: int = 0
+    request: Request | None = None
+    progress: Progress | None = None  # The rank's, once these records have all gone.
 
-    def merged(self) -> Batch:
-        """Without what is still unfetched."""
-        for key, record in self.fetched[:]:
-            self.batch[key] = merge_records([self.batch[key], record]) if key in self.batch else record
-        return self.batch
+    def take_ready(self) -> Batch:
+        """What is not on a device any more."""
+        batch, self.batch = self.batch, {}
+        for key, record in drained(self.fetched):
+            batch[key] = merge_records([batch[key], record]) if key in batch else record
+        return batch
 
 
 class Collector:
     """The merger of pending entries, which also fetches what is still on a device. One thread at a time may use it."""
 
     def __init__(self, pending: Pending, wake: Callable[[], None]) -> None:
-        self.sealed: deque[tuple[Request, Bundle]] = deque()
-        self.hurried = False
+        self.sealed: deque[Bundle] = deque()
+        self.requests: deque[Request] = deque()  # Those of the bundles that have become whole.
+        self.failures: deque[tuple[Key, Exception]] = deque()
+        self.trails, self.hurried = Trails(), False
+        self.made = 0  # The flushes that are whole.
         self._pending = pending
-        self._open = Bundle()
-        self._drafts: dict[Key, tuple[Coming, int]] = {}
+        self._open = Bundle(0)
+        self._whole: list[Bundle] = []
+        self._progress = self.trails.progress()  # As of the last bundle that is whole.
         self._fetcher = Worker("fetcher", wake)
 
     @property
@@ -156,35 +166,63 @@ class Collector:
         entries, repeats = self._pending.entries, dict[Key, list[Record]]()
         for _ in range(len(entries)):
             entry = entries.popleft()
-            if isinstance(entry, Request):
-                self._take_request(entry, repeats)
-            elif entry[2]:
-                self._pending.released += self._drafts.get(entry[0], (None, 0))[1]
-                self._drafts[entry[0]] = entry[1], entry[3]
+            if isinstance(entry, tuple):
+                self._put(entry, False, repeats)
+            elif isinstance(entry, list):
+                for one in entry:
+                    self._put(one, True, repeats)
+            elif entry.action is Action.HURRY:
+                self.hurried = True
             else:
-                self._put(entry[0], entry[1], entry[3], repeats)
+                self._merge(repeats)
+                self._seal(entry)
         self._merge(repeats)
+        self.notice_whole()
+
+    def notice_whole(self, gives_up: bool = False) -> None:
+        """With `gives_up`, a bundle is taken without what its device still has."""
+        while self.sealed and (gives_up or not self.sealed[0].unfetched):
+            self._whole.append(bundle := self.sealed.popleft())
+            self._progress = bundle.progress or self._progress
+            if bundle.request is not None:
+                self.made = max(self.made, bundle.request.number)
+                self.requests.append(bundle.request)
+
+    def take(self) -> tuple[Load, int]:
+        """All that is on the host, and the bytes that are then no longer held. It never waits for a device."""
+        if self._open.batch or self._open.unfetched:
+            self._seal(None)
+        self.notice_whole()
+        whole, self._whole = self._whole, []
+        loads = [{bundle.flushes: batch} for bundle in (*whole, *self.sealed) if (batch := bundle.take_ready())]
+        return loads[0] if len(loads) == 1 else merge_loads(loads), sum(bundle.size for bundle in whole)
+
+    def progress(self) -> Progress:
+        """As far as all records have been taken."""
+        if not self.sealed:
+            self._progress = self.trails.progress()
+        return self._progress
 
     def stop(self) -> None:
-        self._open, self._drafts = Bundle(), {}
+        self._open, self._whole = Bundle(0), []
         self._fetcher.stop()
 
-    def _take_request(self, request: Request, repeats: dict[Key, list[Record]]) -> None:
-        if request.action is Action.HURRY:
-            self.hurried = True
-            return
-        if request.action is not Action.TICK:
-            for key in request.keys if request.action is Action.COMMIT else list(self._drafts):
-                self._put(key, *self._drafts.pop(key, (None, 0)), repeats)
-        if request.action is not Action.COMMIT:
-            self._merge(repeats)
-            bundle, self._open = self._open, Bundle()
-            self.sealed.append((request, bundle))
-            if bundle.unfetched:
-                self._fetcher.run(lambda: self._fetch(bundle))
+    def _seal(self, request: Request | None) -> None:
+        bundle, flushes = self._open, self._open.flushes
+        bundle.request = request
+        if request is not None and request.action is Action.FLUSH:
+            request.number = flushes = flushes + 1
+            bundle.batch.update(request.extra)
+        self._open = Bundle(flushes)
+        self.sealed.append(bundle)
+        if bundle.unfetched:
+            bundle.progress = self.trails.progress() if request is None else None
+            self._fetcher.run(lambda: self._fetch(bundle))
 
-    def _put(self, key: Key, record: Coming, size: int, repeats: dict[Key, list[Record]]) -> None:
-        bundle = self._open
+    def _put(self, entry: Entry, is_placed: bool, repeats: dict[Key, list[Record]]) -> None:
+        (key, record, size), bundle = entry, self._open
+        if not key.serial:
+            key = self.trails.placed(key, is_placed)
         bundle.size += size
         if isinstance(record, Later):
             bundle.unfetched.append((key, record))
@@ -200,13 +238,12 @@ class Collector:
             self._open.size -= saved
             self._pending.released += saved
 
-    @staticmethod
-    def _fetch(bundle: Bundle) -> None:
+    def _fetch(self, bundle: Bundle) -> None:
         while bundle.unfetched:
             key, later = bundle.unfetched[0]
             try:
                 if (record := later.fetch()) is not None:
                     bundle.fetched.append(record if isinstance(record, Rekeyed) else (key, record))
             except Exception as error:  # A failed device must not cost the other records, or strand the other ranks.
-                bundle.failures.append((key, error))
+                self.failures.append((key, error))
             bundle.unfetched.popleft()

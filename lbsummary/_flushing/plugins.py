@@ -28,7 +28,7 @@ class Plugin(Generic[_Own]):
     call: str  # Set when it is added. It is the same on all ranks that add plug-ins of this name in the same order.
 
     def process(self, own: dict[Key, _Own], points: Batch, last: bool) -> Answer:
-        """On rank 0's writing thread, for each flush.
+        """On rank 0's writing thread, whenever points are written.
 
         `own` are the merged records of its call, which are never written. `points` are about to be written, and must
         not be changed. They are the `last` ones when the log is about to be closed.

@@ -10,6 +10,7 @@ from .choice import (
     merge_each,
     note_histogram,
     note_step,
+    start_copies,
 )
 from .interface import Array, Kernel, Later, Soon, resolved, then, together, values_by_pattern
 from .numpy import NumpyKernel
@@ -30,6 +31,7 @@ __all__ = [
     "note_histogram",
     "note_step",
     "resolved",
+    "start_copies",
     "then",
     "together",
     "values_by_pattern",

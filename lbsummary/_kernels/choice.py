@@ -116,6 +116,12 @@ def note_step(step: int) -> None:
         kernel.end_rest()
 
 
+def start_copies() -> None:
+    """Have the devices send their small results to the host, without waiting for them."""
+    if (streams := sys.modules.get(f"{__package__}.streams")) is not None:
+        streams.start_copies()
+
+
 def note_histogram() -> None:
     """Count a recorded histogram, on whatever device. After enough, this compiles the loops that flushes use."""
     global _batches, _histograms

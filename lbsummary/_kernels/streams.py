@@ -1,6 +1,7 @@
 """Every call into CUDA's streams and events, and the copy of results to the host. ROCm answers to the same names.
 
-A result stays on its device until one is asked for. All that are waiting then come to the host in one copy.
+A step's small results set out for the host in one copy when it ends, so that they survive an error of the device. Any
+other stays until one is asked for. All that are waiting then come in one copy.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from .interface import Later
 
+_SMALL_RESULT, _MOST_BYTES_AT_ONCE = 2**16, 2**24
 _numbers = itertools.count()
 
 
@@ -109,6 +111,30 @@ def _side_queue(device: torch.device) -> Queue:
     return Queue(device, torch.cuda.Stream(device, priority=-1) if has_streams(device) else None)
 
 
+class _Copy:
+    """A copy on its way to the host. After an error no call to CUDA answers, so its last byte says if it came."""
+
+    def __init__(self, parts: Sequence[Tensor], queue: Queue) -> None:
+        with queue.entered():
+            joined = torch.cat([*parts, parts[0].new_ones(1)])
+            host = torch.empty(len(joined), dtype=torch.uint8, device="cpu", pin_memory=queue.stream is not None)
+            self._bytes: NDArray[np.uint8] = host.numpy()
+            self._bytes[-1] = 0
+            host.copy_(joined, non_blocking=True)
+            self._queue, self._arrival = queue, queue.mark()
+
+    def fetch(self) -> NDArray[np.uint8]:
+        if self._arrival is not None:
+            try:
+                with self._queue.entered():
+                    self._arrival.synchronize()
+            except RuntimeError:
+                if not self._bytes[-1]:
+                    raise
+            self._arrival = None
+        return self._bytes
+
+
 class _Result:
     """One result, as bytes: on its device until it is copied, and on the host from then on."""
 
@@ -119,6 +145,7 @@ class _Result:
         # follows the work of all lower ones, however the threads were interleaved.
         self.number = next(_numbers)
         self.event: Any = None
+        self.copy: tuple[_Copy, int] | None = None  # The one that brings it, and where it begins in that.
 
     @property
     def is_on_host(self) -> bool:
@@ -134,6 +161,9 @@ class _Waiting:
         self._lock = threading.RLock()
 
     def fetch(self, result: _Result) -> NDArray[np.uint8]:
+        if result.copy is not None and not result.is_on_host:
+            copy, start = result.copy
+            result.content = copy.fetch()[start : start + result.size]
         if not result.is_on_host:
             with self._lock:
                 if not result.is_on_host:
@@ -142,6 +172,23 @@ class _Waiting:
         content: NDArray[np.uint8] = result.content
         return content
 
+    def start_copies(self) -> None:
+        by_queue: dict[Queue, list[tuple[_Result, Tensor]]] = {}
+        room = _MOST_BYTES_AT_ONCE
+        for result in list(self._take_waiting()):
+            if not isinstance(content := result.content, Tensor):
+                continue
+            if result.size <= min(room, _SMALL_RESULT):
+                by_queue.setdefault(result.queue, []).append((result, content))
+                room -= result.size
+            else:
+                self.results.append(weakref.ref(result))
+        for queue, results in by_queue.items():
+            results.sort(key=lambda pair: -pair[0].item_size)  # Each then starts aligned for its type.
+            copy, start = _Copy([content for _, content in results], queue), 0
+            for result, _ in results:
+                result.copy, start = (copy, start), start + result.size
+
     def _take_waiting(self) -> Iterator[_Result]:
         for _ in range(len(self.results)):
             if self.results and (result := self.results.popleft()()) is not None:
@@ -149,6 +196,15 @@ class _Waiting:
 
 
 _waiting_on: dict[torch.device, _Waiting] = {}
+
+
+def start_copies() -> None:
+    """If the device has failed, its fetches will say so."""
+    for device, waiting in list(_waiting_on.items()):
+        with contextlib.suppress(RuntimeError, ValueError):
+            if waiting.results:
+                current_queue(device)  # Refuses a graph capture.
+                waiting.start_copies()
 
 
 def fetch_each_later(tensors: Sequence[Tensor], queue: Queue) -> list[Later[NDArray[np.uint8]]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -33,8 +32,8 @@ _Drawing = tuple[str, int, Callable[[], Any]]  # A name, a step, and what makes 
 class Cards:
     """The history behind the maps, and what the log has been given so far. Pillow is loaded only to draw."""
 
-    def __init__(self, analysis: Analysis, notices: Notices) -> None:
-        self._analysis, self._notices, self._author = analysis, notices, uuid.uuid4().hex[:12]
+    def __init__(self, analysis: Analysis, notices: Notices, author: str) -> None:
+        self._analysis, self._notices, self._author = analysis, notices, author
         self._histories: dict[str, History] = defaultdict(History)  # By family.
         self._rank_histories: dict[str, History] = defaultdict(History)  # By tag.
         self._ranks = 1
@@ -46,6 +45,11 @@ class Cards:
         self._drawn_spikes: dict[Finding, bool] = {}  # Whether each was complete.
         self._listed: list[Finding] | None = None
         self._listed_step, self._has_listed_any = -(2**63), False
+        self._inherited: Sequence[Anomaly] = ()
+
+    def inherit(self, anomalies: Sequence[Anomaly], step: int, was_listed: bool) -> None:
+        """For a run that resumes at this step. If the log has a list, a new one must say what still stands."""
+        self._inherited, self._listed_step, self._has_listed_any = anomalies, step - 1, was_listed
 
     def add_levels(self, prefix: str, family: str, step: int, levels: Mapping[str, float | None]) -> None:
         if any(level is not None for level in levels.values()):
@@ -60,7 +64,8 @@ class Cards:
         """The cards to be written now. `step` is the greatest of the new points, if there are any."""
         if step is not None:
             self._step = step if self._step is None else max(step, self._step)
-        if self._step is None or (step is None and not last):
+        has_news = self._listed is not None and _headlines(findings) != _headlines(self._listed)
+        if self._step is None or (step is None and not (last or has_news)):
             return {}
         drawings = [*self._spikes(findings, last)]
         if self._seen > self._seen_when_drawn and (last or self._is_time_to_draw(findings)):
@@ -74,10 +79,14 @@ class Cards:
                 self._notices.failed("maps", "the overview's maps cannot be drawn, and are left out", error)
                 continue
             pixels = picture.height, picture.width, 3, picture.tobytes()
-            cards[self._key("image", FOLDER + name, at)] = Picture(time.time(), (0, 0), pixels, "PNG")
+            cards[Key("image", FOLDER + name, at)] = Picture(time.time(), (0, 0), pixels, "PNG")
         return cards | self._list(findings, self._step, is_due=bool(drawings) or last)
 
-    def _list(self, findings: list[Finding], step: int, is_due: bool) -> Batch:
+    def incidents(self, findings: list[Finding], step: int) -> Batch:
+        """The list of a run to which no rules are applied. A healthy one has none."""
+        return self._list(findings, step, is_due=True, is_checked=False) if findings or self._has_listed_any else {}
+
+    def _list(self, findings: list[Finding], step: int, is_due: bool, is_checked: bool = True) -> Batch:
         """It is written for a new anomaly or rank at once, and for other changes beside the pictures."""
         listed = self._listed
         if listed is not None and (findings == listed or not (is_due or _headlines(findings) != _headlines(listed))):
@@ -85,10 +94,10 @@ class Cards:
         text = b"No anomalies."
         if findings or self._has_listed_any:
             # At the earliest step that it can be, as a resumed run forgets the points from its first step on.
-            step = min(max([found.step for found in findings] + [self._listed_step + 1]), step)
-            text = card_of(findings, self._author)
+            step = min(max([found.step for found in findings] + [self._listed_step + 1]), max(step, self._listed_step))
+            text = card_of(findings, self._inherited, self._author, is_checked)
         self._listed, self._listed_step, self._has_listed_any = findings, step, self._has_listed_any or bool(findings)
-        return {self._key("text", ANOMALIES, step): Text(time.time(), (0, 0), text)}
+        return {Key("text", ANOMALIES, step): Text(time.time(), (0, 0), text)}
 
     def _is_time_to_draw(self, findings: list[Finding]) -> bool:
         new, maps = self._seen - self._seen_when_drawn, len(self._histories) + len(self._rank_histories)
@@ -148,10 +157,6 @@ class Cards:
         first = next((n for n, one in enumerate(states) if self._drawn_spikes.get(one) != states[one]), len(spikes))
         self._drawn_spikes = states
         return (("spikes", spike.finding.step, functools.partial(_spike_card, spike)) for spike in spikes[first:])
-
-    def _key(self, call: str, tag: str, step: int) -> Key:
-        self._notices.is_new(("steps", tag))  # A step may be drawn again, and needs no warning of that.
-        return Key(call, tag, step)
 
 
 def _spike_card(spike: Spike) -> Any:

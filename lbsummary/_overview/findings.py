@@ -18,6 +18,7 @@ SPIKE, STUCK, STRAGGLER = "spike", "stuck", "straggler"
 MOST_FINDINGS = 100  # Of each kind, from one family or one model's vital signs.
 ANOMALIES = "_overview/anomalies"
 _STORED = re.compile(rb"^<!-- lbsummary 1 (.*) -->\Z", re.MULTILINE)  # The number is the version of the format.
+_MARK = b"<!-- lbsummary "
 _OUT_OF_COMMENTS = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
 
 
@@ -32,8 +33,8 @@ class Anomaly(_Fields):
 
     Attributes:
         step: The first step that shows it.
-        name: The tag of the tensor or series, such as "activations/blocks.7.relu".
-        kind: "spike", "exploding", "vanishing", "dead", "stuck", "straggler" or "nonfinite".
+        name: The tag of the tensor or series, such as "activations/blocks.7.relu". It is empty for a crash or a hang.
+        kind: "spike", "exploding", "vanishing", "dead", "stuck", "straggler", "nonfinite", "crash" or "hang".
         rank: None unless one rank stands out.
         evidence: A short sentence with the numbers.
     """
@@ -57,7 +58,7 @@ class Finding:
     step: int
     kind: str
     tag: str
-    text: str  # The evidence. It holds none of the user's text.
+    text: str  # The evidence. Only that of a crash or a hang holds the user's text.
     tensor: Tensor | None = None  # None for a tag that is not a tensor's.
     rank: int | None = None
     others: int = 0  # Tensors that went the same way with it, or soon after.
@@ -91,34 +92,61 @@ def on_rank(rank: int | None) -> str:
     return "" if rank is None else f" on rank {rank}"
 
 
-def card_of(findings: Sequence[Finding], author: str) -> bytes:
-    """The Markdown for TensorBoard. A comment at its end holds the same list as JSON, for `lbsummary show`.
+class Stored(NamedTuple):
+    """The list in a card. Its `author` tells one process's lists from those of a run that resumed in its folder."""
 
-    `author` tells the lists of one process from those of a run that was resumed in the same folder.
+    author: str
+    anomalies: list[Anomaly]
+    is_checked: bool  # Whether the rules were applied. Otherwise it lists only crashes and hangs.
+
+
+class DamagedCard(Exception):
+    """A card holds a list that cannot be read."""
+
+
+def card_of(findings: Sequence[Finding], inherited: Sequence[Anomaly], author: str, is_checked: bool) -> bytes:
+    """The Markdown for TensorBoard. A comment at its end holds the findings as JSON, for `lbsummary show`.
+
+    `inherited` are those that stand from the runs before, whose own cards store them.
     """
-    lines = []
-    for found in findings:
-        anomaly, name = found.anomaly, printable(found.tag)
-        ticks = "`" * (max(map(len, re.findall("`+", name)), default=0) + 1)
-        link = f"[{ticks} {name} {ticks}](?tagFilter={urllib.parse.quote(_charts_of(found), safe='')}#timeseries)"
-        lines.append(f"- **step {found.step}, {found.kind}{on_rank(found.rank)}:** {link}: {anomaly.evidence}")
+    lines = [_line_of(anomaly, f"^{re.escape(anomaly.name)}(/|$)") for anomaly in inherited]
+    lines += [_line_of(found.anomaly, _charts_of(found)) for found in findings]
     rows = [[*anomaly, anomaly.rank, anomaly.evidence] for anomaly in (found.anomaly for found in findings)]
-    stored = json.dumps({"author": author, "anomalies": rows}).translate(_OUT_OF_COMMENTS).replace("--", "-\\u002d")
+    fields = {"author": author, "anomalies": rows} | ({} if is_checked else {"checked": False})
+    stored = json.dumps(fields).translate(_OUT_OF_COMMENTS).replace("--", "-\\u002d")
     return "{}\n\n<!-- lbsummary 1 {} -->".format("\n".join(lines) or "No anomalies.", stored).encode()
 
 
-def stored_in(card: bytes) -> tuple[str, list[Anomaly]] | None:
-    """The author and the list of a card. None for any other text."""
-    if (match := _STORED.search(card)) is None:
+def stored_in(card: bytes) -> Stored | None:
+    """None for a card that is only text. The card may be damaged or made up."""
+    if _MARK not in card.rpartition(b"\n")[2]:
         return None
     try:
-        stored = json.loads(match[1])
-        return str(stored["author"]), [
+        fields = json.loads(match[1] if (match := _STORED.search(card)) else b"")
+        anomalies = [
             Anomaly(int(step), str(name), str(kind), None if rank is None else int(rank), str(evidence))
-            for step, name, kind, rank, evidence in stored["anomalies"]
+            for step, name, kind, rank, evidence in fields["anomalies"]
         ]
-    except (ValueError, TypeError, KeyError):
-        return None
+        stored = Stored(str(fields["author"]), anomalies, bool(fields.get("checked", True)))
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise DamagedCard from None
+    if not all(-(2**63) <= number < 2**63 for anomaly in anomalies for number in (anomaly.step, anomaly.rank or 0)):
+        raise DamagedCard
+    return stored
+
+
+def _line_of(anomaly: Anomaly, charts: str) -> str:
+    lead = f"- **step {anomaly.step}, {re.sub('[^a-z_]', '', anomaly.kind)}{on_rank(anomaly.rank)}:**"
+    if not anomaly.name:  # The evidence quotes the program.
+        return f"{lead} {_as_code(anomaly.evidence)}"
+    link = f"[{_as_code(anomaly.name)}](?tagFilter={urllib.parse.quote(charts, safe='')}#timeseries)"
+    return f"{lead} {link}: {re.sub(r'[][<>`*_&]', '', printable(anomaly.evidence))}"
+
+
+def _as_code(text: str) -> str:
+    text = printable(text)
+    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{ticks} {text} {ticks}"
 
 
 def _charts_of(found: Finding) -> str:

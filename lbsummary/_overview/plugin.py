@@ -8,11 +8,10 @@ import statistics
 import numpy as np
 
 from .._base.notices import Notices
-from .._flushing import Answer, Plugin
-from .._flushing.plugins import Plugins
+from .._flushing import Answer, Plugin, Publisher
 from .._records import Batch, Key, Record
 from .._records.base import Position, Series
-from .._records.ranks import Ranks
+from .._records.ranks import Ranks, Times
 from .._records.scalars import Scalar, Total
 from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
 from .._records.vitals import ABSENT, INF, NAN, VITALS, Layout, Vitals
@@ -23,6 +22,7 @@ from .family import Detail
 from .findings import Anomaly, Finding
 from .levels import level_of_moments
 from .rules.spikes import Signs
+from .story import Story
 from .tags import ACTIVATIONS, ATTENTION, GRADIENT_NORM, TENSORS, WEIGHTS, Tensor, group_of, is_a_loss, tensor_of
 
 _STANDS_OUT = 3.0  # Times the greatest magnitude on any other rank.
@@ -32,26 +32,32 @@ _Frame = tuple[dict[str, float | None], dict[str, Detail]]
 
 
 class Overview(Plugin[Record]):
-    """Runs on the writing thread. Other threads only call `claim`, `note_scaler` and `anomalies`."""
+    """All watchers of a Summary share one, so that the stages of a pipeline are on one map.
+
+    It runs on the writing thread. Other threads only call `claim`, `note_scaler` and `anomalies`.
+    """
 
     name = "overview"
 
-    def __init__(self, notices: Notices, ranks: int) -> None:
+    def __init__(self, notices: Notices, ranks: int, publisher: Publisher) -> None:
+        self._publisher = publisher
         self.takes_everything = False  # Or else only the tags of layers, and the vital signs.
         self._analysis, self._ranks = Analysis(), ranks
-        self._cards = Cards(self._analysis, notices)
+        self._cards = Cards(self._analysis, notices, publisher.author)
         self._claims: dict[str, bool] = {}  # Replaced, not changed, as the writing thread reads it.
         self._tensors: dict[Series, Tensor | None] = {}
         self._layouts: dict[Layout, tuple[str, ...]] = {}
         self._nonfinite: dict[str, tuple[str, int, int | None]] = {}  # The first such point of each other tag.
         self._findings: list[Finding] = []
+        self._found_by_rules: list[Finding] = []
+        self._step, self._has_steps = 0, False
 
-    @classmethod
-    def of(cls, plugins: Plugins, notices: Notices, ranks: int) -> Overview:
-        """That of a Summary. All its watchers share one, so that the stages of a pipeline are on one map."""
-        if (overview := next((plugin for plugin in plugins if isinstance(plugin, cls)), None)) is None:
-            plugins.add(overview := cls(notices, ranks))
-        return overview
+    def inherit(self, story: Story, step: int) -> None:
+        """Before any points come, for a run that resumes at this step."""
+        was_listed = bool(story.anomalies)
+        story.resume(step)
+        self._cards.inherit(story.anomalies, step, was_listed)
+        self._step = step
 
     def claim(self, prefix: str, is_shown: bool) -> None:
         """The layers' tags with this prefix are one watcher's own."""
@@ -68,8 +74,19 @@ class Overview(Plugin[Record]):
         return [found.anomaly for found in watched if self._owner(found.tag) in (prefix, None)]
 
     def process(self, own: Batch, points: Batch, last: bool) -> Answer:
-        if not (self.takes_everything or any(self._claims.values())):
-            return Answer({})
+        incidents = [
+            Finding(one.step, one.kind, "", one.evidence, rank=one.rank) for one in self._publisher.endings.incidents
+        ]
+        steps = self._apply_rules(points) if self.takes_everything or any(self._claims.values()) else []
+        self._findings = [*self._found_by_rules, *incidents]
+        self._step = max([self._step, *steps[-1:], *(found.step for found in incidents)])
+        self._has_steps |= bool(steps)
+        if self._has_steps:
+            return Answer(self._cards.due(self._findings, steps[-1] if steps else None, last))
+        return Answer(self._cards.incidents(self._findings, self._step) if self._publisher.keeps_notes else {})
+
+    def _apply_rules(self, points: Batch) -> list[int]:
+        """Returns the steps of the points that they take, in order."""
         frames: dict[tuple[Position, str, str], _Frame] = {}
         steps = []
         for key, record in sorted(with_pieces_joined(points).items(), key=lambda item: item[0].position):
@@ -79,20 +96,23 @@ class Overview(Plugin[Record]):
             self._analysis.add(prefix, family, step, levels, details)
             self._cards.add_levels(prefix, family, step, levels)
         if steps:
-            self._findings = self._analysis.findings(self._nonfinite.values())
-        return Answer(self._cards.due(self._findings, steps[-1] if steps else None, last))
+            self._found_by_rules = self._analysis.findings(self._nonfinite.values())
+        return steps
 
     def _take(self, key: Key, record: Record, frames: dict[tuple[Position, str, str], _Frame]) -> bool:
         """Returns whether the point is one for the overview."""
         if isinstance(record, Vitals):
             self._take_vitals(key, record)
             return True
+        if isinstance(record, Times):
+            record = record.compared()
         if isinstance(record, Copy) and record.is_left_out:
             return False
         if isinstance(record, Copy) and record.hidden_nonfinite and self._is_the_programs(key.tag):
             self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(record.hidden_nonfinite)))
         shards = record.shards if isinstance(record, Copy) else record
-        if isinstance(shards, Shards) and shards.measurement.moments.size and (tensor := self._tensor_of(key, shards)):
+        is_whole = isinstance(shards, Shards) and shards.measurement.moments.size and not shards.remainder
+        if isinstance(shards, Shards) and is_whole and (tensor := self._tensor_of(key, shards)):
             levels, details = frames.setdefault((key.position, tensor.prefix, tensor.family), ({}, {}))
             need = shards.selection.need if key.call == STATS else Need.RANGE
             levels[tensor.name] = level_of_moments(shards.measurement.moments, tensor.family, need)

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._stats import Moments
 from .base import OVERHEAD, Canvas, Key, Plain, ScalarForm, first_ranks
+
+_REDUCTIONS: dict[str, Any] = {"mean": sum, "sum": sum, "max": np.max, "min": np.min}  # NumPy's keep a NaN.
 
 
 @dataclass(slots=True)
@@ -37,7 +41,34 @@ class Mean(Plain):
         moments = Moments._make(self.moments)
         if moments.nonfinite:
             canvas.nonfinite(moments, self.nonfinite_ranks)
-        canvas.scalar("", moments.mean(), self.form)
+        canvas.scalar("", self._number(moments), self.form)
+
+    def _number(self, moments: Moments) -> float | None:
+        return moments.mean()
+
+
+@dataclass(slots=True)
+class Reduced(Mean):
+    """A trainer's metric, which says how its ranks' values are to be combined."""
+
+    how: str  # "mean", "sum", "max" or "min".
+    value: float  # For a mean, the weighted sum.
+    weight: float
+
+    @classmethod
+    def of_metric(cls, wall_time: float, rank: int, number: float, how: str, weight: float) -> Reduced:
+        one = Mean.of_number(wall_time, rank, None, number)
+        return cls(wall_time, one.moments, one.nonfinite_ranks, None, how, number * weight, weight)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Any]) -> Reduced:
+        mean, how = Mean.merge(parts), parts[0].how
+        value = _REDUCTIONS[how]([part.value for part in parts])
+        weight = sum(part.weight for part in parts)
+        return cls(mean.wall_time, mean.moments, mean.nonfinite_ranks, None, how, float(value), weight)
+
+    def _number(self, _moments: Moments) -> float | None:
+        return self.value / self.weight if self.how == "mean" else self.value
 
 
 @dataclass(slots=True)

@@ -1,13 +1,17 @@
-"""The record of one number a rank."""
+"""The records of one number a rank."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._stats import Histogram, Measurement, Moments
-from .base import OVERHEAD, Canvas, Key, first_ranks
+import numpy as np
+
+from .._kernels import Array, NumpyKernel, resolved
+from .._stats import Histogram, Measurement, Moments, Need
+from .base import OVERHEAD, Canvas, Key, Plain, first_ranks
 
 MOST_BANDS = 64
 
@@ -22,16 +26,14 @@ class Ranks(NamedTuple):
     lowest: tuple[bool, float, int]
     highest: tuple[bool, float, int]
     bands: dict[int, tuple[float, int]]  # For each run of ranks, by its first: its greatest number, and that rank.
-    is_time: bool  # Whether the numbers are a timer's seconds.
+    is_time: bool = False  # Whether the numbers are a timer's seconds.
 
     @classmethod
-    def of_number(
-        cls, wall_time: float, number: float, measurement: Measurement, rank: int, size: int, is_time: bool = False
-    ) -> Ranks:
+    def of_number(cls, wall_time: float, number: float, measurement: Measurement, rank: int, size: int) -> Ranks:
         is_number = not math.isnan(number)
         order, holders = number if is_number else 0.0, () if math.isfinite(number) else (rank,)
-        band = {rank - rank % -(-size // MOST_BANDS): (number if math.isfinite(number) else math.inf, rank)}
-        return cls(wall_time, measurement, holders, (is_number, order, rank), (is_number, -order, rank), band, is_time)
+        band = {_band_of(rank, size): (number if math.isfinite(number) else math.inf, rank)}
+        return cls(wall_time, measurement, holders, (is_number, order, rank), (is_number, -order, rank), band)
 
     @classmethod
     def merge(cls, parts: Sequence[Ranks]) -> Ranks:
@@ -63,3 +65,42 @@ class Ranks(NamedTuple):
         canvas.scalar("/min_rank", self.lowest[2])
         canvas.scalar("/max_rank", self.highest[2])
         canvas.histogram("/histogram", self.measurement)
+
+
+@dataclass(slots=True)
+class Times(Plain):
+    """A timer's seconds. Each rank's blocks add up, in whatever rounds they come, so it keeps one for each rank."""
+
+    wall_time: float
+    size: int  # That of the job.
+    seconds: dict[int, float]  # By rank.
+
+    @classmethod
+    def merge(cls, parts: Sequence[Times]) -> Times:
+        seconds = dict(parts[0].seconds)
+        for part in parts[1:]:
+            for rank, more in part.seconds.items():
+                seconds[rank] = seconds.get(rank, 0.0) + more
+        return cls(parts[0].wall_time, parts[0].size, seconds)
+
+    def footprint(self) -> int:
+        return OVERHEAD + 100 * len(self.seconds)
+
+    def compared(self) -> Ranks:
+        values = Array(np.fromiter(self.seconds.values(), np.float64), "float64")
+        bands: dict[int, tuple[float, int]] = {}
+        for rank, seconds in self.seconds.items():
+            band = _band_of(rank, self.size)
+            bands[band] = max(bands.get(band, (seconds, rank)), (seconds, rank))
+        lowest = min((True, seconds, rank) for rank, seconds in self.seconds.items())
+        highest = min((True, -seconds, rank) for rank, seconds in self.seconds.items())
+        measurement: Measurement = resolved(NumpyKernel().measure(values, Need.HISTOGRAM))
+        return Ranks(self.wall_time, measurement, (), lowest, highest, bands, is_time=True)
+
+    def render(self, key: Key, canvas: Canvas) -> None:
+        self.compared().render(key, canvas)
+
+
+def _band_of(rank: int, size: int) -> int:
+    """Its first rank."""
+    return rank - rank % math.ceil(size / MOST_BANDS)

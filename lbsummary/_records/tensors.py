@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .._base.errors import name_ranks
@@ -56,11 +57,16 @@ class Shards(NamedTuple):
     nonfinite_ranks: tuple[int, ...] = ()
     selection: Selection = USUAL  # For the call STATS. Beyond its need, the measurement may lack some parts.
     peak: Peak = Peak()
+    remainder: Fraction | None = None  # The share of a distributed array that is here without the rest of it.
 
     @classmethod
-    def of_rank(cls, wall_time: float, measurement: Measurement, rank: int, selection: Selection = USUAL) -> Shards:
-        moments = measurement.moments
-        return cls(wall_time, measurement, (rank,) if moments.nonfinite else (), selection, Peak.of(moments, rank))
+    def of_rank(
+        cls, wall_time: float, measurement: Measurement, rank: int, selection: Selection = USUAL, pieces: int = 1
+    ) -> Shards:
+        """`pieces` is the number of shards, if this is one of a distributed array."""
+        moments, remainder = measurement.moments, None if pieces == 1 else Fraction(1, pieces)
+        holders = (rank,) if moments.nonfinite else ()
+        return cls(wall_time, measurement, holders, selection, Peak.of(moments, rank), remainder)
 
     @classmethod
     def merge(cls, parts: Sequence[Shards]) -> Shards:
@@ -77,26 +83,36 @@ class Shards(NamedTuple):
                 first_ranks(holders) if any(holders) else (),
                 Selection.merge(selections),
                 Peak.merge(peaks),
+                (sum(filter(None, remainders), Fraction()) % 1 or None) if any(remainders) else None,
             )
-            for measurement, (times, _, holders, selections, peaks) in zip(merged, columns, strict=True)
+            for measurement, (times, _, holders, selections, peaks, remainders) in zip(merged, columns, strict=True)
         ]
 
     def footprint(self) -> int:
         return 2 * OVERHEAD + self.measurement.histogram.nbytes
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
-        wall_time, (moments, histogram), holders, selection, peak = self
-        return (wall_time, tuple(moments), holders, selection.names, selection.left_out, *peak), histogram
+        wall_time, (moments, histogram), holders, selection, peak, remainder = self
+        ratio = remainder and remainder.as_integer_ratio()
+        return (wall_time, tuple(moments), holders, selection.names, selection.left_out, ratio, *peak), histogram
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Shards:
         measurement = Measurement(Moments._make(fields[1]), histogram)
-        return cls(fields[0], measurement, fields[2], selection_named(*fields[3:5]), Peak(*fields[5:]))
+        remainder = fields[5] and Fraction(*fields[5])
+        return cls(fields[0], measurement, fields[2], selection_named(*fields[3:5]), Peak(*fields[6:]), remainder)
 
     def render(self, key: Key, canvas: Canvas) -> None:
         moments = self.measurement.moments
         if moments.nonfinite:
             canvas.nonfinite(moments, self.nonfinite_ranks)
+        if self.remainder:
+            canvas.warn(
+                "shards",
+                f"'{key.tag}' is left out at step {key.step}, as only some ranks have logged their shards of it. "
+                "Every rank that holds a part of a distributed array must make the call",
+            )
+            return
         if left_out := self.selection.left_out:
             canvas.warn(
                 "stats",

@@ -6,12 +6,12 @@ from typing import Any
 from .._stats import Histogram
 from .base import Batch, Key, Record
 from .batch import Broken
-from .bookkeeping import Names, Progress
-from .dropin import Mean
+from .bookkeeping import Groups, Names, Progress
+from .dropin import Mean, Reduced
 from .fields import Field
 from .findings import Findings
 from .images import Gallery, Picture
-from .ranks import Ranks
+from .ranks import Ranks, Times
 from .ratios import Ratio
 from .scalars import Scalar, Total
 from .tensors import Copy, Repeatable, Shards
@@ -30,12 +30,15 @@ _KINDS: tuple[type[Record], ...] = (
     Names,
     Progress,
     Mean,
+    Reduced,
     Broken,
     Ranks,
     Field,
     Ratio,
     Vitals,
     Repeatable,
+    Groups,
+    Times,
 )
 
 

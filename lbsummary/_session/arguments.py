@@ -148,3 +148,7 @@ def _items(value: Any, count: int, rule: str) -> list[Any]:
 
 def renamed(error: Exception, message: str) -> Exception:
     return TypeError(message) if isinstance(error, TypeError) else ValueError(message)
+
+
+class UsualSeconds(float):
+    """A `flush_secs` that keeps the clock's usual pace, and only says that `flush()` waits for no rank."""

@@ -1,8 +1,9 @@
 """Turns the arguments of each public call into a record."""
 
+import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._kernels import Array, Soon, then, together
 from .._records import Key, Record, pixels
 from .._records.fields import Field
 from .._records.images import Gallery, Picture
-from .._records.ranks import Ranks
+from .._records.ranks import Ranks, Times
 from .._records.scalars import Scalar, Total
 from .._records.tensors import STATS, need_of, tolerance_of
 from .._records.text import Text
@@ -44,7 +45,8 @@ def tensor(
     for shard in shards_of(value, magnitudes=call in _OF_MAGNITUDES):
         measured = _weighted(shard.measure(need) if counts_here(recorder, shard) else Measurement(), factor)
         place = key._replace(piece=shard.position) if replicated else key
-        recorder.measured(place, measured, tolerance_of(shard.type_name), selection=selection)
+        pieces = 1 if replicated else recorder.span.pieces_of(shard)
+        recorder.measured(place, measured, tolerance_of(shard.type_name), selection, pieces)
 
 
 def tree(recorder: Recorder, tag: Any, value: Any, step: Any, replicated: Any, stats: Any) -> None:
@@ -83,12 +85,20 @@ def term(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
 
 def number_of_rank(recorder: Recorder, tag: Any, value: Any, step: Any) -> None:
     key, now = recorder.key("ranks", tag, step), time.time()
+
+    def to_record(number: float) -> Ranks:
+        return Ranks.of_number(now, float(number), measure(float(number), Need.HISTOGRAM), recorder.rank, recorder.size)
+
     recorder.span.check_whole(value)
-    recorder.add(key, then(number_of(value), lambda number: ranks_record(recorder, now, float(number))))
+    recorder.add(key, then(number_of(value), to_record))
 
 
-def ranks_record(recorder: Recorder, wall_time: float, number: float, is_time: bool = False) -> Ranks:
-    return Ranks.of_number(wall_time, number, measure(number, Need.HISTOGRAM), recorder.rank, recorder.size, is_time)
+@contextlib.contextmanager
+def timed(recorder: Recorder, key: Key) -> Iterator[None]:
+    """A block that raises is not counted, as its time is not that of the work."""
+    wall_time, start = time.time(), time.perf_counter()
+    yield
+    recorder.add(key, Times(wall_time, recorder.size, {recorder.rank: time.perf_counter() - start}))
 
 
 def text(recorder: Recorder, tag: Any, value: Any, step: Any, markdown: bool) -> None:

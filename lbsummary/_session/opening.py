@@ -7,13 +7,18 @@ from .._base.display import printable
 from .._base.notices import Notices
 from .._base.urls import is_url, public_location, without_secrets
 from .._flushing import Publisher
+from .._overview.story import Story
 from .arguments import SuffixedFolder, folder_of
 
 if TYPE_CHECKING:
     from .._events import Writer
 
 WRITING, NO_WRITER, FAILED = "writing", "no writer", "failed"
-BY_CLOCK, BY_CALL = "by the clock", "by flush()"  # A rank's mode. Any other text says why it cannot use the clock.
+WAITS, DOES_NOT_WAIT = (
+    "flush() waits",
+    "flush() does not wait",
+)  # A rank's mode. Any other text says why it has no clock.
+BUCKET_SECS = 120.0  # Between the clock's writes, where each is an upload or a new file.
 _URL_IN_A_PATH = re.compile(r"(\w+::)*(s3a?|gc?s|(web)?hdfs|https?|s?ftp|ssh|smb|az|abfss?|memory):/(?!/)")
 
 
@@ -31,16 +36,16 @@ def import_writer() -> "type[Writer] | str":
 
 
 def open_log(
-    publisher: Publisher, logdir: Any, resume_step: int | None, append: bool, notices: Notices
+    publisher: Publisher, logdir: Any, resume_step: int | None, append: bool, story: Story, notices: Notices
 ) -> tuple[str, str]:
     """Gives the publisher its writer. Returns the verdict, with the folder or, for FAILED, the cause.
 
     All ranks are told this, so it holds no secret of a URL.
     """
     modes = publisher.modes
-    if obstacles := modes - {BY_CALL, BY_CLOCK}:
+    if DOES_NOT_WAIT in modes and (obstacles := modes - {WAITS, DOES_NOT_WAIT}):
         return FAILED, f"flush_secs= is not possible: {min(obstacles)}"
-    if len(modes) > 1:
+    if modes >= {WAITS, DOES_NOT_WAIT}:
         return FAILED, "flush_secs= must be given on every rank, or on none"
     try:
         folder = folder_of(logdir)
@@ -55,7 +60,9 @@ def open_log(
             notices.warn(f"nothing is logged: {writer_type}")
             return NO_WRITER, shown
         suffix = logdir.file_suffix if isinstance(logdir, SuffixedFolder) else ""
-        publisher.writer = writer_type(folder, resume_step, notices, BY_CLOCK in modes, append, suffix)
+        publisher.writer = writer_type(folder, resume_step, notices, append, suffix, story.read)
+        if (is_url(folder) or not append) and not publisher.commit_secs:
+            publisher.commit_secs = BUCKET_SECS
     except (OSError, TypeError, ValueError) as error:
         return FAILED, f"rank 0 cannot create a log in '{printable(shown)}': {without_secrets(str(error))}"
     return WRITING, shown

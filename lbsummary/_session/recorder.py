@@ -2,12 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from .._base import dynamo, subnormals
 from .._base.display import printable
-from .._flushing import Action, Request
 from .._kernels import Soon, note_histogram, note_step, then
 from .._records import Key, Record
 from .._records.tensors import STATS, Copy, Shards
@@ -27,10 +26,12 @@ class Recorder:
         self.add, self.hurry, self.raise_errors = session.pending.add, session.hurry, session.raise_errors
         self.plugins, self.await_news, self.raise_alarms = session.plugins, session.await_news, session.raise_alarms
         self.keep_pace, self._session = session.keep_pace, session
+        self.add_placed = session.pending.add_placed
         self.span, self.resume_step = session.span, session.resume_step
         self.flushes_together = session.flushes_together
         self._checked_tags: dict[str, str] = {}
         self._calls = itertools.count()
+        self.keep_notes, self.overview = session.keep_notes, session.overview
         session.close_when_dropped(self)
 
     @property
@@ -67,9 +68,8 @@ class Recorder:
         key: Key,
         measured: Soon[Measurement],
         tolerance: float = 0.0,
-        draft: bool = False,
         selection: Selection = USUAL,
-        must_agree: bool = False,
+        pieces: int = 1,
     ) -> None:
         """Record shards of a tensor, or a copy if the key names a piece.
 
@@ -81,15 +81,10 @@ class Recorder:
         note_step(key.step)
 
         def to_record(measurement: Measurement) -> Record:
-            shards = Shards.of_rank(now, measurement, self.rank, selection)
-            return shards if key.piece is None else Copy(shards, self.rank, tolerance, (), must_agree)
+            shards = Shards.of_rank(now, measurement, self.rank, selection, pieces)
+            return shards if key.piece is None else Copy(shards, self.rank, tolerance)
 
-        self.add(key, then(measured, to_record), draft)
-
-    def commit(self, keys: Sequence[Key]) -> None:
-        """No later record will replace the drafts of these keys, so the clock may flush them."""
-        if keys and not self._session.pending.discarding:
-            self._session.pending.request(Request(Action.COMMIT, keys=keys))
+        self.add(key, then(measured, to_record))
 
 
 class NullRecorder:

@@ -43,6 +43,12 @@ class Span:
         holders = spread.holders().get(shard.position, set()) & self._members_in(spread)
         return spread.process == min(holders, default=None)
 
+    def pieces_of(self, shard: Shard) -> int:
+        """How many shards like this one the ranks must log for the array to be whole. 1 if nothing is to be checked."""
+        if shard.spread is None or len(self.members) == 1 or not self.counts(shard):
+            return 1
+        return shard.spread.pieces()
+
     def _covers_job(self, spread: Spread) -> bool:
         return len(self.members) >= spread.processes
 

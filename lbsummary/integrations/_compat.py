@@ -65,6 +65,8 @@ BATCHES_BEGUN = Private(
     "fit_loop.epoch_loop.batch_progress.total.ready",
     "a resumed run with manual optimisation hides no earlier points",
 )
+RESULTS = Private("Trainer", "_results", "each metric is the plain mean over the ranks: log with sync_dist=True")
+EPOCH_VALUE = Private("metric", "_computed", "an epoch's mean weighs all ranks alike: log with sync_dist=True")
 TAG_PREFIX = Private("TensorBoardLogger", "_prefix", "prefix= is ignored")
 WRITER_OPTIONS = Private("TensorBoardLogger", "_kwargs", "keywords for the SummaryWriter are ignored")
 

@@ -29,6 +29,8 @@ class StageWriter(SummaryWriter):
             handle.settings = dataclasses.replace(handle.settings, purge_step=purge_step)
             handle.open("world" if ranks > 1 else "self")
         self._joined = True
+        if (recorder := recorder_of(handle.summary())) is not None:
+            recorder.keep_notes()
 
     def _hurry(self) -> None:
         """A job that resumes from a checkpoint does not log the steps before it again, so those are written now."""

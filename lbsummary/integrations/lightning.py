@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from fsspec.core import url_to_fs
 
+from .._base.display import printable
 from .._base.notices import warn_now
-from .._dropin import SummaryWriter
+from .._base.urls import public_location
+from .._dropin import SummaryWriter, inputs
 from .._dropin.handle import When
+from .._records.dropin import Reduced
 from . import _compat
+from ._reductions import Reduction, reductions_in
 from ._watching import Watching
 from ._writer import StageWriter
 
@@ -37,8 +43,12 @@ __all__ = ["SummaryLogger", "WatchCallback"]
 _OWN_STEPS = "own_steps.txt"
 _OWN_STEPS_TEXT = b"Some tags of this run count other steps than the trainer's, so resuming it hides no points.\n"
 _NO_TRAINER = (
-    "SummaryLogger writes only rank 0's metrics until a Trainer runs it, as its ranks cannot meet before. Under "
+    "without a Trainer, the ranks of a SummaryLogger cannot meet, so it writes rank 0's metrics, under rank0/. Under "
     'Fabric, log to SummaryWriter(logdir, comm="world") for the mean over the ranks'
+)
+_NO_SECRETS = (
+    "Lightning copies a logger's save_dir into its checkpoints and messages, so take the credentials and the query "
+    "out of '{}'. Give them through the driver's variables or fsspec's configuration"
 )
 
 
@@ -63,33 +73,53 @@ class _LoggerWriter(StageWriter, UsualWriter):  # type: ignore[misc]
                 warn_now(f"cannot write {_OWN_STEPS} ({error!r}), so resuming this run may hide some of its points")
         return when
 
+    def _add_reduced(self, tag: str, value: float, step: int | None, reduction: Reduction) -> None:
+        if (recorder := self._handle.recorder()) is not None:
+            at, wall_time = self._when(step, None)
+            record = Reduced.of_metric(wall_time, recorder.rank, value, *reduction)
+            self._handle.add("scalar", inputs.tag_of(tag), at, record, record.footprint())
+
 
 class SummaryLogger(TensorBoardLogger):
-    """A TensorBoardLogger, with the same arguments and folders, whose metrics are the mean over the ranks.
+    """A TensorBoardLogger, with the same arguments and folders, whose metrics are those of all ranks.
 
     Other keywords, such as `flush_secs` and `append`, go to the SummaryWriter.
     """
 
     _writer: _LoggerWriter | None = None
     _has_saved = False
-    _knows_trainer = _has_warned = False
-    _hides_placeholder = False
+    _trainer: weakref.ref[Trainer] | None = None
+    _knows_trainer = _has_warned = _has_warned_of_nan = False
+    _logs_hyperparams = _hides_placeholder = False
+
+    @functools.wraps(TensorBoardLogger.__init__)  # type: ignore[misc]  # LightningCLI reads its signature.
+    def __init__(self, save_dir: Any, *arguments: Any, **options: Any) -> None:
+        if (public := public_location(os.fspath(save_dir))) != os.fspath(save_dir):
+            raise ValueError(_NO_SECRETS.format(printable(public)))
+        super().__init__(save_dir, *arguments, **options)
 
     @property
     def experiment(self) -> SummaryWriter:  # type: ignore[override]
         """A SummaryWriter of all ranks while a stage runs. Before and after, only rank 0's writes."""
+        # A Trainer reads this on every rank as it sets up, and need not show itself to its logger in any other way.
+        if (caller := sys._getframe(1)).f_code.co_name == "_call_setup_hook" and "trainer" in caller.f_locals:
+            self._follow(caller.f_locals["trainer"])
         return self._stage_writer()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Never waits for another rank or for the disk."""
-        writer, prefix = self.experiment, _compat.TAG_PREFIX.of(self, "")
-        if writer._handle.rank == 1 and not (self._knows_trainer or self._has_warned):
-            self._has_warned = True
-            warn_now(_NO_TRAINER)
+        """A metric of `self.log` is what `sync_dist=True` would give. Never waits for another rank or for the disk."""
+        writer, prefix = self._stage_writer(), _compat.TAG_PREFIX.of(self, "")
+        trainer = self._trainer and self._trainer()
+        reductions = reductions_in(trainer) if trainer and writer._joined and trainer.world_size > 1 else {}
+        is_part = not (self._knows_trainer or self._logs_hyperparams) and _has_other_ranks()
+        if is_part:
+            self._warn_of_parts(metrics, step)
         for name, value in metrics.items():
-            tag = f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name
+            tag = "rank0/" * is_part + (f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name)
             if isinstance(value, Mapping):
                 writer.add_scalars(tag, value, step)
+            elif name in reductions:
+                writer._add_reduced(tag, float(value), step, reductions[name])
             elif not self._hides_placeholder:
                 writer.add_scalar(tag, value, step)
 
@@ -97,13 +127,14 @@ class SummaryLogger(TensorBoardLogger):
         """Rank 0's, for the HParams tab and `hparams.yaml`."""
         # Each stage logs a placeholder for hp_metric at step 0, at which TensorBoard would forget its real points.
         self._hides_placeholder = metrics is None and self._has_file(self.NAME_HPARAMS_FILE)
+        self._logs_hyperparams = True
         try:
             super().log_hyperparams(params, metrics, *[] if step is None else [step])  # Older versions have no step.
         finally:
-            self._hides_placeholder = False
+            self._logs_hyperparams = self._hides_placeholder = False
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Also the one call from which a logger can learn its Trainer."""
+        """Also a call from which a logger can learn its Trainer."""
         with contextlib.suppress(AttributeError, RuntimeError):  # The model has no Trainer.
             self._follow(model.trainer)
         super().log_graph(model, input_array)
@@ -116,17 +147,20 @@ class SummaryLogger(TensorBoardLogger):
 
     def finalize(self, status: str) -> None:
         """On rank 0, all is written when this returns. After a failure it waits only for seconds."""
+        if status == "finished" and self._writer is not None and self._writer._joined:
+            self._writer._hurry()  # Slurm's signal has come, and training goes on until the job is ended.
+            return
         self._has_saved = False
         if self._writer is not None:
             self._writer._trainer_step = math.inf
-        if status == "success":
+        if status in ("success", "finished"):
             self.save()
             self._stage_writer()._leave()
         elif self._writer is not None:
             self._writer._leave(sys.exc_info()[1] or RuntimeError(f"the trainer's status is {status!r}"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_writer": None}
+        return super().__getstate__() | {"_writer": None, "_trainer": None}
 
     def _stage_writer(self) -> _LoggerWriter:
         if self._writer is None:
@@ -134,12 +168,22 @@ class SummaryLogger(TensorBoardLogger):
         self._writer._place(_PACKAGES[0].utilities.rank_zero_only.rank)
         return self._writer
 
+    def _warn_of_parts(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        rank = self._stage_writer()._handle.rank
+        if rank == 0 and not self._has_warned:
+            self._has_warned = True
+            warn_now(_NO_TRAINER)
+        for name, value in metrics.items() if rank else ():
+            if isinstance(value, float) and not math.isfinite(value) and not self._has_warned_of_nan:
+                self._has_warned_of_nan = True
+                warn_now(f"'{name}' is {value} at step {step} on rank {rank}, which the log lacks: {_NO_TRAINER}")
+
     def _has_file(self, name: str) -> bool:
         system, path = url_to_fs(os.path.join(self.log_dir, name))
         return bool(system.isfile(path))
 
     def _follow(self, trainer: Any) -> None:
-        self._knows_trainer = True
+        self._knows_trainer, self._trainer = True, weakref.ref(trainer)
         if not any(isinstance(known, _Stages) and known.logger is self for known in trainer.callbacks):
             trainer.callbacks = [_Stages(self), *trainer.callbacks]  # A new list, as Lightning may be going through it.
 
@@ -263,6 +307,11 @@ class WatchCallback(Callback):
 def _is_redirected(module: torch.nn.Module) -> bool:
     """Under DDP and FSDP, Lightning calls `training_step` through a function that it puts in place of `forward`."""
     return "Redirection" in getattr(vars(module).get("forward"), "__qualname__", "")
+
+
+def _has_other_ranks() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _logger_of(trainer: Trainer) -> SummaryLogger | None:

@@ -18,6 +18,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import rewrite_logs
 
 from .._base.errors import SummaryError
+from .._base.urls import public_location
+from .._dropin.handle import keep_secret, with_secret
 from . import _compat
 from ._padding import config_of, masks_of
 from ._step_loss import StepLoss, labels_in
@@ -42,7 +44,8 @@ class SummaryCallback(TrainerCallback):
     """
 
     def __init__(self, logdir: str | os.PathLike[str] | None = None, **watch_options: Any) -> None:
-        self._logdir = None if logdir is None else os.fsdecode(logdir)
+        location = "" if logdir is None else os.fsdecode(logdir)
+        self._logdir, self._secret = public_location(location), keep_secret(location)
         self._watching = Watching(watch_options)
         self._writer: StageWriter | None = None
         self._name = _new_name()
@@ -99,7 +102,7 @@ class SummaryCallback(TrainerCallback):
         self._stop()
 
     def _new_writer(self, args: Any, state: Any) -> StageWriter:
-        folder = self._logdir or os.path.join(args.output_dir, "runs", self._name)
+        folder = with_secret(self._logdir, self._secret) or os.path.join(args.output_dir, "runs", self._name)
         if self._logdir and state.is_hyper_param_search:
             folder = os.path.join(folder, state.trial_name or self._name)
         writer, self._latest = StageWriter(folder), {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -33,18 +34,33 @@ class Changes:
         self._samples: list[_Sample] = []
         self._first_version: object = None  # That of the first gradient, if there was one.
         self._had_gradients = False
+        self._marks: list[tuple[Holding, weakref.ref[Tensor], object]] = []
 
     def note_backward(self, holdings: Sequence[Holding], may_move: bool) -> None:
-        """`may_move` says that the weights may be updated by hand."""
+        """`may_move` says that an update by hand is likely, and worth more samples."""
         first = next(_tokens(holdings), None)
         self._had_gradients, self._first_version = first is not None, None if first is None else version_of(first)
-        self._samples = []
-        if may_move:
-            trained = [one for one in holdings if one.gradient_token is not None]
-            trained = trained or [one for one in holdings if one.parameter.requires_grad]
-            with unobserved():
-                heads = [(one, _head_of(one.stored_weight())) for one in spread(trained, _MOST_SAMPLES)]
-                self._samples = [_Sample(one, version_of(one.parameter), head.clone()) for one, head in heads]
+        trained = (one for one in reversed(holdings) if one.gradient_token is not None)
+        chosen = spread(list(trained), _MOST_SAMPLES) if may_move else list(itertools.islice(trained, 1))
+        chosen = chosen or spread([one for one in holdings if one.parameter.requires_grad], _MOST_SAMPLES)
+        with unobserved():
+            self._samples = [
+                _Sample(one, version_of(one.parameter), _head_of(one.stored_weight()).clone()) for one in chosen
+            ]
+
+    def mark_gradients(self, holdings: Iterable[Holding]) -> None:
+        """As a backward pass begins. Only a plain `grad` shows whether the pass adds to it."""
+        plain = (one for one in holdings if type(one) is Holding and one.gradient_token is one.parameter.grad)
+        gradients = ((one, one.gradient_token) for one in plain)
+        self._marks = [(one, weakref.ref(token), version_of(token)) for one, token in gradients if token is not None]
+
+    def take_untouched(self) -> set[str]:
+        """As it ends: the marked parameters whose gradients it has left alone."""
+        marks, self._marks = self._marks, []
+        alive = ((one, token, version) for one, reference, version in marks if (token := reference()) is not None)
+        return {
+            one.name for one, token, version in alive if one.gradient_token is token and version_of(token) == version
+        }
 
     def has_new_gradients(self, holdings: Sequence[Holding]) -> bool:
         found = self._found
@@ -68,7 +84,7 @@ class Changes:
         if (first := next(_tokens(holdings), None)) is None:
             return True
         if not (first.is_cpu or may_wait):
-            return version_of(first) != self._first_version and (self.has_moved(False) or not self._samples)
+            return version_of(first) != self._first_version and self.has_moved(may_wait=False)
         with unobserved():
             if any(_head_of(token).any() for token in _tokens(holdings)):  # Mostly, the first one settles it.
                 return False

@@ -96,9 +96,28 @@ def is_replica(module: torch.nn.Module) -> bool:
     return bool(vars(module).get("_is_replica"))
 
 
-def tables_of(module: torch.nn.Module) -> list[Any]:
-    """The mappings that hold a module's children and parameters."""
-    return [module._modules, module._parameters]
+def children_of(module: torch.nn.Module) -> Any:
+    """The mapping that holds them, which lasts as long as the module."""
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> Any:
+    """The same for its own parameters."""
+    return module._parameters
+
+
+@private("a block with torch.func's transforms may lack its weights", bool)
+def is_inside_transform() -> bool:
+    """Whether this is inside torch.vmap or torch.func.grad, where even a plain tensor cannot be read."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+@private("under DDP's join(), steps must be numbered by watcher.step()", list)
+def shadowing_places() -> list[tuple[Any, str]]:
+    """The method by which a rank that has run out of inputs takes part in the others' step."""
+    ddp, name = torch.nn.parallel.DistributedDataParallel, "_match_all_reduce_for_bwd_pass"
+    getattr(ddp, name)
+    return [(ddp, name)]
 
 
 @private("torch.fx's tracing is taken for a pass", bool)

@@ -1,6 +1,5 @@
 """What the probes want done around one layer in one step. Its gate sets that off, or else compiled code."""
 
-import contextlib
 import enum
 import functools
 import threading
@@ -55,9 +54,8 @@ class LayerCalls:
         layer: Layer,
         wanted: Sequence[tuple[Guard, Calls]],
         on_tap: Callable[[Layer, Output], None],
-        cleanup: contextlib.ExitStack,
     ) -> None:
-        self.layer, self._on_tap, self._cleanup = layer, on_tap, cleanup
+        self.layer, self._on_tap = layer, on_tap
         self._before = [(guard, calls.before) for guard, calls in wanted if calls.before]
         self._after = [(guard, calls.after) for guard, calls in wanted if calls.after]
         self._crossing = [(guard, calls.crossing) for guard, calls in wanted if calls.crossing]
@@ -98,7 +96,7 @@ class LayerCalls:
                 _tell(self._output, output)
 
     def output_of(self, suffix: str, tensor: Tensor) -> Output:
-        return Output(suffix, tensor, functools.partial(self._follow, tensor))
+        return Output(suffix, tensor, functools.partial(on_gradient_of, tensor))
 
     def _outputs_in(self, returned: Any, inputs: list[tuple[Tensor, object]]) -> list[Output]:
         if isinstance(returned, Tensor):
@@ -110,10 +108,6 @@ class LayerCalls:
         unchanged = {id(tensor) for tensor, version in inputs if _compat.version_of(tensor) == version}
         handed_on = [id(tensor) in unchanged for _, tensor in found]
         return [self.output_of(*item) for item in outputs_among(found, handed_on, self.layer.role is Role.LEAF)]
-
-    def _follow(self, tensor: Tensor, call: GradientCall) -> None:
-        for handle in on_gradient_of(tensor, call):
-            self._cleanup.callback(handle.remove)
 
 
 def _tell(calls: Sequence[tuple[Guard, Callable[..., None]]], *values: Any) -> None:

@@ -55,7 +55,7 @@ class Omissions(Plugin[Findings]):
                 finding = f"on rank {recorder.rank}, {lead}", cause if is_foreseen else repr(error)[:300], is_foreseen
                 record = Findings(time.time(), {topic: finding}, "{}: {}".format(*finding))
                 with self.guard("a warning"):
-                    recorder.add(Key(self.call, "omissions", step), record)
+                    recorder.add_placed([(Key(self.call, "omissions", step), record)])
             elif is_foreseen:
                 self._notices.warn_once(topic, f"{lead}: {cause}")
             else:

@@ -38,8 +38,9 @@ class Scene:
     backward_scale: Callable[[], Scale]  # The loss scale of the backward pass under way.
     scaler: Any  # The one that was named, or that has been used for this model.
     masks: list[Tensor] = field(default_factory=list)  # Booleans. Each activation takes the one that fits it.
-    scale: Scale = UNSCALED
-    unscaled: set[str] = field(default_factory=set)  # The parameters whose gradients the scaler has unscaled.
+    records: list[tuple[Key, Any]] = field(default_factory=list)  # Those that are being written.
+    scale: Scale = UNSCALED  # That of the last backward pass.
+    scales: dict[str, Scale] = field(default_factory=dict)  # By parameter, for gradients that hold another.
 
     @property
     def is_scaled(self) -> bool:
@@ -49,6 +50,14 @@ class Scene:
     def piece_of(self, name: str, part: Part) -> Soon[str | None]:
         """That of a part that goes with the parameter of this name."""
         return then(self.identities.of(name), lambda found: str(found.mark)) if part.is_presumed else part.piece
+
+    def add(self, key: Key, record: Any) -> None:
+        """While the step is being written. Its records are then handed over together, so the clock cannot part them."""
+        self.records.append((key, record))
+
+    def hand_over(self) -> None:
+        records, self.records = self.records, []
+        self.recorder.add_placed(records)
 
     def key(self, call: str, tag: str, writing: Writing, is_own: bool = False) -> Key:
         """`is_own` says that the point is of this rank's batch."""

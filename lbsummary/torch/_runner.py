@@ -74,6 +74,7 @@ class Runner:
         self._stance = contextlib.ExitStack()
         self._is_eager = self._has_trained = self._is_busy = False
         self._backward: tuple[int, Track] | None = None  # The backward pass under way, and whose it is.
+        self._evaluated: dict[int, list[Pass]] = {}  # Passes in eval() that the latest backward pass has reached.
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
         self._entries: set[nn.Module] = set()  # The modules that have gates between steps.
@@ -151,15 +152,22 @@ class Runner:
             step = track.steps.step
             if step is not None and not has_failed:
                 self._warn_of_unseen_layers(track)
-            if step is not None and step.has_backward and not self._main.steps.has_steps:
-                self._main.steps.needs_blocks |= track is not self._main and self._main.steps.step is None
-            if step is None or not step.has_backward or not self._main.steps.needs_blocks:
-                self._track = self._before_block if self._before_block.steps.step is not None else self._main
+                track.steps.write_if_done()
+            if step is None or not step.has_backward:  # Else its update and its loss may follow.
+                self._leave_prefix()
+
+    def _leave_prefix(self) -> None:
+        self._track = self._before_block if self._before_block.steps.awaits_update else self._main
 
     def add_loss(self, loss: Soon[float], weight: Soon[float], requires_grad: bool) -> None:
         with self._acting():
-            if (found := self._track.steps.pass_for_loss(requires_grad, torch.is_grad_enabled())) is not None:
+            track = self._track
+            if not requires_grad and track.steps.is_loss_late:
+                (late := Pass(None, True, None)).note(LOSS_NOTES, (loss, weight))
+                track.write_late(late)
+            elif (found := track.steps.pass_for_loss(requires_grad, torch.is_grad_enabled())) is not None:
                 found.note(LOSS_NOTES, (loss, weight))
+                track.steps.write_if_done()
 
     # The passes.
 
@@ -208,7 +216,7 @@ class Runner:
             return
         track = self._thread.track if self._thread.is_inside else self._track_of_unseen_call(module)
         if track is not None and track.steps.step is not None and track.scene.is_recorded:
-            track.tap(layer, LayerCalls(layer, [], track.tap, track.cleanup).output_of(suffix, tensor))
+            track.tap(layer, LayerCalls(layer, [], track.tap).output_of(suffix, tensor))
 
     def _begin_call(self, module: nn.Module, inputs: Any) -> None:
         thread, track = self._thread, self._track
@@ -222,6 +230,8 @@ class Runner:
         if is_training:
             self._wrappers.note(_compat.running_ddp())
             self._entries.add(module)
+            if track.steps.step is not None and track.steps.step.has_block and not track.steps.in_block:
+                track = self._track = self._main  # A block's prefix does not last for the passes after it.
         thread.counted = track.steps.begin_pass(module, is_training, not module.training)
         if thread.counted is not None or (track.steps.in_block and track.steps.step is not None):
             thread.track = track
@@ -243,7 +253,8 @@ class Runner:
         tensors = [tensor for tensor in tensors_in(output) if not _compat.is_transformed(tensor)]
         bases = [base for tensor in tensors if (base := _compat.base_of(tensor)) is not None]
         nodes = {tensor.grad_fn for tensor in (*tensors, *bases)}
-        hook = functools.partial(_on_backward, weakref.ref(self), counted)
+        call = _on_evaluated if can_stray and counted.is_in_eval_mode else _on_backward
+        hook = functools.partial(call, weakref.ref(self), counted)
         for node in nodes:
             if node is not None:
                 node.register_prehook(hook)
@@ -274,30 +285,36 @@ class Runner:
             return
         if self._recorder.closed or _is_capturing():
             return
-        if track.steps.step is not None and not (track.scene.model.is_complete and self._has_trained):
-            track.scene.model = self._current_model()  # Lazy modules and wrappers come about in the first pass.
-        was_updated = track.steps.step is not None and bool(track.steps.step.updaters)
-        if not track.steps.begin_backward():
+        if track.steps.step is not None:  # Lazy modules come about in a pass, and torch.func swaps parameters for one.
+            track.scene.model = self._current_model()
+        scaler, scale = self._present_scaling()
+        if not track.begin_backward(scale):
             return
         self._has_trained, self._backward = True, (number, track)
+        track.scene.scaler = self._scaler = self._options.scaler or scaler or self._scaler
+        for evaluated in self._evaluated.pop(number, ()):
+            evaluated.is_reached = True
         self._gates.cover(self._cover_for(track.scene.model, track.scene.is_recorded))
-        self._take_scale(track.scene, was_updated)
         _compat.after_backward(functools.partial(_on_backward_end, weakref.ref(self), track))
 
-    def _take_scale(self, scene: Scene, was_updated: bool) -> None:
-        engines = [known for engine in scene.model.engines if (known := zero.scaler_of(engine)) is not None]
-        if engines:
-            self._scaler, scene.scale = engines[0], Scale(engines[0].scale)
-        elif (scaling := _signals.present_scaling()) is not None:
-            self._scaler, scene.scale, scene.unscaled = self._options.scaler or scaling.scaler, scaling.scale, set()
-        elif was_updated:
-            scene.scale = UNSCALED
-        scene.scaler = self._scaler
+    def _notice_evaluated(self, reached: Pass) -> None:
+        """A pass in eval() may be asked only for its input's gradient. It counts once a parameter gets one."""
+        number = _compat.backward_pass()
+        if self._backward is not None and self._track.steps.step and self._track.steps.step.phase is Phase.BACKWARD:
+            reached.is_reached = True
+        else:
+            self._evaluated = {number: [*self._evaluated.get(number, ()), reached]}
 
-    def _backward_scale(self, track: Track) -> Scale:
-        with self._acting():
-            self._notice_backward()
-        return track.scene.scale
+    def _present_scaling(self) -> tuple[Any, Scale | None]:
+        """The scaler of the backward pass under way, and its factor."""
+        for engine in self._model.engines if self._model else ():
+            if (known := zero.scaler_of(engine)) is not None:
+                return known, Scale(known.scale)
+        scaling = _signals.present_scaling()
+        return (None, None) if scaling is None else (scaling.scaler, scaling.scale)
+
+    def _backward_scale(self) -> Scale:
+        return self._present_scaling()[1] or UNSCALED
 
     def _end_backward(self, track: Track) -> None:
         self._backward = None
@@ -316,6 +333,11 @@ class Runner:
                 else:
                     given = set(map(id, gradients))
                     track.steps.clip([one.name for one in model.holdings if id(one.parameter.grad) in given])
+
+    def before_shadowing(self, ddp: nn.Module) -> None:
+        with self._acting():
+            if self._model is not None and any(module in self._model.nodes for module in ddp.modules()):
+                self._track.steps.pass_over()
 
     def before_engine(self, engine: Any) -> None:
         self._wrappers.note(engine)
@@ -358,6 +380,9 @@ class Runner:
                 track.steps.end_update(identity_of(optimizer), [holding.name for holding in holdings])
                 if not (is_skipped or isinstance(optimizer, Engine)):
                     track.tell(lambda probe: probe.after_update(optimizer, holdings))
+                if track is not self._main and not (self._main.steps.has_steps or self._main.steps.step):
+                    self._main.steps.needs_blocks = True  # The training itself has a prefix.
+                track.steps.write_if_done()
             if (step := self._track.steps.step) is not None and step.phase is Phase.APPLIED:
                 self._choose_stance(step.number if self._track.steps.in_block else step.number + 1)
 
@@ -371,7 +396,7 @@ class Runner:
             if names and self._track.steps.step is not None:
                 self._scaler = self._track.scene.scaler = self._scaler or scaler
             for track in self._awaiting():
-                track.scene.unscaled.update(names)
+                track.scene.scales.update(dict.fromkeys(names, UNSCALED))
 
     def _holdings_of(self, optimizer: Any) -> list[Holding]:
         if self._model is None or self._recorder.closed:
@@ -404,7 +429,7 @@ class Runner:
             is_recorded=track.steps.is_number_open or options.records(step.number, self._first.number),
             own_prefix=self._own_prefix(model),
             current_pass=functools.partial(self._current_pass, track),
-            backward_scale=functools.partial(self._backward_scale, track),
+            backward_scale=self._backward_scale,
             scaler=self._scaler,
         )
         self._gates.cover(self._cover_for(model, scene.is_recorded))
@@ -579,6 +604,11 @@ def _on_backward(reference: weakref.ref[Runner], reached: Pass | None, _values: 
         runner._notice_backward()
 
 
+def _on_evaluated(reference: weakref.ref[Runner], reached: Pass, _values: Any) -> None:
+    if not torch.compiler.is_compiling() and (runner := reference()) is not None:
+        runner._notice_evaluated(reached)
+
+
 def _on_backward_end(reference: weakref.ref[Runner], track: Track) -> None:
     if (runner := reference()) is not None and runner.is_active:
         with runner._acting():
@@ -602,5 +632,6 @@ dynamo.never_compile(
     Runner.tap,
     Runner._before_flush,
     _on_backward,
+    _on_evaluated,
     _on_backward_end,
 )

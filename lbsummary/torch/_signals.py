@@ -43,6 +43,9 @@ class Listener(Protocol):
 
     def before_clipping(self, gradients: Sequence[Tensor] | nn.Module) -> None: ...
 
+    def before_shadowing(self, ddp: nn.Module) -> None:
+        """The other ranks take a step for which this one has no input."""
+
     def before_engine(self, engine: Any) -> None:
         """One of DeepSpeed's engines is about to run a pass."""
 
@@ -112,6 +115,8 @@ def _wrappers() -> Iterator[tuple[Any, str, _Wrapper]]:
         yield owner, name, _clipping
     if (fsdp := getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)) is not None:
         yield fsdp, "clip_grad_norm_", _clipping
+    for owner, name in _compat.shadowing_places():
+        yield owner, name, _shadowing
     for owner, name, event in zero.engine_methods():
         yield owner, name, _ENGINE_WRAPPERS[event]
 
@@ -226,6 +231,14 @@ def _clipping(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(subject, *arguments, **options)
 
     return before_clipping
+
+
+def _shadowing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def take_part(ddp: nn.Module) -> Any:
+        _tell(Listener.before_shadowing, ddp)
+        return original(ddp)
+
+    return take_part
 
 
 def _engine_running(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Protocol
 
@@ -12,10 +11,10 @@ from .._kernels.norms import shared_reads
 from . import _compat
 from ._changes import Changes
 from ._layer_calls import LayerCalls
-from ._model import Holding, Layer, Output, Part
+from ._model import UNSCALED, Holding, Layer, Output, Part, Scale
 from ._omissions import FAILURES, LeftOutError, Omissions
 from ._probes import Probe, Scene
-from ._steps import Moment, Reading, Step, Steps, Writing
+from ._steps import Moment, Pass, Reading, Step, Steps, Writing
 
 _MAY_BE_PARTIAL = (
     "this Summary lacks other ranks of the job, so it cannot tell whether the gradients were averaged before they were "
@@ -48,9 +47,10 @@ class Track:
         self.steps = Steps(self, first_number)
         self.probes: list[Probe] = []
         self.ran: set[str] = set()  # The layers that were seen to run in this step.
-        self.cleanup = contextlib.ExitStack()
         self._calls: dict[nn.Module, LayerCalls | None] = {}
         self._has_identities = False
+        self._earlier_scales: tuple[Scale, dict[str, Scale]] = UNSCALED, {}
+        self._last_written: tuple[Scene, list[Probe], Writing] | None = None
 
     def tell(self, tell: Callable[[Probe], None]) -> None:
         guard = self._host.omissions.guard
@@ -75,10 +75,38 @@ class Track:
     def tap(self, layer: Layer, output: Output) -> None:
         self.tell(lambda probe: probe.on_tap(layer, output))
 
+    def begin_backward(self, scale: Scale | None) -> bool:
+        """`scale` is None if no scaler has scaled its loss. Returns whether the pass belongs to a step."""
+        earlier = self.steps.step
+        is_read = earlier is not None and any(one.moment <= Moment.CLIPPING for one in earlier.readings)
+        was_updated = earlier is not None and bool(earlier.updaters)
+        if not self.steps.begin_backward():
+            return False
+        scene = self.scene
+        scale = scale or (
+            UNSCALED if was_updated else scene.scale
+        )  # A penalty's own backward pass changes no gradient.
+        self._earlier_scales = scene.scale, scene.scales
+        if scene.step is earlier and (is_read or not scene.scale.is_one):
+            self._changes.mark_gradients(scene.model.holdings)
+        scene.scale, scene.scales = scale, {}
+        return True
+
     def end_backward(self) -> None:
-        steps = self.steps
-        self._changes.note_backward(self.scene.model.holdings, may_move=steps.updates_by_hand or not steps.stepped)
-        steps.end_backward()
+        steps, scene, untouched = self.steps, self.scene, self._changes.take_untouched()
+        scale, scales = self._earlier_scales
+        scene.scales = {name: scales.get(name, scale) for name in untouched}
+        self._changes.note_backward(scene.model.holdings, may_move=steps.updates_by_hand or not steps.stepped)
+        steps.end_backward(untouched)
+
+    def write_late(self, noted: Pass) -> None:
+        """Add a loss to the step before the open one."""
+        if self._last_written is not None:
+            scene, probes, writing = self._last_written
+            late = writing._replace(is_first=False, passes=[noted], strays=[], gradients={}, errors={})
+            for probe in probes:
+                probe.write(late)
+            scene.hand_over()
 
     # What the machine asks for.
 
@@ -88,6 +116,8 @@ class Track:
         self._changes = Changes(self.scene.model.holdings)
 
     def read_weights(self, step: Step) -> None:
+        if _compat.is_inside_transform():
+            return
         scene, sharing = self.scene, self.scene.model.sharing
         if sharing.is_unknown and sharing.ranks > 1 and not self._has_identities:
             self._has_identities = step.has_training
@@ -119,10 +149,11 @@ class Track:
     def write(self, writing: Writing) -> None:
         self._host.before_writing(self, writing)
         self.tell(lambda probe: probe.write(writing))
+        self.scene.hand_over()
+        self._last_written = self.scene, self.probes, writing._replace(passes=[], strays=[], gradients={})
 
     def end(self, step: Step) -> None:
         self.tell(lambda probe: probe.end())
-        self.cleanup.close()
         self._host.close_scene(self)
         self.probes, self._calls = [], {}
 
@@ -144,14 +175,15 @@ class Track:
     def _calls_for(self, layer: Layer) -> LayerCalls:
         guard = self._host.omissions.guard
         wanted = [(guard(probe.subject), calls) for probe in self.probes for calls in probe.calls_for(layer)]
-        return LayerCalls(layer, wanted, self.tap, self.cleanup)
+        return LayerCalls(layer, wanted, self.tap)
 
     def _gradient_of(self, holding: Holding) -> Part | None:
         scene = self.scene
         part = holding.gradient(scene.model.sharing)
-        if part is None or holding.knows_scale or scene.scale.is_one or holding.name in scene.unscaled:
+        if part is None or holding.knows_scale:
             return part
-        return part._replace(scale=scene.scale)
+        scale = scene.scales.get(holding.name, scene.scale)
+        return part if scale.is_one else part._replace(scale=scale)
 
     def _is_whole(self, holding: Holding, part: Part, is_synced: bool) -> bool:
         """Whether the program has no need to average it. Otherwise only a comparison of the ranks' copies can tell."""

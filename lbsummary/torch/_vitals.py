@@ -179,6 +179,8 @@ class _StepSigns(Probe):
         }
 
     def write(self, writing: Writing) -> None:
+        if not (writing.passes or writing.strays or writing.gradients):
+            return
         scene, samples, strays = self._scene, writing.notes(), writing._replace(passes=writing.strays).notes()
         local = then(together([self._signs_from(samples), self._signs_from(strays)]), _with_nan_of_strays)
         losses = together([together(pair) for pair in samples.get(LOSS_NOTES, ())])
@@ -275,7 +277,7 @@ class _StepSigns(Probe):
                 names={layout: names for layout, names in layouts.items() if layout not in known},
             )
 
-        scene.recorder.add(key, then(together([signs, losses, norms]), to_record))
+        scene.add(key, then(together([signs, losses, norms]), to_record))
 
 
 def _rows(plan: _Plan) -> list[tuple[str, Sign, _Spot]]:

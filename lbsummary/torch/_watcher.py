@@ -183,8 +183,10 @@ class Watcher:
                 )
         self._prefix = recorder.prefix + options.prefix
         if recorder.rank == 0:
-            self._overview = Overview.of(recorder.plugins, recorder.notices, recorder.size)
+            self._overview = recorder.overview
+            recorder.keep_notes()
             self._overview.claim(self._prefix, options.overview)
+        self._notices.kept = recorder.notices.kept
         runner = self._runner = Runner(model, recorder, options, self._notices)
         _runners.setdefault(self._summary, weakref.WeakSet()).add(runner)
         instruments: list[Instrument] = []

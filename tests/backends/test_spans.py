@@ -50,3 +50,11 @@ def test_a_group_that_lacks_a_shard_refuses_it(job):
 def test_a_call_that_writes_one_ranks_value_refuses_a_shard_on_all(job):
     assert_histogram(Log(job.folder / "world").histogram("weight"), WHOLE)
     assert all("full_tensor()" in refusal for rank in range(4) for refusal in job.result("world", rank)["refusals"])
+
+
+def test_a_shard_that_only_rank_0_logs_is_left_out(job):
+    (warning,) = job.result("some", 0)["warnings"]
+    assert "only some ranks have logged their shards" in warning
+    log = Log(job.folder / "some")
+    assert {tag.partition("/")[0] for tag in log.tags} == {"all", "copies"}
+    assert_stats(log, "all", WHOLE)

@@ -19,6 +19,7 @@ from lbsummary._cli.logs import run as reader
 from lbsummary._cli.logs.order import in_order_of_computing
 from lbsummary._events.framing import framed
 from lbsummary.torch import watch
+from reading import without_ending
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* NaN and .* Inf")
 VALUES = np.random.default_rng(0).normal(size=1000)
@@ -252,7 +253,7 @@ def test_runs_with_nothing_in_common_or_with_damage_are_never_the_same(diff):
     log("a", lambda _: {"x": 1}), log("tags", lambda _: {"y": 1}), log("steps", lambda _: {"x": 1}, range(5, 9))
     log("damaged", lambda _: {"x": 1}), log("many/1", dict.fromkeys, ()), log("many/2", dict.fromkeys, ())
     (path,) = Path("damaged").iterdir()
-    path.write_bytes(path.read_bytes()[:-9] + b"x" * 9)
+    path.write_bytes(without_ending(path.read_bytes())[:-9] + b"x" * 9)
     np.save("t.npy", [1])
     for other, in_out, in_err in [
         ("tags", "1 tag only in tags: y", "a and tags have no number in common"),

@@ -31,7 +31,7 @@ from lbsummary._cli.logs import show as command
 from lbsummary._cli.logs.contents import Series
 from lbsummary._cli.logs.places import Place
 from lbsummary._events.framing import _checksum, framed
-from reading import read_runs, tensorboard
+from reading import read_runs, tensorboard, without_ending
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* NaN and .* Inf")
 RELEASES = Path(__file__).parents[1] / "releases"
@@ -79,7 +79,8 @@ def test_a_run(show):
         summary.report_text("note\x07", "text", 0)
     assert show("run") == (
         0,
-        "No anomalies. Checked at 9 steps: 3 scalars for NaN and Inf, 1 loss curve for\n  spikes.\n\n"
+        "No anomalies. Checked at 9 steps: 3 scalars for NaN and Inf, 1 loss curve for\n  spikes.\n"
+        "The run has ended in good order.\n\n"
         "run: step 100\n\n"
         "tag                                                       step   value\n"
         "loss                                                         7       7  ▁▂▃▄▅▆▇█\n"
@@ -139,7 +140,9 @@ def test_anomalies_from_any_statistics(show, stats):
         if kind is None or (kind, stats) == ("nonfinite", ["histogram"]):  # A histogram is of the finite elements.
             assert status == 0 and "Anomalies" not in out
         else:
-            assert status == 1 and re.match(rf"Anomalies\n  step 12  {kind}  m/activations/h.1: .*\n\n", out)
+            assert status == 1 and re.match(
+                rf"Anomalies\n  step 12  {kind}  m/activations/h.1: .*\nThe run has ended in good order.\n\n", out
+            )
 
 
 def test_a_mask_is_no_anomaly_and_many_layers_are_counted(show):
@@ -176,7 +179,7 @@ def test_a_restart_without_a_marker_replaces_later_points(show):
 def test_torn_and_damaged_files(show):
     log("run")
     (path,) = Path("run").iterdir()
-    whole = path.read_bytes()
+    whole = without_ending(path.read_bytes())
     for cut in (1, 4, 20, 35):
         path.write_bytes(whole[:-cut])
         status, out, err = show("run")
@@ -216,9 +219,9 @@ def test_a_verdict_for_each_run(show):
         summary.report_text("note", "text", 0)
     status, out, _ = show("runs")
     assert status == 0 and out.split("\n\n")[:3] == [
-        "healthy: No anomalies. Checked at 20 steps: the size of 4 tensors.",
+        "healthy: No anomalies. Checked at 20 steps: the size of 4 tensors.\nhealthy: The run has ended in good order.",
         "lines/fit/a: No anomalies. Checked at 1 step: 1 scalar for NaN and Inf.",
-        "words: No anomalies. The run has no numbers to check.",
+        "words: No anomalies. The run has no numbers to check.\nwords: The run has ended in good order.",
     ]
     write_card("runs/cards", "No anomalies.")
     status, out, _ = show("runs")
@@ -309,7 +312,7 @@ def test_the_command_needs_no_torch_and_no_utf8(tmp_path):
 
 def test_follow(show, monkeypatch):
     log("whole")
-    whole, growing = next(Path("whole").iterdir()).read_bytes(), Path("run/events.out.tfevents.1")
+    whole, growing = without_ending(next(Path("whole").iterdir()).read_bytes()), Path("run/events.out.tfevents.1")
 
     def write(data):
         growing.parent.mkdir(exist_ok=True)

@@ -54,8 +54,8 @@ def test_s3_on_real_ranks(tmp_path):
             assert len(facts["warnings"]) == 2 and all("events are held" in text for text in facts["warnings"])
             assert bucket.log(name, tmp_path / name).series("s") == [(step, 2) for step in range(11)]
             sizes = [path.stat().st_size for path in (tmp_path / name).iterdir()]
-            assert sum(sizes) == facts["bytes"], "all is there before close()"
-            assert len(sizes) == (1 if name == "outage-True" else 6)
+            assert sum(sizes) - facts["bytes"] in range(90, 150), "all but the note of the end is there before close()"
+            assert len(sizes) == (1 if name == "outage-True" else 7)
 
         resumed = bucket.log("resumed", tmp_path / "resumed")
         assert resumed.series("s") == [(0, 2), (1, 2), (2, 2), (3, 20)] and resumed.series("rare") == []
@@ -96,7 +96,7 @@ def test_ten_thousand_flushes_stay_within_the_bounds(tmp_path, url, monkeypatch)
         summary.flush()
     assert copy_of(url, tmp_path / "copy").series("s") == [(step, step) for step in range(10_000)]
     sizes = [path.stat().st_size for path in (tmp_path / "copy").iterdir()]
-    assert len(sizes) == 101 and len(uploads) == 10_001 and sum(uploads) < 52 * sum(sizes)
+    assert len(sizes) == 101 and len(uploads) == 10_002 and sum(uploads) < 52 * sum(sizes)
 
 
 def test_no_object_on_gcs_is_written_twice_in_a_second(tmp_path, url, monkeypatch):
@@ -112,7 +112,7 @@ def test_no_object_on_gcs_is_written_twice_in_a_second(tmp_path, url, monkeypatc
     with Summary(url) as summary:
         for step, now[0] in enumerate([0.5, 2, 3, 3.25, 3.5, 60]):
             train(summary, [step])
-    assert [*uploads.values()] == [[0], [0.5, 2, 3], [3.25], [3.5, 60]]
+    assert [*uploads.values()] == [[0], [0.5, 2, 3], [3.25], [3.5, 60], [60]]
     assert copy_of(url, tmp_path / "copy").series("s") == [(step, step) for step in range(6)]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from lbsummary._exchange import limits, tree
 from lbsummary._flushing import held_points
-from simulation import Failed, Interrupted, Job
+from simulation import USUAL, Failed, Interrupted, Job, every
 
 SIZES = [2, 3, 5, 9, 30, 200]
 
@@ -23,6 +23,11 @@ def deep_tree(monkeypatch):
     monkeypatch.setattr(tree, "FAN_IN", 3)
 
 
+@pytest.fixture(params=[USUAL, None], ids=["clock", "no clock"])
+def clock(request):
+    return request.param
+
+
 def train(rank, steps, think=0.02, waits=lambda: True):
     for step in steps:
         yield rank.job.random.random() * think
@@ -30,42 +35,42 @@ def train(rank, steps, think=0.02, waits=lambda: True):
         yield from rank.flush(wait=waits())
 
 
-def test_any_mix_of_flushes_and_early_closes():
+def test_any_mix_of_flushes_and_early_closes(clock):
     def program(rank):
         draw = rank.job.random
         steps, share = draw.choice([12, 12, draw.randrange(12)]), draw.choice([0, 0.5, 1])
-        yield from train(rank, range(steps), draw.choice([0, 0.02, 0.02, 5]), lambda: draw.random() < share)
+        yield from train(rank, range(steps), draw.choice([0, 0.02, 0.02, 2.4]), lambda: draw.random() < share)
         if draw.random() < 0.5:
             rank.record(steps)
         yield from rank.close()
 
     for size, seed in cases(150):
-        job = Job(size, program, seed).run()
+        job = Job(size, program, seed, clock=clock).run()
         job.assert_each_point_is_written_once_and_whole()
         assert not job.blamed(), (size, seed)
 
 
-def test_rank_0_hears_from_its_children_only():
+def test_rank_0_hears_from_its_children_only(clock):
     def program(rank):
         yield from train(rank, range(5))
         yield from rank.close()
 
-    assert Job(200, program).run().messages_to_root == 3 * (2 + 5 + 1)
+    assert Job(200, program, clock=clock, delay=0.001).run().messages_to_root == 3 * (2 + 5 + 1)
 
 
-def test_a_backlog_is_worked_off_in_few_rounds():
+def test_a_backlog_is_worked_off_in_few_rounds(clock):
     def program(rank):
         yield from train(rank, range(500), think=0, waits=lambda: False)
         yield from rank.close()
 
-    job = Job(9, program).run()
+    job = Job(9, program, clock=clock).run()
     job.assert_each_point_is_written_once_and_whole()
-    assert job.rounds < 20
+    assert job.writes < 20
 
 
 @pytest.mark.parametrize("survive", [False, True])
 @pytest.mark.parametrize("wait", [False, True])
-def test_a_failure_is_blamed_on_its_rank_and_costs_no_record(wait, survive):
+def test_a_failure_is_blamed_on_its_rank_and_costs_no_record(clock, wait, survive):
     def program(rank):
         for step in range(8):
             yield rank.job.random.random() * 0.05
@@ -81,18 +86,20 @@ def test_a_failure_is_blamed_on_its_rank_and_costs_no_record(wait, survive):
 
     for size, seed in cases(60):
         fault, failed_at = (random.Random(seed).randrange(size), seed % 5), []
-        job = Job(size, program, seed, delay=0.002).run()
+        job = Job(size, program, seed, delay=0.002, clock=clock).run()
         assert job.blamed() == {fault[0]} and job.ranks[fault[0]].ended_at < failed_at[0] + 4
         job.assert_nothing_is_counted_twice()
+        assert [(one.kind, one.rank) for one in job.incidents] == [("crash", fault[0])]
         if survive and fault[0]:
-            job.assert_each_point_is_written_once_and_whole()
+            job.assert_each_point_ends_up_whole()
+            assert not wait or all(len(writes) == 1 for writes in job.points.values())
         elif wait:
             assert all(job.points["ranks", step] == [job.recorded["ranks", step]] for step in range(fault[1] + 1))
         else:  # A rank that learns of the failure leaves, whatever step it has reached.
             assert all(job.points["ranks", step][-1][fault[0]] == 1 for step in range(fault[1] + 1))
 
 
-def test_a_slow_rank_beside_a_failed_one_is_added_later():
+def test_a_slow_rank_beside_a_failed_one_is_added_later(clock):
     def program(rank):
         rank.record(0)
         if rank.rank == failed:
@@ -108,13 +115,13 @@ def test_a_slow_rank_beside_a_failed_one_is_added_later():
         yield from rank.close()
 
     for (failed, slow), leaves_at in itertools.product(itertools.permutations(range(1, 6), 2), (1, 2, 9)):
-        job = Job(6, program, slow + leaves_at).run()
+        job = Job(6, program, slow + leaves_at, clock=clock).run()
         job.assert_nothing_is_counted_twice()
         assert job.blamed() == {failed}
         assert {point: writes[-1] for point, writes in job.points.items()} == job.recorded
 
 
-def test_a_rank_that_freezes_at_any_transition_is_the_only_one_blamed():
+def test_a_rank_that_freezes_at_any_transition_is_the_only_one_blamed(clock):
     def program(rank):
         try:
             yield from train(rank, range(3))
@@ -123,7 +130,7 @@ def test_a_rank_that_freezes_at_any_transition_is_the_only_one_blamed():
             yield from rank.freeze()
 
     for victim, moment in itertools.product(range(7), range(1, 14)):
-        job = Job(7, program, moment)
+        job = Job(7, program, moment, clock=clock)
         job.ranks[victim].interrupt_at = moment
         job.run().assert_nothing_is_counted_twice()
         assert job.blamed() <= {victim}, (victim, moment)
@@ -134,7 +141,7 @@ def test_a_rank_that_freezes_at_any_transition_is_the_only_one_blamed():
 
 @pytest.mark.parametrize("reaction", ["exit", "raise", "go on"])
 @pytest.mark.parametrize("victims", [[0], [1], [2], [0, 1, 2, 3, 4]], ids=str)
-def test_an_interruption_at_every_transition(reaction, victims):
+def test_an_interruption_at_every_transition(clock, reaction, victims):
     def program(rank):
         steps = iter(range(4))
         while True:
@@ -144,7 +151,7 @@ def test_an_interruption_at_every_transition(reaction, victims):
             except Interrupted:
                 if reaction == "go on":
                     continue
-                yield from rank.close(patient=False) if reaction == "exit" else rank.abandon()
+                yield from rank.close() if reaction == "exit" else rank.abandon()
             return
 
     def resumable(rank, steps):
@@ -153,7 +160,7 @@ def test_an_interruption_at_every_transition(reaction, victims):
             yield from rank.flush()
 
     for moment, seed in itertools.product(range(1, 25), range(3)):
-        job = Job(5, program, seed)
+        job = Job(5, program, seed, clock=clock)
         for victim in victims:
             job.ranks[victim].interrupt_at = moment
         job.run().assert_nothing_is_counted_twice()
@@ -163,29 +170,30 @@ def test_an_interruption_at_every_transition(reaction, victims):
 
 
 @pytest.mark.parametrize("inside", [[1, 2], [0], [0, 2], [2]], ids=str)
-def test_last_records_meet_although_a_signal_found_only_some_ranks_in_a_flush(inside):
+def test_last_records_meet_although_a_signal_found_only_some_ranks_in_a_flush(clock, inside):
     def program(rank):
         rank.record(0)
         if rank.rank in inside:
             yield from rank.flush(wait=False)
         yield 1 + rank.job.random.random()
         rank.record(1, "final")
-        yield from rank.close(patient=False)
+        yield from rank.close()
 
     for seed in range(20):
-        Job(3, program, seed).run().assert_each_point_is_written_once_and_whole()
+        Job(3, program, seed, clock=clock).run().assert_each_point_ends_up_whole()
 
 
 @pytest.mark.parametrize("victim", range(6))
-def test_a_stalled_device_is_named(victim):
+def test_a_stalled_device_is_named(clock, victim):
     def program(rank):
-        rank.device_stalled = rank.rank == victim
+        if rank.rank == victim:
+            rank.stall_device()
         try:
             yield from train(rank, range(1))
         except Failed:
             yield from rank.abandon(own_fault=False)
 
-    job = Job(6, program)
+    job = Job(6, program, clock=clock)
     job.after(3 * job.timeout, lambda: job.ranks[victim].waiting and job.ranks[victim].resume(Failed()))
     for rank in job.run().ranks:
         if rank.rank != victim:
@@ -193,12 +201,12 @@ def test_a_stalled_device_is_named(victim):
             assert rank.ended_at < job.timeout + 8
 
 
-def test_a_stalled_disk_is_named():
+def test_a_stalled_disk_is_named(clock):
     def program(rank):
         yield 2
         yield from train(rank, range(1))
 
-    job = Job(6, program)
+    job = Job(6, program, clock=clock)
     job.disk_stalls_at = 2
     job.after(40, lambda: job.ranks[0].resume(Failed()))
     root, *members = job.run().ranks
@@ -207,14 +215,15 @@ def test_a_stalled_disk_is_named():
     assert root.ended_at < 44 and "disk" in root.warnings[0]
 
 
-def test_a_slow_rank_draws_one_warning_and_no_blame():
+def test_a_slow_rank_draws_one_warning_and_no_blame(clock):
     def program(rank):
         yield 100 * (rank.rank == 7)
         yield from train(rank, range(2))
         yield from rank.close()
 
-    job = Job(30, program, timeout=200).run()
-    job.assert_each_point_is_written_once_and_whole()
+    job = Job(30, program, timeout=200, clock=clock).run()
+    job.assert_each_point_ends_up_whole()
+    assert not job.incidents
     assert [(rank.rank, len(rank.warnings)) for rank in job.ranks if rank.warnings] == [(0, 1)] and not job.blamed()
     assert "60 s for rank 7," in job.ranks[0].warnings[0]
 
@@ -240,9 +249,9 @@ def test_by_the_clock_points_are_whole_and_timely_at_any_pace():
 
     for size, seed in cases(40):
         last_part = {}
-        job = Job(size, program, seed, period=2.0, delay=0.001, timeout=60).run()
+        job = Job(size, program, seed, clock=every(2.0), delay=0.001, timeout=60).run()
         job.assert_each_point_is_written_once_and_whole()
-        assert all(job.written_at[point] < at + 3.2 * job.period for point, at in last_part.items())
+        assert all(job.written_at[point] < at + 3.2 * job.clock.period for point, at in last_part.items())
         assert all(job.written_at["rank 1 stops", step] < 17 for step in range(11)) and not job.blamed()
 
 
@@ -256,13 +265,13 @@ def test_by_the_clock_a_rank_is_awaited_for_a_tag_that_it_logs():
         yield 20 - rank.job.now
         yield from rank.close()
 
-    Job(2, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
+    Job(2, program, clock=every(1.0)).run().assert_each_point_is_written_once_and_whole()
 
 
 @pytest.fixture
 def impatient(monkeypatch):
     """A rank that first logs a tag 5 s after another is too late for its first point."""
-    monkeypatch.setattr(held_points, "_LONGEST_WAIT_FOR_A_NEW_SERIES", 1.0)
+    monkeypatch.setattr(held_points, "LONGEST_QUIET", 1.0)
 
 
 @pytest.mark.parametrize("step", [100, 0], ids=["in step", "by epoch"])
@@ -278,8 +287,9 @@ def test_by_the_clock_a_new_tag_waits_for_ranks_that_are_still_evaluating(step):
 
     for size, seed in itertools.product([2, 5], range(4)):
         trains = seed % 2
-        job = Job(size, program, seed, period=1.0, timeout=100).run()
-        job.assert_each_point_is_written_once_and_whole()
+        job = Job(size, program, seed, clock=every(1.0), timeout=100).run()
+        job.assert_each_point_ends_up_whole()
+        assert (trains and not step) or all(len(writes) == 1 for writes in job.points.values())
         assert max(job.written_at.values()) < 29
 
 
@@ -293,7 +303,7 @@ def test_by_the_clock_a_new_tag_waits_for_a_rank_that_has_yet_to_pass_its_step()
         yield 20 - rank.job.now
         yield from rank.close()
 
-    Job(3, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
+    Job(3, program, clock=every(1.0)).run().assert_each_point_is_written_once_and_whole()
 
 
 @pytest.mark.parametrize("others_go_on", [True, False])
@@ -307,7 +317,7 @@ def test_by_the_clock_a_tag_of_one_rank_waits_only_until_the_others_go_on_or_for
             yield 1
         yield from rank.close()
 
-    job = Job(9, program, period=1.0, timeout=100).run()
+    job = Job(9, program, clock=every(1.0), timeout=100).run()
     job.assert_each_point_is_written_once_and_whole()
     assert job.written_at["mine", 0] == pytest.approx(3 if others_go_on else 32, abs=2)
 
@@ -320,17 +330,9 @@ def test_by_the_clock_a_late_part_rewrites_its_point_and_those_after_it(impatien
         yield 20 - rank.job.now
         yield from rank.close()
 
-    job = Job(2, program, period=1.0).run()
+    job = Job(2, program, clock=every(1.0)).run()
     assert job.points == {("ranks", 0): [{0: 1}, {0: 1, 1: 1}], ("ranks", 1): [{0: 1}] * 2, ("ranks", 2): [{0: 1}] * 2}
-    with pytest.warns(UserWarning, match="whole point is written again") as caught:
-        job.notices.show()
-    assert len(caught) == 1
-
-
-def said(job):
-    with pytest.warns(UserWarning) as caught:
-        job.notices.show()
-    return [str(warning.message) for warning in caught]
+    assert not job.ranks[0].warnings
 
 
 def test_by_the_clock_no_rank_passes_by_a_step_of_a_tag_with_steps_of_its_own():
@@ -344,7 +346,7 @@ def test_by_the_clock_no_rank_passes_by_a_step_of_a_tag_with_steps_of_its_own():
         yield 20 - rank.job.now
         yield from rank.close()
 
-    Job(2, program, period=1.0).run().assert_each_point_is_written_once_and_whole()
+    Job(2, program, clock=every(1.0)).run().assert_each_point_is_written_once_and_whole()
 
 
 def test_by_the_clock_a_late_point_does_not_hide_those_after_it(impatient):
@@ -355,11 +357,11 @@ def test_by_the_clock_a_late_point_does_not_hide_those_after_it(impatient):
         yield 20 - rank.job.now
         yield from rank.close()
 
-    job = Job(2, program, period=1.0).run()
-    assert [step for _, step in job.order] == [1, 5, 7, 3, 5, 7] and len(said(job)) == 1
+    job = Job(2, program, clock=every(1.0)).run()
+    assert [step for _, step in job.order] == [1, 5, 7, 3, 5, 7]
 
 
-def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_another_warning(monkeypatch, impatient):
+def test_by_the_clock_a_part_that_is_too_old_is_kept_under_another_tag(monkeypatch, impatient):
     monkeypatch.setattr(held_points, "_MOST_REMEMBERED", 2000)
 
     def program(rank):
@@ -369,8 +371,10 @@ def test_by_the_clock_a_part_that_is_too_old_is_called_partial_also_after_anothe
         yield 20 - rank.job.now
         yield from rank.close()
 
-    again, too_old = said(Job(3, program, period=1.0).run())
-    assert "written again" in again and "partial" in too_old
+    job = Job(3, program, clock=every(1.0)).run()
+    assert job.points["ranks", 9][-1] == {0: 1, 1: 1}
+    assert job.points["ranks", 0] == [{0: 1}] and job.points["late/ranks", 0] == [{2: 1}]
+    assert ["'late/ranks'" in warning for warning in job.ranks[0].warnings] == [True]
 
 
 def test_by_the_clock_whole_points_make_room_before_any_is_cut_short(monkeypatch):
@@ -385,7 +389,7 @@ def test_by_the_clock_whole_points_make_room_before_any_is_cut_short(monkeypatch
             rank.record(20, tag)
         yield from rank.close()
 
-    job = Job(2, program, period=10.0).run()
+    job = Job(2, program, clock=every(10.0)).run()
     job.assert_each_point_is_written_once_and_whole()
     assert job.written_at["a", 0] < 11, "new tags are not held for a period when there is no room"
 
@@ -411,14 +415,21 @@ def test_any_mix_of_failures_paces_and_closes_ends_in_whole_points(monkeypatch, 
             rank.record(steps)
         yield draw.choice([0, 0, 1, 5])
         with contextlib.suppress(Failed):
-            yield from rank.close(patient=draw.random() < 0.6)
+            yield from rank.close()
 
     for seed in seeds:
         draw = random.Random(seed)
         size, period = draw.choice([2, 3, 4, 6, 9]), draw.choice([None, None, 0.3, 2.0])
         failing = draw.sample(range(1, size), min(size - 1, draw.choice([0, 0, 1, 1, 2, 3])))
         failures = {rank: draw.randrange(10) for rank in failing}
-        job = Job(size, program, seed, period=period, timeout=60, delay=draw.choice([0.001, 0.01, 0.05])).run()
+        job = Job(
+            size,
+            program,
+            seed,
+            clock=every(period) if period else draw.choice([USUAL, None]),
+            timeout=60,
+            delay=draw.choice([0.001, 0.01, 0.05]),
+        ).run()
         assert job.blamed() <= set(failures), seed
         assert {point: writes[-1] for point, writes in job.points.items()} == job.recorded, seed
 
@@ -437,7 +448,7 @@ def test_by_the_clock_a_failure_is_written_at_once_while_the_others_are_busy():
 
     for size, seed in cases(20):
         failed = seed % size
-        job = Job(size, program, seed, period=100.0, delay=0.002).run()
+        job = Job(size, program, seed, clock=every(100.0), delay=0.002).run()
         job.assert_each_point_is_written_once_and_whole()
         assert job.written_at["ranks", 0] <= job.ranks[failed].ended_at < 5 and job.blamed() == {failed}
 
@@ -451,6 +462,6 @@ def test_by_the_clock_a_closed_rank_0_does_not_stay_for_ever():
         with contextlib.suppress(Failed):
             yield from rank.close()
 
-    job = Job(2, program, period=2.0).run()
+    job = Job(2, program, clock=every(2.0)).run()
     job.assert_each_point_is_written_once_and_whole()
     assert 30 + job.timeout - 2 < job.ranks[0].ended_at < 30 + job.timeout + 5 and job.blamed() == {1}

@@ -55,9 +55,25 @@ def test_the_defaults_record_from_the_first_step_and_name_a_bad_batch(job):
     assert [step for step, _ in log_of(job, "defaults").series("gradients/total_2norm")] == [0, 1, 2, 4, 8, 16]
 
 
-def test_under_fabric_the_logger_warns_and_its_remedy_works(job):
+@pytest.mark.parametrize("name", ["reduced", "signalled", "unannounced"])
+def test_a_metric_is_what_sync_dist_would_give(job, name):
+    assert [(job.result(name, rank)["error"], job.result(name, rank)["warnings"]) for rank in (0, 1)] == [
+        (None, [])
+    ] * 2
+    log = log_of(job, name)
+    assert [log.series(f"own/train/{how}_step")[-1] for how in ("max", "sum", "min")] == [(5, 9), (5, 10), (5, 1)]
+    assert log.scalar("own/train/mean_epoch") == log.scalar("own/val/mean_epoch/dataloader_idx_1") == 1.5
+    own = [tag for tag in log.tags if tag.startswith("own/")]
+    assert len(own) == 24 and all(log.series(tag) == log.series(tag.replace("own", "synced")) for tag in own)
+    assert name != "signalled" or [step for step, _ in log.series("vitals/loss")] == list(range(6))
+
+
+def test_under_fabric_rank_0s_values_go_by_its_name_and_the_remedy_works(job):
     assert [job.result("fabric", rank)["error"] for rank in range(2)] == [None, None]
-    assert ["only rank 0's" in warning for warning in job.result("fabric", 1)["warnings"]] == [True]
+    assert ["under rank0/" in warning for warning in job.result("fabric", 0)["warnings"]] == [True]
+    assert ["'loss' is nan at step 1 on rank 1" in text for text in job.result("fabric", 1)["warnings"]] == [True]
+    alone = Log(job.folder / "fabric" / "alone")
+    assert alone.tags == {"rank0/loss"} and alone.series("rank0/loss") == [(0, 1), (1, 1)]
     log = log_of(job, "fabric")
     assert log.scalar("loss") == 2 and log.scalar("gradients/0.bias/2norm") == pytest.approx(2**0.5)
     assert "activations/0/mean" in log.tags and not any("_module" in tag for tag in log.tags)

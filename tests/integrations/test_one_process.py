@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pickle
 import sys
 
 import pytest
@@ -164,3 +165,10 @@ def assert_alike(folder, tag):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and tag in eager.tags
     for name in [name for name in eager.tags if name.startswith(("activations", "vitals")) and name.endswith("2norm")]:
         assert compiled.series(name) == [(step, pytest.approx(value, 1e-4)) for step, value in eager.series(name)]
+
+
+def test_no_trainer_is_given_a_secret_to_pickle():
+    url = "ftp://me:hunter2-secret@127.0.0.1:1/run"
+    with pytest.raises(ValueError, match="take the credentials") as raised:
+        SummaryLogger(url)
+    assert "hunter2" not in str(raised.value) and b"hunter2" not in pickle.dumps(SummaryCallback(url))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from job import rank, tell
 from lbsummary import Summary
@@ -17,12 +18,12 @@ def be_late(*_):
     until(lambda: b"activations/blocks.0.up" in next(Path("clock").iterdir()).read_bytes())
 
 
-held_points._LONGEST_WAIT_FOR_A_NEW_SERIES = 0.0
+held_points.LONGEST_QUIET = 0.0
 with Summary("clock", flush_secs=0.05) as summary:
     wrapper = DistributedDataParallel(network())
     wrapper.__dict__["blocks"] = wrapper.module.blocks
     if rank:
-        wrapper.module.register_forward_pre_hook(be_late)
+        register_optimizer_step_pre_hook(be_late)
     train(wrapper, summary, watcher := watch(wrapper, summary, every=1))
 tell("clock", found=watcher.anomalies)
 

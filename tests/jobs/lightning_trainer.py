@@ -1,6 +1,8 @@
 """SummaryLogger and WatchCallback on two ranks. The last scenario ends the job with an exception on rank 1."""
 
 import importlib
+import inspect
+import itertools
 import time
 from pathlib import Path
 
@@ -207,11 +209,42 @@ with scenario("defaults") as facts:
     trainer.fit(Module(name="defaults"), torch.utils.data.DataLoader(batches, None))
     facts["found"] = [[one.step, one.kind, one.rank] for one in logger.experiment._handle._summary.anomalies]
 
+
+class Reducing(Module):
+    """Rank 0 logs 1 for batches of 30, and rank 1 logs 9 for batches of 2."""
+
+    def training_step(self, batch, index):
+        self.log_all("train")
+        if index == 2 and self.hparams.name == "signalled":
+            self.logger.finalize("finished")  # As Lightning's handler of Slurm's signal does.
+        return self.net(batch).square().mean()
+
+    def validation_step(self, _batch, _index, _loader=0):
+        self.log_all("val")
+
+    def log_all(self, stage):
+        for how, is_synced in itertools.product(["mean", "sum", "max", "min"], [False, True]):
+            options = {"on_step": True, "on_epoch": True, "batch_size": [30, 2][rank], "sync_dist": is_synced}
+            self.log(f"{'synced' if is_synced else 'own'}/{stage}/{how}", 1.0 + 8 * rank, reduce_fx=how, **options)
+
+
+for name in ("reduced", "signalled", "unannounced"):
+    with scenario(name):
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1, "log_every_n_steps": 1}
+        options |= {"enable_checkpointing": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
+        if name == "unannounced" and "enable_autolog_hparams" in inspect.signature(pl.Trainer).parameters:
+            options["enable_autolog_hparams"] = False
+        callbacks = [WatchCallback()] if name == "signalled" else []
+        trainer = pl.Trainer(logger=SummaryLogger(".", name, "log"), callbacks=callbacks, **options)
+        trainer.fit(Reducing(name=name), DATA, [DATA, DATA])
+
 with scenario("fabric"):
     package = importlib.import_module("lightning_fabric" if pl.__name__ == "pytorch_lightning" else "lightning.fabric")
     fabric = package.Fabric(accelerator="cpu", strategy="ddp", devices=2, loggers=SummaryLogger(".", "fabric", "alone"))
     fabric.launch()
     fabric.log("loss", 1.0 + 2 * rank, 0)
+    fabric.log("loss", float("nan") if rank else 1.0, 1)
+    fabric.logger.finalize("success")
     model = fabric.setup_module(nn.Sequential(nn.Linear(4, 2)))
     with SummaryWriter("fabric/log", comm="world") as writer, watch(model, writer.summary) as watcher:
         writer.add_scalar("loss", 1.0 + 2 * rank, 0)

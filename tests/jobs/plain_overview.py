@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from job import rank, scenario, size
 from lbsummary import Summary
-from lbsummary._session import timers
+from lbsummary._session import calls
 
 
 def solve(summary, steps, rate_at, heating):
@@ -49,7 +49,7 @@ def spend(seconds):
 
 
 spent = []
-timers.time = types.SimpleNamespace(time=time.time, perf_counter=lambda: sum(spent))
+calls.time = types.SimpleNamespace(time=time.time, perf_counter=lambda: sum(spent))
 for name, flush_secs in (("slow", None), ("slow_by_the_clock", 0.2)):
     with scenario(name) as facts:
         with Summary(name, overview=True, flush_secs=flush_secs) as summary:

@@ -62,6 +62,13 @@ with scenario("replica"), Summary(f"replica{rank // 2}", grid["shards"].get_grou
 with scenario("across") as facts, Summary(f"across{rank % 2}", grid["copies"].get_group()) as summary:
     facts["refusal"] = refusal(summary.reduce_stats, weight, 0)
 
+with scenario("some"), SummaryWriter("some", comm="world") as writer:
+    writer.summary.reduce_stats("all", weight, 0)
+    if rank == 0:
+        writer.summary.reduce_stats("part", weight, 0)
+        writer.summary.reduce_stats("copies", copies, 0)
+        writer.add_histogram("histogram", weight, 0)
+
 with scenario("world") as facts, SummaryWriter("world", comm="world") as writer:
     writer.add_histogram("weight", weight, 0)
     facts["refusals"] = [

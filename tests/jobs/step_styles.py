@@ -110,6 +110,18 @@ with scenario("main_grad"), Summary("main_grad") as summary:
         for parameter in model.parameters():
             average(parameter.main_grad)
 
+if not IS_MPI:
+    with scenario("uneven"), Summary("uneven") as summary:
+        model = DistributedDataParallel(Model())
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with watch(model, summary, weights=False):
+            for _ in range(2):
+                with model.join():
+                    for step in range(2 + rank):
+                        optimizer.zero_grad()
+                        model(batch(step)).square().mean().backward()
+                        optimizer.step()
+
 for name, options in (("rank_0_writes", {}), ("rank_0_alone", {"comm": "self"})):
     with scenario(name):
         training = Training(Loop(), rank, size, **next(iter(PLANS.values()))[0])

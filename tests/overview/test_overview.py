@@ -122,8 +122,7 @@ def test_a_failure_costs_only_the_overview(tmp_path, monkeypatch, owner, name, l
 
 def test_on_ranks_by_the_clock_and_across_pipeline_stages(tmp_path):
     job = run(tmp_path, JOBS / "dying_layer.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
-    warned = [line for line in job.err.splitlines() if "SummaryWarning" in line]
-    assert warned and all("the whole point is written again" in line for line in warned)
+    assert "SummaryWarning" not in job.err
     for name, prefix in (("clock", ""), ("stages", "stage1/")):
         assert job.result(name, 0)["found"][0] == [12, prefix + DEATH.name, "dead"]
         assert job.result(name, 1)["found"] == []

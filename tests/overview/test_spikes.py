@@ -11,7 +11,7 @@ from lbsummary._overview.findings import Finding, card_of, stored_in
 from lbsummary._overview.rules.spikes import Signs
 from lbsummary._overview.spike_card import spike_card
 from lbsummary._records import Key, wire
-from lbsummary._records.vitals import MOST_RANKS, Leaders, Vitals
+from lbsummary._records.vitals import MOST_RANKS, Leaders, Norms, Vitals
 
 USUAL = {  # Each sign's value, and its scatter in decades.
     "batch": (1, 0),
@@ -201,11 +201,10 @@ def test_memory_and_messages_grow_with_neither_steps_nor_ranks():
         Vitals(
             0.0,
             (float(rank), 1),
-            {(None, 1): np.ones(9), ("", 2): np.ones(4)},
+            {(None, 1, 0): Norms(np.ones(9), np.arange(0)), (0, 2, 0): Norms(np.ones(4), np.arange(4))},
             True,
             {3: Leaders.of_rank([rank, -rank], rank)},
             {},
-            1.0,
             False,
         )
         for rank in range(1000)
@@ -237,7 +236,7 @@ def test_a_name_stays_text_in_the_card_and_in_the_stored_list():
     from tensorboard.plugin_util import markdown_to_safe_html
 
     name = "a`` [x](y) <b>-->\n\x1b**\ud800"
-    card = card_of([Finding(3, "spike", name.encode(errors="replace").decode(), "why", rank=1)], "me")
+    card = card_of([Finding(3, "spike", name.encode(errors="replace").decode(), "why", rank=1)], [], "me", True)
     page = markdown_to_safe_html(card)
     assert (
         "<code>a`` [x](y) &lt;b&gt;--&gt;\\n\\x1b**?</code></a>" in page

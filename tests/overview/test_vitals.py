@@ -135,7 +135,7 @@ def test_a_spike_is_listed_drawn_linked_and_shown(summary, written, capsys):
     assert main(["show", summary.logdir]) == 1
     assert (
         " ".join(capsys.readouterr().out.split("\n\n")[0].split())
-        == f"Anomalies step 57 spike vitals/loss: {anomaly.evidence}"
+        == f"Anomalies step 57 spike vitals/loss: {anomaly.evidence} The run has ended in good order."
     )
 
 

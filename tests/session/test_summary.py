@@ -153,7 +153,7 @@ def test_a_call_measures_at_once_and_keeps_nothing(summary, written):
 def test_what_is_on_an_accelerator_moves_at_the_flush(summary, written, accelerator, monkeypatch):
     values, number = torch.tensor(NUMBERS), torch.tensor(3.0)
     with monkeypatch.context() as patch:
-        for name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
+        for name in ("cpu", "item", "tolist", "__bool__", "__float__", "__int__"):
             patch.setattr(torch.Tensor, name, lambda *_: pytest.fail("a recording call waited for the device"))
         summary.reduce_stats("v", values, 0)
         summary.reduce_mean("mean", number, 0, weight=number)
@@ -231,7 +231,7 @@ def test_steps_are_sorted_within_a_flush_and_warn_across(summary, written):
     for step in (2, 1):
         summary.reduce_stats("s", step, step)
     summary.flush()
-    with pytest.warns(SummaryWarning, match="step 2 after step 2; TensorBoard will hide points") as caught:
+    with pytest.warns(SummaryWarning, match="goes back to step 2 after step 2. The log keeps both") as caught:
         for step in (2, 0):
             summary.reduce_stats("s", 9, step)
             summary.flush()

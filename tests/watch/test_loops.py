@@ -264,6 +264,60 @@ def test_lbfgs_is_one_step_with_the_gradients_of_its_first_call(summary, written
     assert len(norms[0]) > 1 and written().series("gradients/total_2norm") == [(0, norms[0][0]), (1, norms[1][0])]
 
 
+def test_a_teacher_that_is_called_with_other_weights(summary, written):
+    optimizer, norms = torch.optim.SGD((model := Model()).parameters(), 0.1), []
+    teacher = {name: nn.Parameter(3 * parameter.detach()) for name, parameter in model.named_parameters()}
+    with watch(model, summary, **FEW):
+        for step in range(3):
+            torch.func.functional_call(model, teacher, batch(step))
+            weight = norm_of([model.last.weight])
+            norms.append((step, *train(model, optimizer, 1)))
+    log = written()
+    assert log.series("gradients/total_2norm") == norms and log.series("weights/last.weight/2norm")[2] == (2, weight)
+
+
+@pytest.mark.parametrize("has_block", [False, True])
+def test_a_loss_that_is_told_after_a_look_at_the_updated_model(summary, written, has_block):
+    optimizer, losses = torch.optim.SGD((model := Model()).parameters(), 0.1), []
+    with watch(model, summary) as watcher:
+        for step in range(3):
+            with block_or_nothing(watcher, step, has_block):
+                (loss := loss_of(model)).backward()
+            optimizer.step()
+            model(batch(9)).argmax()
+            watcher.loss(loss.detach())
+            losses.append((step, loss.item()))
+    assert list(dict(written().series("vitals/loss")).items()) == losses
+
+
+def test_a_validation_that_asks_for_its_inputs_gradient(summary, written):
+    optimizer = torch.optim.SGD((model := Model()).parameters(), 0.1)
+    with watch(model, summary, every=1):
+        for _ in range(2):
+            train(model.train(), optimizer, 1)
+            torch.autograd.grad(model.eval()(x := batch(9).requires_grad_()).sum(), x)
+    counts = [point.histogram_value.num for point in written().events.Histograms("activations/last/histogram")]
+    assert counts == [96, 96]
+
+
+@pytest.mark.parametrize("has_two_scalers", [False, True])
+def test_a_backward_pass_of_one_part_leaves_the_others_gradients_as_they_were_read(summary, written, has_two_scalers):
+    model, scaler, gradients = nn.ModuleDict({"a": Model(), "b": Model()}), torch.amp.GradScaler("cpu", 64.0), []
+    scalers = {"a": scaler, "b": torch.amp.GradScaler("cpu", 4.0) if has_two_scalers else scaler}
+    optimizers = {name: torch.optim.SGD(part.parameters(), 0.1) for name, part in model.items()}
+    with watch(model, summary, **FEW):
+        for name, part in model.items():
+            scalers[name].scale(loss_of(part)).backward()
+            gradients += [parameter.grad / scalers[name].get_scale() for parameter in part.parameters()]
+            if not has_two_scalers:
+                scaler.unscale_(optimizers[name])
+                nn.utils.clip_grad_norm_(part.parameters(), 0.01)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        for name, optimizer in optimizers.items():
+            scalers[name].step(optimizer)
+    assert written().series("gradients/total_2norm") == [(0, norm_of(gradients))]
+
+
 def test_a_gradient_penalty_is_no_step(summary, written):
     optimizer, norms = torch.optim.SGD((model := Model()).parameters(), 0.1), []
     with watch(model, summary, **FEW):

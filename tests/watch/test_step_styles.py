@@ -89,6 +89,13 @@ def test_ranks_with_one_batch_each_count(job):
     assert counts == [2 * Model().first(batch(0)).numel(), 2 * 4 * 8]
 
 
+def test_a_rank_that_has_run_out_of_inputs_keeps_count(job):
+    if not (job.folder / "uneven").exists():
+        pytest.skip("DDP runs in the other launch")
+    warnings, log = outcome(job, "uneven")
+    assert warnings == [] and [step for step, _ in log.series("vitals/gradient_2norm")] == list(range(6))
+
+
 def test_main_grad_is_the_gradient(job):
     warnings, log = outcome(job, "main_grad")
     assert warnings == []

@@ -72,6 +72,7 @@ class Script:
         self.steps.begin_update(optimizer, self.held[optimizer], count=70)
         self.do_move()
         self.steps.end_update(optimizer, self.held[optimizer])
+        self.steps.write_if_done()
 
     def do_move(self):
         self.weight += 1
@@ -128,7 +129,11 @@ CASES = {
     "micro-batches add up": ("pass backward pass:evaluation " + STEP, [(0, 0, [1, 3], [2], [2])]),
     "counting goes on from a number": ("tell:7 " + 2 * STEP, [(7, 0, [1], [1], [1]), (8, 1, [2], [1], [1])]),
     "clipping comes after": ("pass backward clip update", [(0, 0, [1], [1], [1])]),
-    "a later pass withdraws a reading": ("pass backward clip clear " + STEP, [(0, 0, [1, 2], [1], [1])]),
+    "a later pass withdraws a reading": ("pass backward clip " + STEP, [(0, 0, [1, 2], [1.01], [1.01])]),
+    "a batch is dropped": ("pass backward clear " + STEP, [(0, 0, [2], [1], [1])]),
+    "an attack is no step": ("tell:4 " + 30 * "pass backward clear " + STEP, [(4, 0, [31], [1], [1])]),
+    "weights are changed between micro-batches": (3 * "pass backward move " + STEP, [(0, 0, [1, 2, 3, 4], [4], [4])]),
+    "micro-batches are left over": (STEP + "pass backward", [(0, 0, [1], [1], [1])]),
     "own rescaling counts": ("pass backward scale:3 update", [(0, 0, [1], [3], [3])]),
     "unless a block ends before it": ("block:0 pass backward end scale:3 update", [(0, 0, [1], [1], [1])]),
     "SAM is one step": (2 * ("pass backward move clear " + STEP), [(0, 0, [1, 2], [1], [1]), (1, 2, [3, 4], [1], [1])]),
@@ -188,8 +193,8 @@ def test_two_optimizers_that_take_turns():
 
 def test_gradients_that_may_not_be_whole_are_read_again():
     script = Script(is_whole=False).run("block:0 pass backward end scale:2 clip update")
-    assert script.result() == [(0, 0, [1], [1, 2, 0.02], [1, 2, 0.02])]
     assert [one.moment for one in script.last.gradients["a"]] == [Moment.BLOCK_END, Moment.CLIPPING, Moment.UPDATE]
+    assert script.result() == [(0, 0, [1], [1, 2, 0.02], [1, 2, 0.02])]
 
 
 def test_a_number_that_comes_again_is_a_new_point_and_a_step_that_goes_on_is_written_anew():
@@ -200,7 +205,17 @@ def test_a_number_that_comes_again_is_a_new_point_and_a_step_that_goes_on_is_wri
 
 
 def test_a_program_that_skips_each_update_still_gets_steps():
-    assert len(Script().run(100 * "pass backward clear ").written) == 4
+    assert len(Script().run(2100 * "pass backward clear ").written) == 2
+
+
+def test_a_program_may_go_over_to_updates_by_hand():
+    result = Script().run(STEP + 4 * "pass backward move clear ").result()
+    assert [(number, a) for number, _, _, a, _ in result] == [(0, [1]), (1, []), (3, [1]), (4, [1])]
+
+
+def test_a_flush_between_two_optimizers_changes_nothing():
+    script = Script(0, {"d": "a", "g": "b"}).run("pass backward update:d flush update:g flush")
+    assert script.written == [(0, 0, [1], [1], [1])]
 
 
 def test_memory_does_not_grow_with_the_passes():

@@ -84,7 +84,9 @@ def test_hooks_come_off(summary, written):
     assert not any(module._compiled_call_impl for module in model.modules())
     assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
     assert set(_global_optimizer_post_hooks) <= others
-    assert not written().tags
+    log = written()
+    assert not names(log, "gradients/") and not names(log, "activations/")
+    assert [step for step, _ in log.series("weights/block.0.bias/max")] == [0]
 
 
 @pytest.mark.parametrize(

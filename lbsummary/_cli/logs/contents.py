@@ -9,9 +9,9 @@ from ..._overview import Analysis, Anomaly, Tensor, tensor_of
 from ..._overview.family import Detail
 from ..._overview.findings import ANOMALIES, NONFINITE
 from ..._overview.levels import COUNTS, fingerprint_of_statistics, level_of_statistics
+from ..._overview.story import Story
 from ..._overview.tags import GRADIENT_NORM, LOSS, TENSORS, WEIGHTS, group_of, is_a_loss
 from .points import Kind, Value, is_card, is_chosen, source_of
-from .stored import DamagedCard, anomalies_in
 
 _MOST_BINS = 64
 
@@ -71,7 +71,7 @@ class Contents:
     def __init__(self, globs: Sequence[str]) -> None:
         self.step: int | None = None  # That of the latest point, other than the overview's cards.
         self.wall_time = 0.0
-        self.damage = ""  # Why a stored list of anomalies cannot be read.
+        self.story = Story()
         self._steps = 0
         self._numeric_tags: set[str] = set()
         self._globs = globs
@@ -79,8 +79,8 @@ class Contents:
         self._analysis = Analysis()
         self._bases: dict[Tensor, str] = {}  # The statistic behind each tensor's level.
         self._nonfinite: dict[str, int] = {}  # The first such step of each source that the analysis does not take.
-        self._stored: dict[str, list[Anomaly]] = {}  # The latest list of each process that has written to the run.
         self._checked_since = math.inf  # The first step that an overview is known to have checked and stored.
+        self._listed_since = math.inf
         self._prefixes: list[str] = []  # Those of watchers, which may end in the middle of a word.
 
     def add(self, step: int, points: Mapping[str, Value], kinds: Mapping[str, Kind]) -> None:
@@ -89,9 +89,9 @@ class Contents:
         statistics: dict[Tensor, dict[str, float]] = {}
         for name, value in points.items():
             _, source, statistic, tensor, series, is_loss = self._tags.get(name) or self._new_tag(name, kinds[name])
-            if isinstance(value, bytes):
-                self._add_card(step, value)
-            if value is None or isinstance(value, bytes):
+            if name == ANOMALIES:
+                self._listed_since = min(self._listed_since, step)
+            if value is None:
                 continue
             self._numeric_tags.add(name)
             if name.endswith((LOSS, GRADIENT_NORM)):
@@ -113,8 +113,11 @@ class Contents:
         faults = [
             (*item, None) for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")
         ]
-        since = self._checked_since if ANOMALIES in self._tags and not self.damage else math.inf
-        listed = [anomaly for anomalies in self._stored.values() for anomaly in anomalies]
+        listed, since = self.story.anomalies, math.inf
+        if not self.story.damage and self.story.is_checked:
+            since = min([self._checked_since, self._listed_since, *(anomaly.step for anomaly in listed)])
+        elif not self.story.damage and ANOMALIES in self._tags:
+            since = self._checked_since
         stored = listed[:]
         first_nan = min((anomaly.step for anomaly in listed if anomaly.kind == NONFINITE), default=math.inf)
         for found in self._analysis.findings(faults):
@@ -140,17 +143,6 @@ class Contents:
     def others(self) -> list[str]:
         """The chosen tags of images, text and the like."""
         return [name for name, tag in self._tags.items() if tag.kind is Kind.OTHER and tag.series is not None]
-
-    def _add_card(self, step: int, card: bytes) -> None:
-        try:
-            stored = anomalies_in(card)
-        except DamagedCard:
-            self.damage = f"the list of anomalies at step {step} is damaged, or is of a later version of lbsummary"
-            return
-        if stored is not None:
-            author, anomalies = stored
-            self._stored[author] = anomalies
-            self._checked_since = min(self._checked_since, step, *(anomaly.step for anomaly in anomalies))
 
     def _new_tag(self, name: str, kind: Kind) -> _Tag:
         series = Series() if is_chosen(name, self._globs) else None

@@ -64,13 +64,18 @@ def _verdict(name: str, verdict: Verdict, width: int) -> list[str]:
     return lines
 
 
+def _sentence_of(anomaly: Anomaly) -> str:
+    subject = f"{anomaly.name}{on_rank(anomaly.rank)}".lstrip()
+    return f"{subject}: {anomaly.evidence}" if subject else anomaly.evidence
+
+
 def _anomalies(name: str, findings: Sequence[Anomaly], width: int) -> list[str]:
     lines, shown = list(_wrapped(f"Anomalies in {name}" if name else "Anomalies", width)), findings[:_MOST_ANOMALIES]
     kinds = [_shown(found.kind).encode("ascii", "backslashreplace").decode()[:_LONGEST_KIND] for found in shown]
     digits, letters = max(len(str(found.step)) for found in shown), max(map(len, kinds))
     for found, kind in zip(shown, kinds, strict=True):
         lead = f"  step {found.step:>{digits}}  {kind:<{letters}}  "
-        first, *rest = _wrapped(f"{found.name}{on_rank(found.rank)}: {found.evidence}", width - len(lead), indent="")
+        first, *rest = _wrapped(_sentence_of(found), width - len(lead), indent="")
         lines += [lead + first, *(" " * len(lead) + line for line in rest)]
     if len(findings) > len(shown):
         lines.append(f"  and {len(findings) - len(shown):,} later ones")

@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboardX.proto.tensor_pb2 import TensorProto
 
-from ..._overview.findings import ANOMALIES
 from ..._overview.levels import HISTOGRAM
 from ..._overview.tags import split_statistic
 
-# A scalar, a histogram's mean and root mean square, the overview's list of anomalies, or anything else.
-Value = float | tuple[float, float] | bytes | None
+# A scalar, a histogram's mean and root mean square, or anything else.
+Value = float | tuple[float, float] | None
 
 _BFLOAT16 = 14
 _TYPES = {  # By TensorFlow's number: NumPy's name, and the field that holds the elements unless they come as bytes.
@@ -82,7 +81,7 @@ def value_of(value: Any, kind: Kind) -> Value:
     if kind is Kind.HISTOGRAM:
         count, total, squares = _sums(value)
         return (total / count, math.sqrt(abs(squares) / count)) if count > 0 else None
-    return b"".join(value.tensor.string_val) if value.tag == ANOMALIES else None
+    return None
 
 
 def is_finite(value: Value) -> bool:

@@ -19,6 +19,8 @@ from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ..._events.framing import FRAME, is_damaged_at, read_events
+from ..._overview.findings import ANOMALIES
+from ..._overview.story import Story
 from ..terminal import Progress, cause_of
 from .places import Place, Sizes
 from .points import Kind, Value, kind_of, value_of
@@ -70,7 +72,7 @@ class Run:
     def _start_over(self, must_sort: bool) -> None:
         self.kinds: dict[str, Kind] = {}  # Of all tags, in the order of writing.
         self.damage: dict[str, str] = {}
-        self.wall_time = 0.0
+        self.wall_time, self.story = 0.0, Story()
         self._must_sort, self._clock = must_sort, _Clock()
         self._sizes: Sizes = {}  # Of the files that were read as far as they go.
         self._offsets: dict[str, int] = {}
@@ -144,6 +146,8 @@ class Run:
                     self.wall_time = max(self.wall_time, wall_time)
                     for value in values:
                         tag = value.tag or value.node_name
+                        if tag == ANOMALIES and value.tensor.string_val:
+                            self.story.read_card(step, b"".join(value.tensor.string_val))
                         if tag not in self.kinds:
                             self.kinds[tag] = kind_of(value)
                         yield Point(step, tag, value_of(value, self.kinds[tag]), wall_time, path)
@@ -151,8 +155,11 @@ class Run:
                     self._heeds_markers = event.file_version != "brain.Event:1"
                 elif _is_marker(event) and self._heeds_markers:
                     if self._has_started:
+                        self.story.resume(event.step)
                         yield Point(event.step, None, None, self._time_of(event), path)
                     self._has_started = True
+                elif event.log_message.message:
+                    self.story.read_note(event.log_message.message)
             done += size
 
     def _time_of(self, event: Any) -> float:

@@ -59,10 +59,10 @@ class _Log:
         self.contents = copy.deepcopy(self._settled) if follow else self._settled
         for step, points in self.run.window():
             self.contents.add(step, points, self.run.kinds)
-        self.contents.wall_time, self._files = self.run.wall_time, files
+        self.contents.wall_time, self.contents.story, self._files = self.run.wall_time, self.run.story, files
 
     def damage(self) -> list[str]:
-        in_cards = [f"{self.run.name}: {self.contents.damage}"] if self.contents.damage else []
+        in_cards = [f"{self.run.name}: {self.run.story.damage}"] if self.run.story.damage else []
         return [*self.run.damage.values(), *in_cards]
 
     def verdict(self) -> Verdict:

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._base.display import counted
+from ..._flushing.endings import CRASH, HANG
 from ..._overview import Anomaly
+from ..._overview.story import Story
 from ..terminal import COULD_NOT_RUN, FINE, FOUND
 from .contents import Contents
+
+_MOST_WARNINGS = 10
 
 
 class Verdict(NamedTuple):
@@ -19,14 +23,39 @@ class Verdict(NamedTuple):
 
 def verdict_of(contents: Contents, is_whole: bool) -> Verdict:
     """`is_whole` says that all the run's files could be read to their ends."""
-    is_whole = is_whole and not contents.damage
+    story = contents.story
+    is_whole = is_whole and not story.damage
+    ending = _how_it_ended(story) if is_whole else []
+    more = [*ending, *(f"Warning: {' '.join(text.splitlines())}" for text in list(story.warnings)[:_MOST_WARNINGS])]
+    if len(story.warnings) > _MOST_WARNINGS:
+        more.append(f"And {counted(len(story.warnings) - _MOST_WARNINGS, 'more warning')}.")
     if anomalies := contents.anomalies():
-        return Verdict(FOUND, anomalies, [] if is_whole else ["The log is damaged, so there may be more."])
+        return Verdict(FOUND, anomalies, more if is_whole else ["The log is damaged, so there may be more.", *more])
     if not is_whole:
-        return Verdict(COULD_NOT_RUN, [], ["No verdict: the log is damaged, and what can be read shows no anomaly."])
+        return Verdict(
+            COULD_NOT_RUN, [], ["No verdict: the log is damaged, and what can be read shows no anomaly.", *more]
+        )
     if contents.step is None:
-        return Verdict(COULD_NOT_RUN, [], ["No verdict: the run has no points."])
-    return Verdict(FINE, [], [f"No anomalies. {_what_was_checked(contents)}"])
+        return Verdict(COULD_NOT_RUN, [], ["No verdict: the run has no points.", *more])
+    return Verdict(FINE, [], [f"No anomalies. {_what_was_checked(contents)}", *more])
+
+
+def _how_it_ended(story: Story) -> list[str]:
+    """Nothing for a log that does not say, as other writers' do not."""
+    kinds = {incident.kind for incident in story.last_incidents}
+    if CRASH in kinds:
+        return ["The run has crashed."]
+    if HANG in kinds:
+        return (
+            ["The run has hung."] if story.is_ended else ["The run has not ended: it hangs, or was killed as it hung."]
+        )
+    if story.is_ended is None:
+        return []
+    return [
+        "The run has ended in good order."
+        if story.is_ended
+        else "The run has not ended: it is still going, or was killed."
+    ]
 
 
 def _what_was_checked(contents: Contents) -> str:

@@ -80,18 +80,15 @@ class Model:
         self.holdings = self._find_holdings()  # All parameters. A tied one appears once, under its first name.
         self.holding_named = {holding.name: holding for holding in self.holdings}
         self._modules = [*self.nodes, *self._own_wrappers]
-        self._tables = [table for module in self._modules for table in _compat.tables_of(module)]
+        self._tables = [_compat.children_of(module) for module in self._modules]
+        # FSDP swaps the parameters that it manages as it runs.
+        self._tables += [_compat.parameters_of(module) for module in self._modules if module not in self._managed]
         self._walked, self._wrapper_count = self._parts(), wrappers.count
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether it awaits no lazy parameter, and no wrapper has been made since it was walked."""
-        return not self._is_lazy and self._wrapper_count == self._wrappers.count
 
     @property
     def is_current(self) -> bool:
         """Whether it still has the modules, parameters and wrappers that it was walked with."""
-        if not self.is_complete:
+        if self._is_lazy or self._wrapper_count != self._wrappers.count:
             return False
         parts = self._parts()
         return len(parts) == len(self._walked) and all(map(operator.is_, parts, self._walked))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
 
@@ -85,14 +84,15 @@ def _walk(value: Any, name: str, depth: int, in_object: bool = False) -> Iterato
             yield from _walk(item, f"{name}.{key}", depth, in_object)
 
 
-def on_gradient_of(tensor: Tensor, call: GradientCall) -> list[RemovableHandle]:
-    """Have `call` get the gradient of the tensor as it is now, if it will have one.
+def on_gradient_of(tensor: Tensor, call: GradientCall) -> None:
+    """Have `call` get the gradient of the tensor as it is now, if it will have one. The hook goes with the graph.
 
     A view that is changed in place later drops out of the graph. Then its gradient is found at its base.
     """
     base = _compat.base_of(tensor)
     if base is None or base.grad_fn is None or base.numel() != tensor.numel() or tensor.grad_fn is None:
-        return _on_arrival(tensor, call)
+        _on_arrival(tensor, call)
+        return
     has_changed, shape = _compat.change_detector(tensor), tensor.shape
     is_reshaped, strides, base_strides = tensor.is_contiguous() and base.is_contiguous(), tensor.stride(), base.stride()
 
@@ -110,17 +110,19 @@ def on_gradient_of(tensor: Tensor, call: GradientCall) -> list[RemovableHandle]:
                     gradient = gradient.as_strided(shape, strides)
             call(gradient)
 
-    return _on_arrival(tensor, at_view) + _on_arrival(base, at_base)
+    _on_arrival(tensor, at_view)
+    _on_arrival(base, at_base)
 
 
-def _on_arrival(tensor: Tensor, call: GradientCall) -> list[RemovableHandle]:
+def _on_arrival(tensor: Tensor, call: GradientCall) -> None:
     index = tensor.output_nr
 
     def hook(gradients: tuple[Tensor | None, ...]) -> None:
         if (gradient := gradients[index]) is not None and not _compat.is_transformed(gradient):
             call(gradient)
 
-    return [] if tensor.grad_fn is None else [tensor.grad_fn.register_prehook(hook)]
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.register_prehook(hook)
 
 
 def claim_nodes(ends: list[Tensor], step: object, follows: bool = True) -> Iterator[tuple[Any, list[int]]]:

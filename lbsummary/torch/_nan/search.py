@@ -101,4 +101,4 @@ class _StepSearch(Probe):
             return verdicts.to_record(sighting, position, is_scaled)
 
         if not scene.recorder.closed:
-            scene.recorder.add(verdicts.key(number), then(checks.seal(has_failed), to_record))
+            scene.recorder.add_placed([(verdicts.key(number), then(checks.seal(has_failed), to_record))])

@@ -27,7 +27,7 @@ from .quantities import Quantity
 from .step_recorder import Blob, Measured, StepRecorder, folded, measure_part, merged
 
 _MOST_INPUTS = 8  # Of one step, by which the ranks' batches are told apart.
-_MOST_BLOBS = 2**14
+_MOST_BLOBS = 2**12
 
 
 class _Series(NamedTuple):

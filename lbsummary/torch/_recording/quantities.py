@@ -192,10 +192,12 @@ class Updates(Quantity):
             self._measure_changes()
 
     def write(self, writing: Writing) -> None:
+        if not writing.is_over:  # Another optimizer may yet change the weights.
+            return
         self._measure_changes()
         ratios, self._ratios, self._before = self._ratios, {}, dict.fromkeys(self._before)
         for tag, ratio in ratios.items():
-            self.out.scene.recorder.add(self.out.scene.key("ratio", tag, writing), ratio)
+            self.out.scene.add(self.out.scene.key("ratio", tag, writing), ratio)
 
     def _measure_changes(self) -> None:
         put_off, self._put_off = self._put_off, {}

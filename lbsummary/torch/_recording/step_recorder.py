@@ -116,14 +116,14 @@ class StepRecorder:
             note_histogram()
         note_step(key.step)
         if isinstance(record, Later):
-            self.scene.recorder.add(key, record)
+            self.scene.add(key, record)
         else:
-            self.scene.recorder.add(record.key, record.record)
+            self.scene.add(record.key, record.record)
 
     def gap(self, key: Key) -> None:
         """This rank lacks a part of the point, so the other ranks' parts are not written either."""
         rank = self.scene.recorder.rank
-        self.scene.recorder.add(key._replace(piece=f"gap {rank}"), Copy.gap(self.scene.step.wall_time, rank))
+        self.scene.add(key._replace(piece=f"gap {rank}"), Copy.gap(self.scene.step.wall_time, rank))
 
     def _need_for(self, part: Part, is_shown: bool) -> Need:
         return self._stats.need_for(replicated=True) if is_shown and part.counts else Need.MOMENTS

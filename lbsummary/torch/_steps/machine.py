@@ -10,8 +10,9 @@ drive it in just that way. An ordinary step goes:
                 ^------------'
 
 Nothing says that a step is over, as another optimizer or a loss may follow. So it stays open until the next one begins:
-with a training pass after the update, or with another number from the program. Only then, or at a flush, is it written.
-Until then all that the probes measure hangs on its passes and readings, so that it can still be taken back.
+with a training pass after the update, or with another number from the program. It is written then at the latest, but at
+once if it looks complete, so that a job which is killed does not lose it. Until then all that the probes measure hangs
+on its passes and readings, so that it can still be taken back.
 
 Gradients are read at each moment at which they may be final (see `Moment`), and a later backward pass withdraws those
 readings. A reading that this rank knows to be whole makes later ones needless. Where the program averages the gradients
@@ -29,13 +30,15 @@ unless the step has a training pass. And its end is a moment for reading.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
 from .step import Moment, Pass, Phase, Reading, Step, Writing
 
 _MOST_UNJOINED = 16
-_MOST_CLEARINGS = 20  # A program that skips each update for a NaN must still get steps.
+_MOST_CLEARINGS = 1000  # A program that skips each update for a NaN must still get steps.
+_MOST_TURNS = 20  # Of one optimizer under one number, as of a critic's.
 _EVALUATION = -1  # The repeat of a step that has only been evaluated, which its training then replaces.
 
 
@@ -86,7 +89,10 @@ class Steps:
         self._block: int | None = None  # The serial number of the block under way.
         self._laps: dict[bool, tuple[int, int]] = {}  # The lap and number of the last training step, and evaluation.
         self._lap = 0
-        self._goes_on_after_flushes = False
+        self._goes_on_after_writing = False
+        self._tells_loss_last = False
+        self._lacks_loss = False  # Whether the step before the open one has none.
+        self._suspended: list[Reading] = []  # They stand again if the backward pass leaves their gradients alone.
         # Of the open step:
         self._is_announced = False  # Its number has been told again, so the next pass belongs to it.
         self._is_trained = False  # In the present block, or else in the step.
@@ -107,6 +113,14 @@ class Steps:
     @property
     def awaits_backward(self) -> bool:
         return self.step is not None and bool(self._unfinished(self.step))
+
+    @property
+    def is_loss_late(self) -> bool:
+        """Whether a loss that is told now is that of the step before, as all that has run since has led nowhere."""
+        step = self.step
+        if step is None or step.has_backward or step.is_told or not self._lacks_loss:
+            return False
+        return bool(step.passes) and not any(one.is_reached or one.has_graph() for one in step.passes)
 
     # What the program says.
 
@@ -158,6 +172,7 @@ class Steps:
             found = self.pass_for_notes(is_training)
         if found is not None and self.step is not None:
             self.step.has_loss = True
+            self._tells_loss_last |= self.step.phase is Phase.APPLIED
         return found
 
     def pass_for_notes(self, is_training: bool) -> Pass | None:
@@ -180,9 +195,9 @@ class Steps:
         self._notice_failure()
         self._was_evaluated = not is_training
         if is_training:
-            self._move_on()
             if self.needs_blocks and not self.in_block:
                 return None
+            self._move_on()
         elif not self.in_block or (self.step is not None and self.step.has_training):
             return None
         step = self.step or self._open(self.next_number)
@@ -225,21 +240,31 @@ class Steps:
         self._read_weights(step)
         if not self._is_in_later_closure(step):
             self._notice_clearing(step)
+            kept = [one for one in step.readings if one.moment <= Moment.CLIPPING]
+            self._suspended = [
+                dataclasses.replace(one, found=one.found - step.applied, whole={*one.whole}) for one in kept
+            ]
             step.forget_readings()
         for one in step.passes:
             one.has_failed = False
         step.is_rewritten = step.writings > 0
-        self._goes_on_after_flushes |= step.is_rewritten
+        self._goes_on_after_writing |= step.is_rewritten
         step.has_training = step.has_backward = self._is_trained = True
         self._was_evaluated = self._is_announced = self._is_retried = self._updates_in_backward = False
         step.phase = Phase.BACKWARD
         return True
 
-    def end_backward(self) -> None:
+    def end_backward(self, untouched: Collection[str] = ()) -> None:
+        """`untouched` are parameters whose gradients the pass is known to have left alone."""
+        suspended, self._suspended = self._suspended, []
         if (step := self.step) is None or step.phase is not Phase.BACKWARD:
             return
         for one in step.passes:
             one.is_finished = True
+        for reading in suspended:
+            reading.keep_only(untouched)
+            if reading.found:
+                step.add_reading(reading)
         names = self._program.parameters()
         if self.updates_by_hand or self.clips_unseen:
             self._read(step, Moment.BACKWARD_END, names)
@@ -278,6 +303,7 @@ class Steps:
         if self.is_number_open:
             self.is_number_open, step.number = False, count or 0
         self.stepped.update(names)
+        self.updates_by_hand = False
         self._read_weights(step)
         if step.has_backward and not self.clips_unseen:
             step.withdraw(Moment.BACKWARD_END, [name for name in names if name not in step.applied])
@@ -298,16 +324,33 @@ class Steps:
         else:
             self._settle(step)
 
+    def pass_over(self) -> None:
+        """The other ranks take a step without this one."""
+        self.close()
+        self.next_number += 1
+
+    def write_if_done(self) -> None:
+        """Write the step if all has come that came in the earlier ones."""
+        step = self.step
+        if step is None or step.phase is not Phase.APPLIED or self.in_block or self._closures:
+            return
+        if self._goes_on_after_writing or (self._tells_loss_last and not step.has_loss):
+            return
+        if step.has_backward and not self._awaits_another_optimizer(step):
+            self._write(step, is_over=False)
+
     def flush(self) -> None:
         """The log is flushed, so the step is written if it looks complete."""
         step = self.step
-        if step is None or self._goes_on_after_flushes:
+        if step is None or self._goes_on_after_writing:
             return
-        if step.phase is Phase.ACCUMULATED and not self._closures and not self._has_optimizer():
-            is_complete = (step.has_block and not self.in_block) or self._is_updated_by_hand(step)
+        is_out_of_block = step.has_block and not self.in_block
+        if step.phase is Phase.APPLIED:
+            is_complete = not self._awaits_another_optimizer(step)
+        elif step.phase is Phase.ACCUMULATED and not self._closures and not self._has_optimizer():
+            is_complete = is_out_of_block or self._is_updated_by_hand(step)
         else:
-            is_complete = step.phase is Phase.APPLIED or (step.phase is Phase.BEGUN and step.has_block)
-            is_complete &= step.phase is Phase.APPLIED or not self.in_block
+            is_complete = step.phase is Phase.BEGUN and is_out_of_block
         if is_complete:
             self._write(step)
 
@@ -319,12 +362,13 @@ class Steps:
         try:
             if step.phase is Phase.ACCUMULATED:
                 self._close_without_update(step, is_last)
-            if step.has_backward or step.is_told or step.has_loss or step.phase is Phase.FAILED:
+            is_trained = step.has_backward and (bool(step.updaters) or not (is_last and self._is_stepped()))
+            if is_trained or step.is_told or step.has_loss or step.phase is Phase.FAILED:
                 self._write(step)
             elif step.passes:  # Passes that led to nothing are no step, but they may hold a NaN.
-                self._program.write(Writing(step.number, self._lap, 0, False, [], step.passes, {}, {}))
+                self._program.write(Writing(step.number, self._lap, 0, True, False, [], step.passes, {}, {}))
         finally:
-            self.step = None
+            self.step, self._lacks_loss = None, step.has_backward and not step.has_loss
             if step.has_backward or (step.has_training and step.is_told):
                 self.next_number, self.is_number_open = step.number + 1, False
             self._program.end(step)
@@ -356,7 +400,8 @@ class Steps:
         if step.phase is Phase.APPLIED:
             is_over = not (step.is_told and not self.needs_blocks and self._awaits_another_optimizer(step))
         elif step.phase is Phase.ACCUMULATED:
-            is_over = step.clearings >= _MOST_CLEARINGS or (not self._closures and self._is_updated_by_hand(step))
+            is_over = not self._closures and self._is_updated_by_hand(step)
+            is_over |= step.clearings >= _MOST_CLEARINGS and not step.is_told
         else:  # It may be a block that only evaluated.
             is_over = step.has_block and not step.has_training and step.number != self.next_number
         if is_over:
@@ -364,8 +409,13 @@ class Steps:
 
     def _awaits_another_optimizer(self, step: Step) -> bool:
         """As a generator's, after the discriminator's has stepped."""
+        if len(step.applied) == len(self._program.parameters()):
+            return False
         waiting = [names for one, names in self._program.optimizers().items() if one not in step.updaters]
-        return any(step.applied.isdisjoint(names) for names in waiting) and len(step.readings) < _MOST_CLEARINGS
+        return any(step.applied.isdisjoint(names) for names in waiting) and len(step.readings) < _MOST_TURNS
+
+    def _is_stepped(self) -> bool:
+        return bool(self.stepped) and not self.updates_by_hand
 
     def _has_optimizer(self) -> bool:
         return not self.updates_by_hand and bool(self.stepped or self._program.optimizers())
@@ -374,10 +424,7 @@ class Steps:
         program = self._program
         if not self._has_optimizer():
             return program.has_moved(may_wait=True) or program.is_cleared(may_wait=True)
-        if self.stepped or self._unfinished(step) or not program.has_moved(may_wait=True):
-            return False
-        step.moves += 1
-        if step.moves == 1:
+        if not step.moves or self._unfinished(step) or not program.has_moved(may_wait=True):
             return False
         # The optimizer is not used after all, and two steps have been taken for one. Only the weights are right.
         self.updates_by_hand, step.passes = True, []
@@ -390,11 +437,10 @@ class Steps:
     def _close_without_update(self, step: Step, is_last: bool) -> None:
         program = self._program
         is_cleared = program.is_cleared(may_wait=False)
-        if (self.updates_by_hand or not self.stepped) and program.has_moved(may_wait=False):
-            if not step.moves or not self._has_optimizer():  # Else it may be the first half of an optimizer's step.
-                self.updates_by_hand = True
-                if not is_cleared:
-                    self._read(step, Moment.AFTER_UPDATE_BY_HAND, program.parameters())
+        if program.has_moved(may_wait=False):
+            self.updates_by_hand = True
+            if not is_cleared:
+                self._read(step, Moment.AFTER_UPDATE_BY_HAND, program.parameters())
             return
         is_updated_at_times = bool(self.stepped) or self.updates_by_hand or (not is_last and self._has_optimizer())
         if is_updated_at_times and not is_cleared and not (is_last and self.updates_by_hand):
@@ -441,13 +487,18 @@ class Steps:
             step.forget_readings(lambda reading: reading.block in blocks)
 
     def _notice_clearing(self, step: Step) -> None:
-        """If a step is tried again from its start, the micro-batches before the failure are run again too."""
-        if not any(one.is_finished and not one.is_settled for one in step.passes) and not step.readings:
+        """Passes whose gradients were cleared lead to no update, unless they have moved the weights, as SAM's do."""
+        earlier = [one for one in step.passes if one.is_finished and not one.is_settled]
+        if not earlier or not self._program.is_cleared(may_wait=self._is_retried):
             return
-        if self._program.is_cleared(may_wait=self._is_retried):
-            step.clearings += 1
-            if self._is_retried:
-                step.passes = [one for one in step.passes if one.is_settled or not one.is_finished]
+        step.clearings += 1
+        if self._is_retried:  # The step is tried again from its start.
+            step.passes = [one for one in step.passes if one not in earlier]
+        elif self._program.has_moved(may_wait=True):
+            step.moves += 1
+        elif self._unfinished(step):  # Else the same passes get another backward pass.
+            for one in earlier:
+                one.is_dropped = one.is_reached and (one.block is None or one.block != self._block)
 
     def _read_weights(self, step: Step) -> None:
         if not step.updaters:
@@ -467,17 +518,18 @@ class Steps:
             self._program.read_gradients(reading := Reading(moment, self._block), due)
             step.add_reading(reading)
 
-    def _write(self, step: Step) -> None:
+    def _write(self, step: Step, is_over: bool = True) -> None:
         if not (step.passes or step.has_backward or step.has_block):
             return
         if step.phase is not Phase.FAILED:
             self._read_weights(step)
+        is_written = step.writings and not step.is_rewritten and step.readings and step.readings[-1].is_written
         step.find_strays()
         is_first = self._take_place(step)
         passes = [one for one in step.passes if one.is_training == step.has_training]
         due = [one for one in passes if is_first or not one.is_written]
         counted, strays = [one for one in due if not one.is_stray], [one for one in due if one.is_stray]
-        gradients, errors = self._gradients(step, is_first)
+        gradients, errors = ({}, {}) if is_written else self._gradients(step, is_first)
         for one in passes:
             one.is_written = True
         for reading in step.readings:
@@ -485,7 +537,7 @@ class Steps:
         self.has_steps = True
         assert self._written_at is not None
         self._program.write(
-            Writing(step.number, self._lap, self._written_at, is_first, counted, strays, gradients, errors)
+            Writing(step.number, self._lap, self._written_at, is_over, is_first, counted, strays, gradients, errors)
         )
 
     def _take_place(self, step: Step) -> bool:

@@ -52,6 +52,7 @@ class Pass:
     is_finished: bool = False  # A backward pass has ended since.
     is_settled: bool = False  # An update has followed.
     is_stray: bool = False  # It has led to no update.
+    is_dropped: bool = False  # Its gradients were cleared.
     has_failed: bool = False
     is_written: bool = False
     notes: dict[Any, list[Any]] = field(default_factory=dict)
@@ -72,7 +73,7 @@ class Pass:
         """What it shares with the passes that it may be joined with."""
         if not self.is_reached and self.has_graph():
             return self
-        try_ = (self.block, self.is_finished, self.is_settled, self.has_failed)
+        try_ = (self.block, self.is_finished, self.is_settled, self.has_failed, self.is_dropped)
         return self.entry, self.is_training, self.is_in_eval_mode, self.is_reached, self.is_stray, self.is_written, try_
 
 
@@ -156,11 +157,12 @@ class Step:
 
         The others count, such as that of a generator whose output is detached.
         """
-        recent = [one for one in self.passes if one.is_training and one.entry is not None and not one.is_settled]
-        reached = {one.entry for one in recent if one.is_reached}
+        recent = [one for one in self.passes if one.is_training and not one.is_settled]
+        reached = {one.entry for one in recent if one.is_reached and not one.is_dropped}
         is_trained = any(one.is_reached and not one.is_in_eval_mode for one in recent)
         for one in recent:
-            one.is_stray = not one.is_reached and (one.entry in reached or (one.is_in_eval_mode and is_trained))
+            is_passed_over = one.entry in reached or (one.is_in_eval_mode and is_trained)
+            one.is_stray = one.is_dropped or (is_passed_over and not one.is_reached)
 
 
 class Writing(NamedTuple):
@@ -169,6 +171,7 @@ class Writing(NamedTuple):
     number: int
     lap: int  # How often the steps have gone back.
     repeat: int  # A step that goes on after a flush is written again, in place of the first time.
+    is_over: bool  # Whether the program has gone on, or has flushed. Otherwise the step only looks complete.
     is_first: bool  # Otherwise it only adds to what was written at this place.
     passes: list[Pass]
     strays: list[Pass]

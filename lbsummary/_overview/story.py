@@ -1,0 +1,67 @@
+"""What a log has stored of its runs: their anomalies, their warnings, and how the last one ended."""
+
+from typing import Any
+
+from .._flushing.endings import CRASH, HANG
+from .._records.notes import BEGAN, ENDED, WARNING, Note
+from .findings import ANOMALIES, Anomaly, DamagedCard, Stored, stored_in
+
+_START = 1  # The status of a restart marker.
+
+
+class Story:
+    """Reads a run's events in the order of writing. Unlike a point, a list of anomalies is not lost with its step."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, None] = {}
+        self.is_ended: bool | None = None  # For the last run. None if the log does not say.
+        self.damage = ""  # Why a list of anomalies cannot be read.
+        self._lists: dict[str, Stored] = {}  # The latest of each process that has written to the log.
+        self._author = ""
+
+    @property
+    def anomalies(self) -> list[Anomaly]:
+        return sorted((one for stored in self._lists.values() for one in stored.anomalies), key=lambda one: one.step)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether an overview has applied its rules."""
+        return any(stored.is_checked for stored in self._lists.values())
+
+    @property
+    def last_incidents(self) -> list[Anomaly]:
+        """The last run's crashes and hangs."""
+        stored = self._lists.get(self._author)
+        return [] if stored is None else [one for one in stored.anomalies if one.kind in (CRASH, HANG)]
+
+    def read(self, event: Any) -> None:
+        for value in event.summary.value:
+            if value.tag == ANOMALIES and value.tensor.string_val:
+                self.read_card(event.step, b"".join(value.tensor.string_val))
+        if event.log_message.message:
+            self.read_note(event.log_message.message)
+        elif event.session_log.status == _START and self._lists:
+            self.resume(event.step)
+
+    def read_card(self, step: int, card: bytes) -> None:
+        try:
+            if (stored := stored_in(card)) is not None:
+                self._lists[stored.author] = stored
+        except DamagedCard:
+            self.damage = f"the list of anomalies at step {step} is damaged, or is of a later version of lbsummary"
+
+    def read_note(self, text: str) -> None:
+        if (note := Note.from_text(text)) is None:
+            return
+        if note.kind == BEGAN:
+            self._author, self.is_ended = note.author, False
+        elif note.kind == WARNING:
+            self.warnings[note.text] = None
+        elif note.kind == ENDED and note.author == self._author:
+            self.is_ended = True
+
+    def resume(self, step: int) -> None:
+        """A run begins at this step. It gets over the crash or hang that has ended the one before."""
+        for author, stored in self._lists.items():
+            standing = [one for one in stored.anomalies if one.step < step and one.kind not in (CRASH, HANG)]
+            self._lists[author] = stored._replace(anomalies=standing)
