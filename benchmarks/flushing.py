@@ -60,7 +60,7 @@ def lost_by_a_loop(first: Callable[[], object]) -> float:
 def idle_share(**options: float) -> float:
     with tempfile.TemporaryDirectory() as folder, Summary(folder, **options) as summary:
         summary.reduce_scalar("s", 1, 0)
-        summary.flush(wait=False)
+        summary.flush()
         time.sleep(1)
         before = time.process_time()
         time.sleep(5)
@@ -98,7 +98,7 @@ def main() -> None:
             ],
             ["The call, with one scalar instead", *(duration(with_one_scalar(summary, w)) for w in (True, False)), ""],
         ]
-    idle = [["Between flushes", f"{idle_share():.2%}"], ["`flush_secs=1`", f"{idle_share(flush_secs=1):.2%}"]]
+    idle = [["The defaults", f"{idle_share():.2%}"], ["`flush_secs=5`", f"{idle_share(flush_secs=5):.2%}"]]
     if rank == 0:
         header = ["Cost", "`flush()`", "`flush(wait=False)`", "No flush"]
         print_table(f"Rank 0, with {TENSORS} tensors pending.", header, rows)

@@ -22,12 +22,12 @@ import numpy as np
 from lbsummary import Summary
 from lbsummary._backends import measure
 from lbsummary._base.notices import Notices
-from lbsummary._exchange.messages import Report, Verdict, pack
+from lbsummary._exchange.messages import Flushes, Report, Verdict, encode, pack
 from lbsummary._exchange.tree import place_in_tree
 from lbsummary._kernels import note_histogram
 from lbsummary._records import Batch, Key, merge_batches, wire
 from lbsummary._records.tensors import Shards
-from lbsummary._records.vitals import VITALS, Leaders, Vitals
+from lbsummary._records.vitals import VITALS, Leaders, Norms, Vitals
 from lbsummary._stats import Need
 from timing import best_of, duration, print_table, seconds
 
@@ -68,8 +68,8 @@ def tensors(rank: int, name: str = "tensor") -> Batch:
 def vital_signs(rank: int) -> Batch:
     """What `watch` sends at every step of a sharded model. The names have gone with the first step."""
     rng = np.random.default_rng(rank)
-    norms, signs = rng.random(TENSORS), Leaders.of_rank(rng.random(SIGNS).tolist(), rank)
-    return {Key(VITALS, VITALS, 0): Vitals(0.0, (1.0, 1), {(None, 1): norms}, True, {2: signs}, {}, 1.0, False)}
+    norms, signs = Norms(rng.random(TENSORS), np.arange(0)), Leaders.of_rank(rng.random(SIGNS).tolist(), rank)
+    return {Key(VITALS, VITALS, 0): Vitals(0.0, (1.0, 1), {(None, 1, 0): norms}, True, {2: signs}, {}, False)}
 
 
 def busiest(size: int, batches: list[Batch]) -> tuple[int, int]:
@@ -82,7 +82,8 @@ def busiest(size: int, batches: list[Batch]) -> tuple[int, int]:
         children = place_in_tree(range(ranks), 0).children.values()
         below = [subtree(len(child), index) for index, child in enumerate(children, 1)]
         merged = merge_batches([batches[seed], *(child[0] for child in below)])
-        upwards = 0 if ranks == size else len(pack(Report(2, False, [wire.encode(merged)], (), b""))) + verdict
+        report = Report(2, False, encode({2: merged}), tuple(Flushes(3, 3, 3, {"": ((0, ranks - 1),)})), ())
+        upwards = 0 if ranks == size else len(pack(report)) + verdict
         own = upwards + sum(child[1] for child in below)
         return merged, upwards, upwards + sum(child[2] for child in below), max([own, *(child[3] for child in below)])
 

@@ -22,20 +22,23 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from lbsummary import Summary
 from lbsummary.torch import Watcher, watch
-from lbsummary.torch._layer_calls import LayerCalls
+from lbsummary.torch._model import outputs
 from lbsummary.torch._nan.tracer import Tracer
-from lbsummary.torch._steps import StepRunner
+from lbsummary.torch._runner import Runner
 from lbsummary.torch._vitals import VitalSigns
 from timing import duration, machine, print_table
 
 WORDS, BATCH, LENGTH, STEPS_A_TURN = 1000, 16, 128, 3
 NEVER = 10**9
-# Every way from the training into lbsummary, but for the calls that `LayerCalls._follow` hands to autograd.
+# Every way from the training into lbsummary, but for the gates' own few lines and the calls on a gradient's arrival.
 ENTRIES = {
-    StepRunner: ("move_to", "begin", "_enter", "_leave", "_before_optimizer", "_after_optimizer", "end"),
+    Runner: (
+        *("enter", "leave", "_notice_backward", "_end_backward"),
+        *("before_closure", "before_update", "after_update"),
+    ),
     Tracer: ("_check_gradients", "_check_leaving"),
     VitalSigns: ("_take_gradient",),
-    Watcher: ("loss",),
+    Watcher: ("step", "loss"),
     Summary: ("flush",),
 }
 WAYS: dict[str, dict[str, Any]] = {
@@ -77,7 +80,8 @@ def train(around: Any = None, tell: Callable[[torch.Tensor], None] = lambda _: N
 
 
 def watched_step(watcher: Watcher, summary: Summary) -> None:
-    train(watcher.step(next(steps)), watcher.loss)
+    watcher.step(next(steps))
+    train(tell=watcher.loss)
     summary.flush()
 
 
@@ -95,10 +99,10 @@ def clocked_entries() -> Iterator[list[float]]:
 
         return call
 
-    follow = LayerCalls._follow
+    on_arrival = outputs._on_arrival
     with contextlib.ExitStack() as patches:
         patches.enter_context(
-            mock.patch.object(LayerCalls, "_follow", lambda calls, tensor, call: follow(calls, tensor, clocked(call)))
+            mock.patch.object(outputs, "_on_arrival", lambda tensor, call: on_arrival(tensor, clocked(call)))
         )
         for owner, name in ((owner, name) for owner, names in ENTRIES.items() for name in names):
             patches.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))

@@ -7,4 +7,3 @@ with Summary("runs/first") as summary:  # on every rank
     for step in range(100):
         shard = rng.normal(step / 50, 1, 10_000)  # this rank's part of a tensor
         summary.reduce_stats("weights", shard, step)  # of the whole tensor
-        summary.flush()  # on every rank

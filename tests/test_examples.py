@@ -130,7 +130,7 @@ def test_the_guide_shows_what_its_program_gives(tmp_path, capsys, monkeypatch):
     (line,) = run(tmp_path, "guide.py", launcher="torchrun", ranks=2, preload="torch._dynamo").out.splitlines()
     assert line in GUIDE.read_text()
     monkeypatch.chdir(tmp_path)
-    shown = re.findall(r"^\$ lbsummary (.*)\n(?:Anomalies\n|tag .*\n)?(.*)", GUIDE.read_text(), re.MULTILINE)
+    shown = re.findall(r"^\$ lbsummary (.*)\n(?:Anomalies\n|\.\.\.\ntag .*\n)?(.*)", GUIDE.read_text(), re.MULTILINE)
     assert len(shown) == 4
     for command, first in shown:
         main(shlex.split(command))

@@ -83,7 +83,8 @@ def public_objects():
 
 
 def parameters_of(value):
-    if value is lbsummary.torch.Watcher:  # Only `watch` constructs it.
+    # Only `watch` constructs a Watcher, and a SummaryLogger's arguments are Lightning's.
+    if value is lbsummary.torch.Watcher or getattr(value, "__name__", "") == "SummaryLogger":
         return []
     if not (inspect.isroutine(value) or "__init__" in own_members(value)):
         return []

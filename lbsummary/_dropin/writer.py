@@ -22,7 +22,7 @@ class SummaryWriter(WriterBase):
         logdir: A folder or an fsspec URL; also spelled `log_dir`. The default is `runs/<time>_<host><comment>`.
         purge_step: TensorBoard forgets the folder's earlier points from this step on.
         max_queue: Has no effect.
-        flush_secs: The time between writes. The default is 5 s, or 120 s for a URL and with `append=False`.
+        flush_secs: The time between writes. The default is under a second, or 120 s for a URL and with `append=False`.
         filename_suffix: Ends the name of each event file.
         write_to_disk: False makes every call do nothing.
         comm: "self" is this process alone, whatever launched it. A DTensor or JAX array with shards on other processes

@@ -17,7 +17,7 @@ from .pending import Request
 
 _IDLE_NAP = 0.05  # Also how late a deadline may be noticed.
 _RESTING_NAP = 0.25
-_SLOW_CLOCK_NAP = 0.1  # Even an empty turn costs over 0.1 ms, as the caches are cold.
+_SLOW_CLOCK_NAP = 0.15  # Even an empty turn costs over 0.1 ms, as the caches are cold.
 _UNHURRIED_NAP = 0.01  # Each poll takes the GIL from the training loop, so it is rare unless somebody waits.
 _HURRIED_NAP = 0.001
 _SPIN = 0.0003
@@ -130,7 +130,9 @@ def _nap(engine: Engine, hurried: bool) -> float:
     waited = time.monotonic() - engine.active_at
     if hurried:
         return 0 if waited < _SPIN else min(waited / 16, _HURRIED_NAP)
-    return min(_SPIN + waited / 4, _UNHURRIED_NAP)
+    if transport.busy():
+        return min(_SPIN + waited / 4, _UNHURRIED_NAP)
+    return min(_HURRIED_NAP + 2 * waited, _IDLE_NAP)
 
 
 @contextlib.contextmanager

@@ -53,8 +53,7 @@ def test_a_call_that_writes_one_ranks_value_refuses_a_shard_on_all(job):
 
 
 def test_a_shard_that_only_rank_0_logs_is_left_out(job):
-    (warning,) = job.result("some", 0)["warnings"]
-    assert "only some ranks have logged their shards" in warning
+    assert ["only some ranks have logged" in warning for warning in job.result("some", 0)["warnings"]] == [True] * 2
     log = Log(job.folder / "some")
     assert {tag.partition("/")[0] for tag in log.tags} == {"all", "copies"}
     assert_stats(log, "all", WHOLE)

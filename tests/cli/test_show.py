@@ -141,7 +141,7 @@ def test_anomalies_from_any_statistics(show, stats):
             assert status == 0 and "Anomalies" not in out
         else:
             assert status == 1 and re.match(
-                rf"Anomalies\n  step 12  {kind}  m/activations/h.1: .*\nThe run has ended in good order.\n\n", out
+                rf"Anomalies\n  step 12  {kind}  m/activations/h.1: .*\nThe run has ended in good order.\n", out
             )
 
 

@@ -146,7 +146,7 @@ def test_an_exception_does_not_wait_for_busy_ranks(tmp_path, faulty):
     finished, series = end(tmp_path, "raises_while_others_work", faulty)
     assert finished.result("end", faulty)["error"] == "KeyError" and finished.result("end", faulty)["seconds"] < 5
     assert [finished.result("end", rank)["ranks"] for rank in range(5) if rank != faulty] == [[faulty]] * 4
-    assert series == [(0, ALL), (1, ALL if faulty else 1)]
+    assert series == [(0, ALL), (1, ALL)]
 
 
 @pytest.mark.mpi

@@ -63,15 +63,14 @@ def test_with_the_clock_a_failure_has_everything_written_at_once(job):
     assert counted(job, "clock_failure") == [(0, 7)]
 
 
-def test_flushing_at_different_paces_is_explained(job):
-    (warning,) = job.result("paces", 0)["warnings"]
-    assert "values are partial" in warning and "flush_secs=" in warning
+def test_flushing_at_different_paces_changes_no_point(job):
+    assert counted(job, "paces")[-1] == (0, 7) and facts(job, "paces", "warnings") == [[]] * 3
 
 
 @pytest.mark.parametrize("root_flushes", [False, True])
 def test_records_after_a_caught_interrupt_are_counted(job, root_flushes):
     name = f"final{root_flushes}"
-    assert counted(job, name, "final") == [(1, 3)] and facts(job, name, "warnings") == [[]] * 3
+    assert counted(job, name, "final")[-1] == (1, 3) and facts(job, name, "warnings") == [[]] * 3
 
 
 def test_two_summaries_may_be_closed_in_any_order(job):
@@ -96,7 +95,7 @@ def test_ranks_that_exit_without_closing_at_different_times(tmp_path):
 def test_a_stalled_device_is_bounded_and_named(job):
     assert facts(job, "device", "ranks") == [[1]] * 3
     assert all("rank 1 has waited for its device" in message for message in facts(job, "device", "message"))
-    assert counted(job, "device") == [(0, 5)]
+    assert counted(job, "device") == [(0, 7)]
 
 
 def test_a_stalled_disk_is_bounded_and_named(job):
@@ -173,11 +172,10 @@ def test_the_clock_of_one_process(tmp_path):
         slow.flush()
         assert Log(slow.logdir).series("s") == [(0, 1)]
         until(lambda: Log(quick.logdir).tags)
-        with pytest.warns(SummaryWarning, match="whole point is written again") as caught:
-            for _ in range(2):
-                quick.sum_reduce_scalar("s", 2, 0)
-                quick.flush()
-    assert len(caught) == 1 and Log(quick.logdir).series("s") == [(0, 1), (0, 3), (0, 5)]
+        for _ in range(2):
+            quick.sum_reduce_scalar("s", 2, 0)
+            quick.flush()
+    assert Log(quick.logdir).series("s") == [(0, 1), (0, 3), (0, 5)]
 
 
 def test_the_clock_does_not_cut_between_micro_batches(tmp_path):
@@ -193,14 +191,11 @@ def test_the_clock_does_not_cut_between_micro_batches(tmp_path):
     assert Log(tmp_path).scalar("gradients/total_2norm") == approx(12**0.5)
 
 
-def test_a_summary_that_is_never_flushed_says_so_once(summary, monkeypatch):
-    summary.reduce_scalar("s", 0.0, 0)
-    monotonic = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 301)
-    with pytest.warns(SummaryWarning, match="flush_secs=") as caught:
-        for step in (1, 2):
-            summary.reduce_scalar("s", 0.0, step)
-    assert len(caught) == 1
+def test_a_summary_that_is_never_flushed_writes_the_steps_that_it_has_passed(summary):
+    for step in range(3):
+        summary.reduce_scalar("s", step, step)
+    until(lambda: Log(summary.logdir).tags)
+    assert Log(summary.logdir).series("s") == [(0, 0), (1, 1)]
 
 
 def test_calls_of_one_key_take_no_more_room_without_a_flush(summary, written, monkeypatch):

@@ -63,7 +63,7 @@ def test_a_handler_at_every_instruction_of_a_call_and_a_flush(tmp_path, action):
                 summary.flush()
         if not ran:
             break
-        total = sum(value for _, value in Log(summary.logdir).series("sum")) - 100 * (action == "record")
+        total = Log(summary.logdir).series("sum")[-1][1] - 100 * (action == "record")
         assert total == 11 or (total == 1 and not returned), number
     assert number > 100
 
@@ -104,7 +104,7 @@ def test_a_stalled_device_does_not_hold_up_an_exception(tmp_path, monkeypatch):
         summary.reduce_scalar("s", 1, 0)
         raise Alarm
     thaw.set()
-    assert Log(tmp_path).tags == {"s"}
+    assert Log(tmp_path).tags == {"s", "_overview/anomalies"}
 
 
 def test_without_threads_a_waiting_flush_still_works(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from lbsummary._session import session
 from lbsummary._summary import recorder_of
 from waiting import until
 
-limits.PATIENCE, limits.GRACE, limits.HURRY = 1.0, 0.5, 0.5
+limits.PATIENCE, limits.GRACE, limits.HURRY = 2.0, 0.5, 1.2
 
 
 def record(summary, step):

@@ -219,7 +219,7 @@ class Reducing(Module):
             self.logger.finalize("finished")  # As Lightning's handler of Slurm's signal does.
         return self.net(batch).square().mean()
 
-    def validation_step(self, _batch, _index, _loader=0):
+    def validation_step(self, _batch, _index, dataloader_idx=0):
         self.log_all("val")
 
     def log_all(self, stage):

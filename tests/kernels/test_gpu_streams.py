@@ -22,7 +22,7 @@ class FakeCuda:
 
     def __init__(self):
         self.log, self.events = [], []
-        self.is_capturing = self.is_idle = False
+        self.is_capturing = self.is_idle = self.has_failed = False
         self._thread = threading.local()
 
     def current_stream(self, _device=None):
@@ -42,6 +42,11 @@ class FakeCuda:
     def is_current_stream_capturing(self):
         return self.is_capturing
 
+    def wait(self, place):
+        if self.has_failed:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        self.log.append(("wait", *place))
+
     def Stream(self, _device, priority):
         return "side"
 
@@ -51,7 +56,7 @@ class FakeCuda:
         def record(stream):
             place = (stream, self.events.count(stream))
             self.events.append(stream)
-            event.synchronize = lambda: self.log.append(("wait", *place))
+            event.synchronize = lambda: self.wait(place)
 
         event.record = record
         return event
@@ -69,7 +74,11 @@ def cuda(monkeypatch, accelerator):
         fake.log.append(("join", fake.current_stream(), len(parts)))
         return torch.cat(parts)
 
-    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=fake, cat=cat, uint8=torch.uint8, strided=torch.strided))
+    def empty(*shape, pin_memory, **options):
+        return torch.empty(*shape, **options)
+
+    known = {"uint8": torch.uint8, "strided": torch.strided}
+    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=fake, cat=cat, empty=empty, **known))
     return fake
 
 
@@ -95,14 +104,24 @@ def test_the_first_fetch_waits_for_each_streams_last_event_and_copies_once(cuda)
     assert cuda.log == [("wait", "default", 1), ("wait", "other", 0), ("join", "side", 3), ("wait", "side", 0)]
 
 
-def test_a_flush_makes_one_copy(cuda, summary, written):
+def test_each_step_makes_one_copy_and_no_call_waits(cuda, summary, written):
     for step in range(5):
         summary.reduce_stats("weights", torch.arange(9.0) * step, step)
         summary.reduce_scalar("loss", torch.tensor(step / 2), step)
-    assert cuda.log == []
-    summary.flush()
-    assert cuda.log == [("wait", "default", 9), ("join", "side", 10), ("wait", "side", 0)]
+    assert [entry[:2] for entry in cuda.log] == [("join", "default")] * 5
     assert [value for _, value in written().series("weights/max")] == [0, 8, 16, 24, 32]
+
+
+@pytest.mark.guarded
+def test_an_error_of_the_device_costs_only_what_had_not_arrived(cuda, summary, written):
+    for step, value in enumerate([1, 2, math.inf, 4]):
+        summary.reduce_scalar("loss", torch.tensor(float(value)), step)
+    summary.reduce_scalar("late", torch.tensor(5.0), 3)
+    cuda.has_failed = True
+    with pytest.warns(SummaryWarning) as caught:
+        log = written()
+    assert log.series("loss")[:3] == [(0, 1), (1, 2), (2, math.inf)] and "late" not in log.tags
+    assert any("'late' could not be fetched" in str(warning.message) for warning in caught)
 
 
 def test_a_result_that_is_dropped_frees_its_memory(cuda):

@@ -243,4 +243,4 @@ def test_a_name_stays_text_in_the_card_and_in_the_stored_list():
         and page.count("<a ") == 1
         and "lbsummary" not in page
     )
-    assert stored_in(card) == ("me", [(3, name[:-1] + "?", "spike")]) and stored_in(card[:-9] + b" -->") is None
+    assert stored_in(card) == ("me", [(3, name[:-1] + "?", "spike")], True) and stored_in(card[:-9] + b" -->") is None
