@@ -5,8 +5,10 @@ import re
 import signal
 
 import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from launching import JOBS, LAUNCHERS, WITHOUT_TORCH, run
+from lbsummary import Summary
 from lbsummary._cli import main
 from reading import Log, read_runs
 
@@ -102,3 +104,24 @@ def test_a_flush_changes_no_value_and_warnings_are_stored(tmp_path, capsys):
     assert {"work/min", "work/max"} <= timer.tags
     status, verdict = shown(tmp_path / "log", capsys)
     assert status == 0 and "ended in good order. Warning: 'restarts' goes back to step 0" in verdict
+
+
+@pytest.mark.mpi
+def test_an_anomaly_before_the_step_of_a_resume_stands(tmp_path, capsys):
+    job = launch(tmp_path, "mpirun", "resumed")
+    assert job.status == 0, job.err
+    status, verdict = shown(tmp_path / "log", capsys)
+    assert status == 1 and "straggler load on rank 1" in verdict and "nonfinite" not in verdict
+    card = Log(tmp_path / "log").text("_overview/anomalies").partition("<!--")[0]
+    assert "straggler" in card and "nonfinite" not in card and "No anomalies" not in card
+
+
+def test_the_markers_of_a_resume_hold_no_number(tmp_path):
+    for first, resume_step in [(0, None), (6, 5)]:
+        with Summary(tmp_path, resume_step=resume_step) as summary:
+            for step in range(first, 8):
+                summary.reduce_stats("x", [1.0, 2.0], step, stats=["mean", "histogram"])
+    events = LegacyEventFileLoader(str(max(tmp_path.iterdir()))).Load()
+    values = [value for event in events for value in event.summary.value]
+    assert [value.simple_value for value in values if value.HasField("simple_value")] == [1.5] * 2
+    assert len(values) == 2 * 2 + 2 and not any(value.HasField("tensor") for value in values)

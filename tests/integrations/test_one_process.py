@@ -12,11 +12,13 @@ import torch.utils.tensorboard
 import transformers
 from accelerate.state import AcceleratorState
 
+from lbsummary._cli import main
 from lbsummary.integrations import _compat
 from lbsummary.integrations.lightning import SummaryLogger, WatchCallback
 from lbsummary.integrations.transformers import SummaryCallback
 from lbsummary.torch import watch
 from reading import Log
+from waiting import until
 
 BACKEND = "aot_eager"  # Inductor would take a minute.
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
@@ -172,3 +174,23 @@ def test_no_trainer_is_given_a_secret_to_pickle():
     with pytest.raises(ValueError, match="take the credentials") as raised:
         SummaryLogger(url)
     assert "hunter2" not in str(raised.value) and b"hunter2" not in pickle.dumps(SummaryCallback(url))
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_a_kill_in_mid_training_would_leave_the_steps_so_far(tmp_path, trainer, capsys):
+    def look(*_, **__):
+        calls.append(None)
+        if len(calls) == 4:
+            until(lambda: "vitals/loss" in Log(tmp_path).tags and len(Log(tmp_path).series("vitals/loss")) >= 3)
+            assert main(["show", str(tmp_path)]) == 0 and "The run has not ended" in capsys.readouterr().out
+
+    calls = []
+    if trainer == "lightning":
+        callbacks = [WatchCallback(), pytorch_lightning.callbacks.LambdaCallback(on_train_batch_start=look)]
+        options = {"logger": SummaryLogger(tmp_path, "", ""), "enable_checkpointing": False, "max_steps": 5}
+        pytorch_lightning.Trainer(callbacks=callbacks, **options, **QUIET).fit(module_of(pytorch_lightning)())
+    else:
+        running = trainer_of(tmp_path, llama(), [{"input_ids": TOKENS, "labels": TOKENS}], max_steps=5)
+        running.add_callback(type("Looking", (transformers.TrainerCallback,), {"on_step_begin": look})())
+        running.train()
+    assert len(calls) == 5 and main(["show", str(tmp_path)]) == 0 and "ended in good order" in capsys.readouterr().out

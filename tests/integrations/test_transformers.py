@@ -104,4 +104,6 @@ def test_stop_on_nan_stops_all_ranks_at_one_step(job):
 
 def test_an_exception_on_one_rank_ends_the_job_with_its_own_traceback(job):
     assert job.status != 0 and "KeyError: 'the cause'" in job.err
+    assert "crash  on rank 1: KeyError: 'the cause', at " in job.err
+    assert "the cause" in log_of(job, "failed").text("_overview/anomalies")
     assert [step for step, _ in log_of(job, "failed").series("train/loss")] == [1, 2]

@@ -40,7 +40,8 @@ WITH_OPTIMIZER = ("one", "two", "closure", "fused")
 if IS_MPI:
     PLANS = {"mpi4py": ({"average": average_gradients}, some_loops(5, 1, update=WITH_OPTIMIZER, compiled=(False,)))}
 else:
-    PLANS = {"ddp": ({"wrap": DistributedDataParallel}, some_loops(4, 2))}
+    compiled = (False, True) if torch.__version__ >= "2.6" else (False,)  # Before, DDP cannot compile a checkpoint.
+    PLANS = {"ddp": ({"wrap": DistributedDataParallel}, some_loops(4, 2, compiled=compiled))}
 if not IS_MPI and torch.__version__ >= "2.6":
     loops = some_loops(3, 3, update=("one", "two", "closure"), compiled=(False,), clip=("", "norm"))
     PLANS["fsdp2"] = {"wrap": sharded}, loops

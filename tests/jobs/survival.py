@@ -103,4 +103,14 @@ def warned():
     tell("done")
 
 
+def resumed():
+    """Rank 1 is slow for 25 steps, a NaN comes at step 70, and the job is resumed from step 50."""
+    for steps in (range(80), range(50, 60)):
+        with Summary("log", overview=True, resume_step=steps.start or None) as summary:
+            for step in steps:
+                with summary.timer("load", step):
+                    time.sleep(0.03 if rank == 1 and step < 25 else 0)
+                summary.reduce_stats("state", [math.nan if step == 70 else 1.0], step)
+
+
 globals()[sys.argv[1]]()

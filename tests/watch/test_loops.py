@@ -350,6 +350,9 @@ def test_other_ways_into_the_model(summary, written, how):
 @pytest.mark.filterwarnings("ignore:watch cannot see inside torch.compile")
 @pytest.mark.parametrize("part", ["passes", "optimizer", "clipping", "everything"])
 def test_compiled_parts_of_the_loop(summary, written, part):
+    if part == "everything" and torch.__version__ < "2.6":
+        pytest.skip("this torch shows no step from inside one compiled function, and the watcher says so")
+
     def run(model, watcher):
         torch.compiler.reset()
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
