@@ -116,11 +116,11 @@ def test_gradients_are_read_as_the_engine_steps_if_they_are_not_reduced_before(z
 @pytest.mark.parametrize("name", ["0-accumulation", "1-fp16", "2-autocast", "2-offload", "3-fp16"])
 def test_the_numbers_are_the_same_without_a_block(zero, name, style):
     facts = facts_of(zero, f"{name}-{style}")
-    log, expected = Log(zero.folder / f"{name}-{style}"), Log(zero.folder / name)
+    log, expected = Log(zero.folder / f"{name}-{style}"), Log(zero.folder / f"{name}-block")
     tags = [tag for tag in expected.tags if tag.endswith(("2norm", "loss")) and not tag.startswith("eval/")]
     assert {tag: log.series(tag) for tag in tags} == {tag: expected.series(tag) for tag in tags} and len(tags) > 20
     assert log.series("activation_gradients/last/max")[0][1] < 0.2, "a loss scale would make it about 10"
-    assert facts["watched"] == zero.result(name, 0)["watched"]
+    assert facts["watched"] == zero.result(f"{name}-block", 0)["watched"]
 
 
 def test_updates_are_left_out_with_one_warning(zero):
