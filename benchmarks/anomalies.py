@@ -21,9 +21,9 @@ import torch.distributed as dist
 import trial_models as models
 from lbsummary import Summary, SummaryWarning
 from lbsummary._cli import main
-from lbsummary.torch import Anomaly, watch
+from lbsummary.torch import Anomaly
 from timing import print_table
-from trials import ALL, FAILURES, HEALTHY, Failure, Healthy
+from trials import ALL, FAILURES, HEALTHY, MISTAKES, Failure, Healthy
 
 TUNED_ON = ("llama", "resnet", "perceptron")
 GROUPS = ("tuned on", "held out")
@@ -31,17 +31,17 @@ GROUPS = ("tuned on", "held out")
 
 def train(task: models.Task, seed: int) -> tuple[list[Anomaly], list[Anomaly]]:
     """On rank 0, the final list, and all that was listed at any time. `lbsummary show` must agree with the first."""
-    model, ever = task.wrapped(), dict[Anomaly, None]()
-    torch.manual_seed(1000 * seed + dist.get_rank() + 1)
+    ever: dict[tuple[Any, ...], Anomaly] = {}  # Later steps may add to an anomaly's evidence.
     with tempfile.TemporaryDirectory() as folder:
-        with Summary(folder) as summary, watch(model, summary) as watcher:
-            for step, _ in enumerate(task.train(model, watcher)):
+        with Summary(folder, overview=task.logs_by_itself, resume_step=task.resume_step) as summary:
+            for step, _ in enumerate(task.run(summary, seed)):
                 if step % 10 == 9:
                     summary.flush()
-                    ever |= dict.fromkeys(watcher.anomalies)
+                    ever |= {anomaly[:3]: anomaly for anomaly in summary.anomalies}
         with contextlib.redirect_stdout(io.StringIO()):
-            assert dist.get_rank() or main(["show", folder]) == bool(watcher.anomalies)
-    return watcher.anomalies, list(ever | dict.fromkeys(watcher.anomalies))
+            assert dist.get_rank() or main(["show", folder]) == bool(summary.anomalies)
+    ever |= {anomaly[:3]: anomaly for anomaly in summary.anomalies}
+    return summary.anomalies, list(ever.values())
 
 
 def tasks_of(trial: Failure | Healthy) -> Iterator[tuple[str, str, int, models.Task]]:
@@ -76,19 +76,19 @@ def alarms(healthy: Healthy) -> Iterator[tuple[str, Counter[str]]]:
     for group, name, seed, task in tasks_of(healthy):
         task = healthy.prepare(task) or task
         task.steps = healthy.steps
-        _, ever = train(task, seed)
+        standing, ever = train(task, seed)
         report(ever, healthy.name, name, seed, ever)
-        yield group, Counter(runs=1, steps=task.steps, alarms=len(ever))
+        yield group, Counter(runs=1, steps=task.steps, alarms=len(standing), withdrawn=len(ever) - len(standing))
 
 
 def report(is_wrong: object, trial: str, model: str, seed: int, found: Sequence[Anomaly]) -> None:
     if is_wrong and options.verbose and dist.get_rank() == 0:
-        print(f"{trial}, {model}, seed {seed}:", [f"{one} {one.evidence}" for one in found], flush=True)
+        print(f"{trial}, {model}, seed {seed}:", *found, sep="\n    ", flush=True)
 
 
 def tabulate(title: str, trials: Sequence[Any], run: Any, columns: dict[str, str]) -> None:
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for trial in trials:
+    for trial in (trial for trial in trials if options.only.lower() in trial.name.lower()):
         for group, result in run(trial):
             counts[trial.name][group].update(result)
     counts["All"] = {group: sum((row[group] for row in list(counts.values())), Counter()) for group in GROUPS}
@@ -102,6 +102,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[6])
     parser.add_argument("--models", nargs="+", choices=[*ALL, "distilgpt2"], default=ALL)
+    parser.add_argument("--only", default="", help="run the trials with this in their names")
     parser.add_argument("--verbose", action="store_true", help="print each miss and each false alarm")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -109,5 +110,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     columns = {"runs": "Runs", "right": "Right", "silent": "Nothing listed", "wrong_ranks": "Wrong ranks"}
     tabulate("Failure", FAILURES, judged, columns)
-    tabulate("Healthy run", HEALTHY, alarms, {"runs": "Runs", "steps": "Steps", "alarms": "Alarms"})
+    tabulate("Mistake", MISTAKES, judged, columns)
+    tabulate(
+        "Healthy run", HEALTHY, alarms, {"runs": "Runs", "steps": "Steps", "alarms": "Alarms", "withdrawn": "Withdrawn"}
+    )
     dist.destroy_process_group()

@@ -27,7 +27,7 @@ from lbsummary._exchange.tree import place_in_tree
 from lbsummary._kernels import note_histogram
 from lbsummary._records import Batch, Key, merge_batches, wire
 from lbsummary._records.tensors import Shards
-from lbsummary._records.vitals import VITALS, Leaders, Norms, Vitals
+from lbsummary._records.vitals import VITALS, Leaders, Norms, Slot, Vitals
 from lbsummary._stats import Need
 from timing import best_of, duration, print_table, seconds
 
@@ -68,8 +68,9 @@ def tensors(rank: int, name: str = "tensor") -> Batch:
 def vital_signs(rank: int) -> Batch:
     """What `watch` sends at every step of a sharded model. The names have gone with the first step."""
     rng = np.random.default_rng(rank)
-    norms, signs = Norms(rng.random(TENSORS), np.arange(0)), Leaders.of_rank(rng.random(SIGNS).tolist(), rank)
-    return {Key(VITALS, VITALS, 0): Vitals(0.0, (1.0, 1), {(None, 1, 0): norms}, True, {2: signs}, {}, False)}
+    norms = Norms.of_rank(rng.random(TENSORS), rank, np.arange(0))
+    signs = Leaders.of_rank(rng.random(SIGNS).tolist(), rank)
+    return {Key(VITALS, VITALS, 0): Vitals(0.0, (1.0, 1), {Slot(None, 1, 0): norms}, True, {2: signs}, {}, False, {})}
 
 
 def busiest(size: int, batches: list[Batch]) -> tuple[int, int]:

@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import inspect
-import math
 import pathlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional
+
+from lbsummary import Summary
+from lbsummary.torch import watch
 
 WIDTH, BATCH, LENGTH = 64, 8, 48
 Batch = tuple[Tensor, Tensor]  # Inputs and targets.
@@ -66,7 +68,21 @@ class Task:
     clears_gradients: bool = True
     has_unused: bool = False
     steps: int = 130
+    resume_step: int | None = None
     optimizer: Any = field(init=False)
+    logs_by_itself: ClassVar[bool] = False  # Then the overview checks what it logs, too.
+
+    def run(self, summary: Summary, seed: int) -> Iterator[Any]:
+        """Yields after each step."""
+        model = self.wrapped()
+        torch.manual_seed(1000 * seed + dist.get_rank() + 1)
+        with watch(model, summary) as watcher:
+            for step, loss in enumerate(self.train(model, watcher)):
+                self.log(summary, step)
+                yield loss
+
+    def log(self, summary: Summary, step: int) -> None:
+        pass
 
     def wrapped(self) -> nn.Module:
         if self.setup == "fsdp2":
@@ -85,7 +101,7 @@ class Task:
         optimizer = self.optimizer = self.make_optimizer([p for p in model.parameters() if p.requires_grad], self.rate)
         scaler = torch.amp.GradScaler("cpu", growth_interval=15, enabled=self.setup == "scaler")
         parts = 2 if self.setup == "accumulation" else 1
-        for step in range(self.steps):
+        for step in range(self.resume_step or 0, self.steps):
             for group in optimizer.param_groups:
                 group["lr"] = self.rate * self.schedule(step)
             with torch.no_grad():
@@ -279,18 +295,3 @@ class Gan(Task):
                     loss.backward()
                 optimizer.step()
             yield loss.item()
-
-
-def cart_pole_episode(policy: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
-    """The states, actions and discounted returns of one try at balancing a pole."""
-    (place, speed, angle, spin), states, actions = (torch.rand(4) / 10 - 0.05).tolist(), [], []
-    while abs(place) < 2.4 and abs(angle) < 0.21 and len(states) < 100:
-        states.append([place, speed, angle, spin])
-        with torch.no_grad():
-            actions.append(int(policy(torch.tensor(states[-1])).softmax(0)[1] > torch.rand(())))
-        push = (20 * actions[-1] - 10 + 0.05 * spin**2 * math.sin(angle)) / 1.1
-        turn = (9.8 * math.sin(angle) - math.cos(angle) * push) / (0.5 * (4 / 3 - math.cos(angle) ** 2 / 11))
-        place, speed = place + speed / 50, speed + (push - turn * math.cos(angle) / 22) / 50
-        angle, spin = angle + spin / 50, spin + turn / 50
-    returns = (1 - 0.97 ** torch.arange(len(states), 0, -1)) / 0.03
-    return torch.tensor(states), torch.tensor(actions), returns

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+import trial_agents as agents
 import trial_models as models
 from trial_models import Task
 
@@ -158,6 +159,54 @@ FAILURES = [
 ]
 
 
+def unwrapped(task: Task) -> None:
+    usual, steps = task.loss, []
+    task.before_step = steps.append
+    task.loss = lambda model, batch: usual(model.module if steps[-1] >= ONSET else model, batch)
+
+
+def drifting_weight(task: Task) -> None:
+    weight = task.model.get_submodule(task.layer).weight
+    task.before_step = lambda step: dist.get_rank() == 1 and step >= 70 and weight.mul_(1.001)
+
+
+def one_seed(task: Task) -> None:
+    task.before_step = torch.manual_seed
+
+
+def validated(task: Task) -> None:
+    task.before_step = lambda step: step == ONSET and task.model.eval()
+
+
+def detached(task: Task) -> None:
+    task.model.get_submodule(task.block).register_forward_hook(lambda _module, _inputs, output: output.detach())
+    task.has_unused = True
+
+
+def at(step: int) -> range:
+    return range(step, step + 1)
+
+
+MISTAKES = [
+    Failure("DDP's wrapper is not called", unwrapped, ALL, ["diverged"], rank=1),
+    Failure(
+        "One rank makes no update at one step",
+        setting(schedule=lambda step: float((dist.get_rank(), step) != (1, ONSET))),
+        ALL,
+        ["diverged"],
+        range(ONSET, 101),
+        rank=1,
+    ),
+    Failure("One weight drifts on one rank", drifting_weight, ALL, ["diverged"], range(70, 101), 1, "layer"),
+    Failure("All ranks have one seed", one_seed, (*ALL, *SETUPS), ["same_data"], at(0)),
+    Failure("zero_grad is forgotten", setting(clears_gradients=False), (*ALL, *SETUPS), ["stale_gradients"], at(1)),
+    Failure("The model stays in eval()", validated, ["resnet"], ["eval_mode"]),
+    Failure("A block's output is detached", detached, ALL, ["detached"], at(0), place="block"),
+    Failure("The rate falls to 0", setting(schedule=lambda step: max(1 - step / 5, 0)), ALL, ["stuck"], at(5)),
+    Failure("A resume lacks the optimizer's state", setting(resume_step=20), (*ALL, *SETUPS), ["reset"], at(20)),
+]
+
+
 def schedule(shape: Callable[[int], float]) -> Callable[[Task], None]:
     return setting(schedule=shape)
 
@@ -225,15 +274,6 @@ def gan(task: Task) -> Task:
     return models.Gan(nn.ModuleDict(networks), task.batch, 1e-3)
 
 
-def reinforce(_task: Task) -> Task:
-    def loss(model: nn.Module, episode: tuple[Tensor, ...]) -> Tensor:
-        states, actions, returns = episode
-        return (functional.cross_entropy(model(states), actions, reduction="none") * (returns - 12)).mean()
-
-    policy = models.small_network(4, 2)
-    return Task(policy, lambda _: models.cart_pole_episode(policy), 2e-3, loss=loss, clip=None)
-
-
 class Healthy(NamedTuple):
     """A run of which nothing should be said. `prepare` changes the task, or returns another."""
 
@@ -256,7 +296,10 @@ HEALTHY = [
     Healthy("A loss that falls by decades", memorising(16), IMAGES, 1500),
     Healthy("The same, with four samples a rank", memorising(4), IMAGES, 1500),
     Healthy("A GAN", gan, ["perceptron"], 2000),
-    Healthy("REINFORCE on a cart and pole", reinforce, ["perceptron"], 800),
+    Healthy("REINFORCE on a cart and pole", agents.reinforce, ["perceptron"], 800),
+    Healthy("PPO on it", agents.Ppo, ["perceptron"], 1500),
+    Healthy("DQN on it", agents.Dqn, ["perceptron"], 1500),
+    Healthy("A solver's pattern that grows and settles", agents.Solver, ["perceptron"], 600),
     Healthy("Denoising at random levels", denoising, ["perceptron"], 1500),
     Healthy("LoRA on frozen layers", lora, ["llama"]),
     Healthy("Zero-initialised branches and head", zero_initialised, ["llama", "resnet", "lstm"], 300),

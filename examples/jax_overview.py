@@ -36,6 +36,3 @@ with Summary("runs/jax", overview=True, flush_secs=10) as summary:
             summary.reduce_tree(tag, tree, step)
         gradients = jax.tree.map(lambda gradient: gradient.clip(-0.1, 0.1), gradients)
         weights = jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, weights, gradients)
-
-for anomaly in summary.anomalies:
-    print(anomaly, anomaly.evidence)

@@ -48,7 +48,7 @@ class Summary:
     differ in the order of their calls and leave tags out; several calls count as more shards. Bad input
     raises TypeError or ValueError naming the tag, and costs no other record. NaN and Inf never raise.
 
-    With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ draw a warning.
+    With `replicated=True`, a tensor that is whole on each rank counts once, and copies that differ are an anomaly.
     A DTensor or JAX array that has shards on processes beyond `comm` raises ValueError, unless `comm` is "self".
     Of a complex array, `reduce_stats`, `reduce_tree`, `reduce_2norm`, `reduce_histogram` and `reduce_field` take the
     magnitudes.
@@ -66,6 +66,7 @@ class Summary:
         append: False makes each write a new file, for bucket mounts, which show a file only once it is closed.
             Only rank 0's is used.
         overview: Look for anomalies in what the program records, and draw it by tensor and step. Only rank 0's is used.
+        ignore: Globs for the kinds or names of anomalies that are expected. Only rank 0's is used.
 
     If rank 0 cannot import tensorboardX, it warns, and the Summary is a DummySummary on every rank. A copy or a
     pickle of a Summary is a dummy too.
@@ -86,12 +87,14 @@ class Summary:
         flush_secs: float | None = None,
         append: bool = True,
         overview: bool = False,
+        ignore: Iterable[str] | None = None,
     ) -> None:
         prefix = "" if trainer is None else f"model{arguments.whole_number(trainer, 'trainer', 0)}/"
         resume_step = None if resume_step is None else arguments.whole_number(resume_step, "resume_step")
         timeout = arguments.seconds_of(timeout, "timeout")
         if flush_secs is not None and not isinstance(flush_secs, arguments.UsualSeconds):
             flush_secs = arguments.seconds_of(flush_secs, "flush_secs")
+        expected = arguments.globs_of(ignore, "ignore")
         self._prefix, self._automatic = prefix, flush_secs is not None
         forced_kernel()  # A wrong name should fail now, and not at the first large tensor.
         dynamo.announce()
@@ -104,7 +107,9 @@ class Summary:
         if has_writer:
             self._session, self._recorder = session, Recorder(session, transport.rank, transport.size, prefix)
             if transport.rank == 0:
-                session.overview.takes_everything = overview
+                session.overview.ignore("", expected)
+                if overview:
+                    session.overview.check_everything()
             exits.watch_over(session, self._silence)
         else:
             self._silence()
@@ -131,7 +136,7 @@ class Summary:
 
     @property
     def anomalies(self) -> list[Anomaly]:
-        """On rank 0, what the overview has found in the points written so far, the earliest first. Else empty.
+        """On rank 0, what has been found in the points written so far, the earliest first. Else empty.
 
         The findings of all watchers are among them.
         """
@@ -345,6 +350,7 @@ class DummySummary(Summary):
         flush_secs: float | None = None,
         append: bool = True,
         overview: bool = False,
+        ignore: Iterable[str] | None = None,
     ) -> None:
         self._rank, self._world_size = place_in(comm)
         self._prefix, self._automatic = "", flush_secs is not None

@@ -78,8 +78,8 @@ def test_a_bad_batch(tmp_path):
 
 
 def test_the_overview_of_a_jax_model(tmp_path):
-    (line,) = run(tmp_path, EXAMPLES / "jax_overview.py", env=WITHOUT_TORCH).out.splitlines()
-    assert line.startswith("Anomaly(step=40, name='activations/Dense_7', kind='exploding')")
+    err = run(tmp_path, EXAMPLES / "jax_overview.py", env=WITHOUT_TORCH).err
+    assert "lbsummary: step 40  exploding  activations/Dense_7:" in err and "1 anomaly stands" in err
 
 
 def test_nan_hunt(tmp_path):

@@ -33,6 +33,7 @@ class EventCanvas:
 
     def __init__(self, notices: Notices) -> None:
         self.values: dict[str, bytes] = {}  # Those of the record that was drawn last, by tag.
+        self.too_large: list[str] = []  # The tags whose finite numbers have been written as Inf, each once.
         self._notices = notices
         self._events: list[bytes] = []
         self._data_is_finite = True
@@ -150,6 +151,8 @@ class EventCanvas:
         if math.isfinite(number) or self._data_is_finite:
             place = f"'{self._key.tag}' reaches {number:.6g} at step {self._key.step}"
             self.remark("range", f"{place}, which TensorBoard's float32 cannot hold")
+            if abs(number) > 1 and self._notices.is_new(("too large", self._key.tag)):
+                self.too_large.append(self._key.tag)
         return math.copysign(math.inf if abs(number) > 1 else 0.0, number)
 
 

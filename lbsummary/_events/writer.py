@@ -78,6 +78,11 @@ class Writer:
         """The last value of each scalar that was added since the last call, before it was cut to float32."""
         return self._canvas.take_values()
 
+    def take_too_large(self) -> list[str]:
+        """The tags that have had their first number beyond float32's range since the last call."""
+        tags, self._canvas.too_large = self._canvas.too_large, []
+        return tags
+
     def commit(self) -> None:
         """Bring what was added into the files. Raises SummaryError if events had to be dropped."""
         self._on_each_file(EventFile.commit)

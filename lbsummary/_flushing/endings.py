@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._base.places import Place, describe, place_of, place_of_error
@@ -73,6 +73,7 @@ class Endings:
 
     def __init__(self, size: int, timeout: float) -> None:
         self.incidents: list[Incident] = []  # Replaced, not changed, as other threads read it.
+        self.is_expected: Callable[[str], bool] = lambda _kind: False  # Then an incident is not printed.
         self._size, self._least_wait = size, min(limits.WARN_AFTER, timeout)
         self._news_at: float | None = None
         self._has_recorded = False
@@ -126,7 +127,7 @@ class Endings:
         evidence = f"no rank has recorded for {least:.3g} s. {listed[:1].upper()}{listed[1:]}"
         self._hang = Incident(max(places.step, self._step), HANG, _apart(silent, groups, places.ranks), evidence)
         self.incidents = [*self.incidents, self._hang]
-        if (where := frozenset(groups)) not in self._said:
+        if (where := frozenset(groups)) not in self._said and not self.is_expected(HANG):
             self._said.add(where)
             say(self._hang)
 
@@ -140,7 +141,7 @@ class Endings:
             rank = ranks[0][0] if is_one and self._size > 1 else None
             crash = Incident(crashes.step, CRASH, rank, evidence if is_one else f"{evidence}, on {name_ranges(ranks)}")
             self.incidents = [*self.incidents, crash]
-            if self._size > 1:  # A single process's traceback says it all.
+            if self._size > 1 and not self.is_expected(CRASH):  # A single process's traceback says it all.
                 say(crash)
 
     def _note_lost(self, blame: Mapping[int, str]) -> None:

@@ -8,13 +8,13 @@ import uuid
 from collections import deque
 from typing import TYPE_CHECKING
 
-from .._base.notices import Notices
+from .._base.notices import Notices, drained
 from .._exchange.effects import Write
 from .._exchange.messages import Load, Reply, merge_loads
 from .._records import Batch, Key, Record, merge_batches, merge_records
 from .._records.batch import Broken
 from .._records.bookkeeping import ASKED, CRASHES, MODES, PLACES, PROGRESS, WARNINGS, Names
-from .._records.notes import BEGAN, ENDED, WARNING, Note
+from .._records.notes import BEGAN, ENDED, TOO_LARGE, WARNING, Note
 from .endings import Endings
 from .held_points import HeldPoints
 from .plugins import Plugins
@@ -35,6 +35,7 @@ class Publisher:
         self.errors: deque[Exception] = deque()
         self.endings, self.author = endings, uuid.uuid4().hex[:12]
         self.keeps_notes = True  # Whether the log stores how the run ended, and its warnings.
+        self.notes: deque[Note] = deque()  # Those that other parts want stored. Any thread may add one.
         self.commit_secs = 0.0  # The least time between the clock's writes to the file.
         self._plugins, self._held, self._notices = plugins, held, notices
         self._flushed = 0
@@ -162,6 +163,9 @@ class Publisher:
             if text not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
                 self._warnings.add(text)
                 notes.append(Note(self.author, WARNING, text))
+        if self._has_begun:
+            notes += drained(self.notes)
+            notes += [Note(self.author, TOO_LARGE, tag) for tag in writer.take_too_large()]
         if write.last:
             notes.append(Note(self.author, ENDED))
         for note in notes:

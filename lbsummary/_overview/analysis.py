@@ -1,134 +1,209 @@
-"""Takes a run step by step, applies the rules, and reduces all that they find to one line for each cause."""
+"""Takes a run step by step, shows it to the rules, and reduces all that they find to one line for each cause."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from .._records.mistakes import Mistake
+from . import thresholds as limits
 from .causes import Causes
-from .family import Detail, Family
-from .findings import EXPLODING, NONFINITE, SPIKE, Finding
-from .harm import does_harm
-from .rules import RECORD_RULES, STATE_RULES
-from .rules.idle import revived_activations
-from .rules.sizes import Outlier
-from .rules.spikes import Signs, VitalsRules
-from .rules.stragglers import StragglerRule, one_for_each_cause
-from .tags import GRADIENTS, LOSS, TENSORS, Tensor
+from .family import Family, Level
+from .findings import Finding
+from .observations import NUMBER, Leader, Observation, Signs, level_of
+from .rules import RULES
+from .rules.base import Run, Seen
+from .rules.nonfinite import is_bad
+from .signs import SignHistory
+from .tags import (
+    ACTIVATION_GRADIENTS,
+    ATTENTION,
+    GRADIENT_NORM,
+    GRADIENTS,
+    LOSS,
+    OPTIMIZER,
+    TENSORS,
+    TOTAL_NORM,
+    UPDATES,
+    WEIGHTS,
+    Meaning,
+    Tensor,
+    meaning_of,
+    tensor_of,
+)
 
-_CALM = 20  # Records after which a tensor can fall ill anew.
-_MOST_REMEMBERED = 1000
+_SIGNS = {Meaning.LOSS: LOSS, Meaning.GRADIENT_NORM: GRADIENT_NORM}
+
+
+class _Role(NamedTuple):
+    """What is done with a tag's points."""
+
+    tensor: Tensor
+    is_checked: bool
+    sign: str | None  # What it is checked for spikes as.
+    names_ranks: bool  # Of a watched model's weights and gradients, the rank that holds a shard says nothing.
 
 
 class Analysis:
-    """The state of all rules for one run. Its memory grows with the number of tensors, and not with that of steps."""
+    """The state of all rules for one run. Its memory grows with the number of tags, and not with that of steps."""
 
-    def __init__(self) -> None:
-        self.families: dict[str, dict[str, Family]] = {}  # By prefix and name.
-        self.vitals: dict[str, VitalsRules] = {}  # By prefix.
-        self.scaled: set[str] = set()  # The prefixes whose gradients are known to overflow as a matter of course.
-        self._losses: dict[str, VitalsRules] = {}  # By tag.
-        self._timers: dict[str, StragglerRule] = {}
-        self._causes = Causes(self.families)
-        self._skipped_steps: set[int] = set()
+    def __init__(self, checks_everything: bool = True) -> None:
+        """Unless it `checks_everything`, only layers are for all rules, and only once a watcher has claimed some."""
+        self.checks_everything = checks_everything
+        self.claims: Mapping[str, bool] = {}  # Replaced, not changed, as another thread may add one.
+        self.run = Run()
+        self.histories: dict[tuple[str, str], SignHistory] = {}  # By prefix, and by the tag of a number.
+        self.passed_over: set[str] = set()  # Tags whose next point need not be added, unless something is wrong in it.
+        self._rules = [rule(self.run) for rule in RULES]
+        self._roles: dict[tuple[str, bool], _Role] = {}
+        self._roles_are_for: tuple[object, bool] = self.claims, checks_everything
+        self._latest: dict[str, tuple[int, int]] = {}  # The lap and the step, by tag.
+        self._lines: list[Finding] = []
+        self._version = 0
 
-    def add(
-        self,
-        prefix: str,
-        family_name: str,
-        step: int,
-        levels: Mapping[str, float | None],
-        details: Mapping[str, Detail] | None = None,
-    ) -> None:
-        """`levels` are by name, in the order of recording. A tensor's level replaces those from its step on."""
-        families = self.families.setdefault(prefix, {})
-        family = families.get(family_name) or families.setdefault(family_name, Family(prefix, family_name))
-        frame, outliers = family.read(step, levels, details or {}), dict[str, list[Outlier]]()
-        for kind, names, rule in RECORD_RULES:
-            outliers.setdefault(kind, []).extend(rule(family, frame) if family_name in names else ())
-        for kind, found in outliers.items():
-            self._note(family, kind, step, found, frame.has_inf)
-        for finding in revived_activations(family, frame):
-            family.keep(finding)
-        family.learn(frame, has_exploded=any(outlier.certain for outlier in outliers[EXPLODING]))
-        if family_name == GRADIENTS and not family.bad_records:
-            # Gradients that are finite again never reached the weights: a gradient scaler has skipped their step.
-            for finding in [one for one in family.findings if one.step < step and self._is_overflow(one, prefix)]:
-                family.withdraw(finding)
-                if len(self._skipped_steps) < _MOST_REMEMBERED:
-                    self._skipped_steps.add(finding.step)
+    def claim(self, prefix: str, is_checked: bool) -> None:
+        """The layers' tags with this prefix are one watcher's own."""
+        self.claims = {**self.claims, prefix: is_checked}
+        self.passed_over = set()
 
-    def add_vitals(self, prefix: str, signs: Signs) -> None:
-        self.vitals.setdefault(prefix, VitalsRules(prefix)).add(signs)
+    def owner_of(self, tag: str) -> str | None:
+        return max((prefix for prefix in self.claims if tag.startswith(prefix)), key=len, default=None)
 
-    def add_loss(self, tag: str, step: int, leaders: Sequence[tuple[float, int]], holder: int | None = None) -> None:
-        """A finite loss that the program records itself: the greatest ones with their ranks, or one with -1.
+    def add(self, step: int, observations: Iterable[Observation], lap: int = 0) -> list[Seen]:
+        """Some or all of a step's points, in the order of recording. `lap` counts how often the steps have gone back.
 
-        `holder` is the rank whose terms stand out, where the ranks' own losses are not known.
+        Within a lap, a tag's point replaces those from its step on.
         """
-        rules = self._losses.get(tag) or self._losses.setdefault(tag, VitalsRules("", tag))
-        values, ranks = zip(*leaders, strict=True)
-        rules.add(Signs(step, (LOSS,), np.array(values, float)[:, None], np.array(ranks)[:, None]))
-        if holder is not None and rules.findings and rules.findings[-1].step == step:
-            rules.findings[-1] = dataclasses.replace(rules.findings[-1], rank=holder)
+        self.run.ledger.lap = lap
+        if self._roles_are_for != (self.claims, self.checks_everything):
+            self._roles, self._roles_are_for = {}, (self.claims, self.checks_everything)
+        points, losses, rewound, has_new_tags = [], [], set(), False
+        for observation in observations:
+            role, latest = self._role_of(observation), self._latest.get(observation.tag)
+            self._latest[observation.tag] = lap, step
+            if latest is None:
+                has_new_tags = True
+            elif latest >= (lap, step):
+                rewound.add(observation.tag)
+            points.append(point := Seen(observation, _level_of(observation, role), latest is None, role.is_checked))
+            if role.sign is not None and not is_bad(point):
+                losses.append((role.sign, observation))
+            if not role.is_checked:
+                self._pass_over_if_fine(point)
+        if rewound:
+            self.run.ledger.rewind(step, lambda finding: finding.tag in rewound)
+        if has_new_tags:
+            self._note_order(points)
+        for rule in self._rules:
+            rule.on_points(step, points)
+        self._add_layers(step, points)
+        for sign, observation in losses:
+            self._show_signs("", observation.tag, _signs_of(step, sign, observation))
+        return points
 
-    def add_times(self, tag: str, step: int, times: Sequence[tuple[float, int]]) -> None:
-        self._timers.setdefault(tag, StragglerRule(tag)).add(step, times)
+    def add_signs(self, prefix: str, signs: Signs, lap: int = 0) -> None:
+        """A watcher's."""
+        ledger, tag = self.run.ledger, prefix + LOSS
+        ledger.lap = lap
+        if signs.is_scaled:
+            self.run.scaled.add(prefix)
+        if self._latest.get(tag, (-1, 0)) >= (lap, signs.step):
+            ledger.rewind(signs.step, lambda finding: finding.is_of_a_model and finding.tag.startswith(prefix))
+        self._latest[tag] = lap, signs.step
+        self._show_signs(prefix, "", signs)
 
-    def forget_sizes(self, tensor: Tensor) -> None:
-        """Its levels will be on another scale from now on."""
-        self.families[tensor.prefix][tensor.family].tracks[tensor.name].records = 0
+    def add_mistake(self, prefix: str, mistake: Mistake, rank: int | None) -> None:
+        for rule in self._rules:
+            rule.on_mistake(prefix, mistake, rank)
 
-    def findings(self, nonfinite: Iterable[tuple[str, int, int | None]] = ()) -> list[Finding]:
-        """The earliest first, and the likely origin before its effects. `nonfinite` are other tags, steps and ranks."""
-        found = [
-            Finding(step, NONFINITE, tag, "NaN or Inf", rank=rank)
-            for tag, step, rank in nonfinite
-            if step not in self._skipped_steps
-        ]
-        for families in self.families.values():
-            found += [finding for rule in STATE_RULES for finding in rule(families)]
-            found += [finding for family in families.values() for finding in family.findings]
-        for rules in (*self.vitals.values(), *self._losses.values()):
-            found += rules.findings
-        if not any(finding.kind in (EXPLODING, SPIKE) for finding in found):
-            found += [rules.growth for rules in self.vitals.values() if rules.growth is not None]
-        found += one_for_each_cause(list(self._timers.values()))
-        if not any(self._is_harmful(finding) for finding in found if finding.kind == NONFINITE):
-            found = [finding for finding in found if finding.kind != NONFINITE]
-        return self._causes.lines(found)
+    def findings(self) -> list[Finding]:
+        """The earliest first, and the likely origin before its effects. It is the same list until that changes."""
+        for rule in self._rules:
+            rule.conclude()
+        ledger = self.run.ledger
+        if ledger.version != self._version:
+            strides = {key: family.stride for key, family in self.run.families.items()}
+            lines = Causes(self.run.order, strides).lines(ledger)
+            last_places = {line.kind: place for place, line in enumerate(lines)}
+            for kind, place in last_places.items():
+                if ledger.unlisted[kind]:
+                    lines[place] = dataclasses.replace(lines[place], unlisted=ledger.unlisted[kind])
+            self._lines, self._version = lines, ledger.version
+        return self._lines
 
-    def _note(self, family: Family, kind: str, step: int, outliers: Sequence[Outlier], has_inf: bool) -> None:
-        """Keeps the origin of those that are newly ill. Other tensors than the layers' each stand for themselves."""
-        ill = [outlier for outlier in outliers if outlier.certain]
-        for place, found in enumerate(family.findings if outliers else ()):
-            if found.kind == kind and any(outlier.track.tensor == found.tensor for outlier in outliers):
-                follows = family.tracks[found.tensor.name].previous_step == found.step if found.tensor else False
-                family.findings[place] = dataclasses.replace(found, lasts=found.lasts or follows)
-        if not (new := [one for one in ill if one.track.falls_ill(kind, family.records, _CALM)]):
-            return
-        half = max(outlier.decades for outlier in new) / 2
-        suspects = [
-            one for one in outliers if not one.certain and one.decades > half and kind not in one.track.last_ill
-        ]
-        if family.name == TENSORS and kind == EXPLODING:
-            new.sort(key=lambda outlier: -outlier.decades)
-            origin = new[0]
+    def _role_of(self, observation: Observation) -> _Role:
+        key = observation.tag, NUMBER in observation.statistics
+        return self._roles.get(key) or self._roles.setdefault(key, self._new_role(*key))
+
+    def _new_role(self, tag: str, is_number: bool) -> _Role:
+        owner = self.owner_of(tag)
+        tensor = tensor_of(tag, owner or "")
+        is_a_watchers = bool(self.claims) and (tensor.is_of_a_layer or tag.endswith(TOTAL_NORM))
+        if tensor.family in (UPDATES, OPTIMIZER) and (is_a_watchers or tag.endswith("/ratio")):
+            return _Role(tensor, False, None, False)
+        is_logit = tensor.family == ATTENTION and tag.endswith("/max_logit")
+        if not is_logit and (is_number or tensor.family in (ATTENTION, UPDATES, OPTIMIZER, TENSORS)):
+            is_checked = self.checks_everything and not is_a_watchers
+            sign = _SIGNS.get(meaning_of(tag)) if is_checked and is_number and not tensor.is_of_a_layer else None
+            return _Role(Tensor("", TENSORS, tag), is_checked, sign, not is_a_watchers)
+        is_checked = self.checks_everything or any(self.claims.values()) if owner is None else self.claims[owner]
+        is_sharded = bool(self.claims) and tensor.family in (WEIGHTS, GRADIENTS, ACTIVATION_GRADIENTS)
+        return _Role(tensor, is_checked, None, not is_sharded)
+
+    def _pass_over_if_fine(self, point: Seen) -> None:
+        if is_bad(point):
+            self.passed_over.discard(point.observation.tag)
         else:
-            origin = min(new + suspects, key=lambda outlier: self._causes.position(outlier.track.tensor))
-        tensor, others = origin.track.tensor, len({one.track for one in new} - {origin.track})
-        step = min([step, *(outlier.step for outlier in ill if outlier.step is not None)])
-        rank = origin.track.detail.rank if origin.step is None else None
-        family.keep(Finding(step, kind, tensor.tag, origin.text, tensor, rank, others, origin.sudden, False, has_inf))
+            self.passed_over.add(point.observation.tag)
 
-    def _is_overflow(self, finding: Finding, prefix: str) -> bool:
-        return finding.kind == NONFINITE and (finding.has_inf or prefix in self.scaled)
+    def _note_order(self, points: Sequence[Seen]) -> None:
+        for (prefix, family), members in _by_family(points).items():
+            names = [point.tensor.name for point in members]
+            self.run.order.note(prefix, family, names, is_from_the_start=not all(one.is_first for one in members))
 
-    def _is_harmful(self, finding: Finding) -> bool:
-        tensor = finding.tensor
-        if tensor is None or tensor.family != GRADIENTS:
-            return True
-        family = self.families.get(tensor.prefix, {}).get(GRADIENTS)
-        if family is None or finding not in family.findings:  # The vital signs have weighed it.
-            return True
-        return does_harm(tensor.prefix in self.scaled, family.bad_records)
+    def _add_layers(self, step: int, points: Sequence[Seen]) -> None:
+        layers = [point for point in points if point.is_checked and point.tensor.is_of_a_layer]
+        for key, members in _by_family(layers).items():
+            family = self.run.families.get(key) or self.run.families.setdefault(key, Family(*key))
+            tracks = family.add(step, [point.level for point in members if point.observation.statistics])
+            for rule in self._rules:
+                rule.on_layers(family, tracks)
+
+    def _show_signs(self, prefix: str, own_tag: str, signs: Signs) -> None:
+        key = prefix, own_tag
+        history = self.histories.get(key) or self.histories.setdefault(key, SignHistory(*key))
+        history.begin(signs)
+        for rule in self._rules:
+            rule.on_signs(history)
+        history.end()
+
+
+def _level_of(observation: Observation, role: _Role) -> Level:
+    level, basis = level_of(observation.statistics, role.tensor.family)
+    bad_ranks, leaders, rank = observation.bad_ranks, observation.leaders, None
+    if bad_ranks and level is not None and level < math.inf:  # They are not those of the point that is written.
+        level, basis = math.nan, ""
+    if observation.is_time:
+        level = None
+    elif not (role.names_ranks or observation.is_copy):
+        rank = None
+    elif bad_ranks:
+        rank = bad_ranks[0] if len(bad_ranks) == 1 else None
+    elif len(leaders) > 1 and leaders[0].value > limits.STANDS_OUT * abs(leaders[1].value):
+        rank = leaders[0].rank
+    return Level(role.tensor, level, basis, rank, observation.fingerprint)
+
+
+def _signs_of(step: int, sign: str, observation: Observation) -> Signs:
+    leaders = observation.leaders[:2] or [Leader(observation.statistics[NUMBER], -1)]
+    values, ranks = np.array([[one.value] for one in leaders], float), np.array([[one.rank] for one in leaders])
+    return Signs(step, (sign,), values, ranks)
+
+
+def _by_family(points: Iterable[Seen]) -> dict[tuple[str, str], list[Seen]]:
+    groups: dict[tuple[str, str], list[Seen]] = {}
+    for point in points:
+        groups.setdefault((point.tensor.prefix, point.tensor.family), []).append(point)
+    return groups

@@ -1,126 +1,135 @@
 """Reduces findings to one line for each cause: a fault spreads to other layers, and shows under several rules."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from .family import Family
-from .findings import DEAD, EXPLODING, NONFINITE, SPIKE, STRAGGLER, STUCK, VANISHING, Finding
-from .tags import ACTIVATIONS, ATTENTION, FAMILIES, FORWARD, GRADIENTS, LOSS, TENSORS, WEIGHTS, Tensor
+from . import thresholds as limits
+from .findings import (
+    DEAD,
+    EXPLODING,
+    NONFINITE,
+    RESET,
+    SPIKE,
+    STALE_GRADIENTS,
+    STRAGGLER,
+    STUCK,
+    VANISHING,
+    Finding,
+)
+from .order import Order, Position
+from .tags import ACTIVATIONS, ATTENTION, FORWARD, GRADIENTS, WEIGHTS
 
-_SUDDEN_SPREAD, _SLOW_SPREAD = 3, 100  # Records within which a finding is put down to an earlier one.
-_AFTERMATH = 100  # Steps within which one is put down to an earlier one of another kind.
-_NEXT_RECORD = 50  # Steps within which an explosion of many tensors is put down to one rank's spike.
 _MOST_CAUSES = 3  # Of one kind at one time.
-_NEARBY = 3  # Activations.
+_EFFECTS_OF_MISTAKES = {STALE_GRADIENTS: (EXPLODING, SPIKE), RESET: (SPIKE,), STUCK: (STUCK,)}
+
+
+class _Time(NamedTuple):
+    """The sort key of a finding."""
+
+    step: int
+    is_shown_later: bool
+    position: Position
+
+
+@dataclasses.dataclass
+class _Outbreak:
+    """Findings of one kind that follow one another."""
+
+    last_step: int
+    lines: list[int] = dataclasses.field(default_factory=list)  # The places of its causes.
 
 
 class Causes:
-    """Knows the order of computing from the families, and uses it to tell origins from effects."""
+    """Tells origins from effects by the order of computing."""
 
-    def __init__(self, families: Mapping[str, Mapping[str, Family]]) -> None:
-        self._families = families
+    def __init__(self, order: Order, strides: Mapping[tuple[str, str], int]) -> None:
+        """`strides` are the steps between two records, by prefix and family."""
+        self._order, self._strides = order, strides
 
-    def lines(self, found: list[Finding]) -> list[Finding]:
+    def lines(self, found: Iterable[Finding]) -> list[Finding]:
         """The earliest first."""
         lines = self._of_each_kind(sorted(found, key=self._time))
-        for line in reversed(lines[:]):
-            causes = (other for other in lines if other is not line and _explains(other, line))
-            if (cause := next(causes, None)) is not None:
-                rank = line.rank if cause.rank is None and cause.step == line.step else cause.rank
-                lines = [
-                    dataclasses.replace(one, rank=rank) if one is cause and rank != one.rank else one
-                    for one in lines
-                    if one is not line
-                ]
+        for place in reversed(range(len(lines))):
+            effect = lines[place]
+            number = next((n for n, line in enumerate(lines) if n != place and _explains(line, effect)), None)
+            if number is None:
+                continue
+            if lines[number].rank is None and lines[number].step == effect.step:
+                lines[number] = dataclasses.replace(lines[number], rank=effect.rank)
+            del lines[place]
         return sorted(lines, key=lambda line: (line.step, not self._is_the_point(line, lines)))
 
-    def position(self, tensor: Tensor) -> tuple[int, ...]:
-        """Sorts a family's tensors in the order in which they are computed."""
-        families = self._families.get(tensor.prefix, {})
-        places = families[tensor.family].order.places if tensor.family in families else {}
-        if (place := places.get(tensor.name)) is None:  # Only the vital signs know it, and a record is more exact.
-            return (len(places),)
-        if tensor.family != GRADIENTS:
-            return (place,)
-        if ACTIVATIONS not in families:
-            return (0, -place)
-        # Parameters are listed as they were declared. One whose layer has no activation goes with the one before it.
-        names = list(places)[: place + 1] if self._depth(tensor) is None else [tensor.name]
-        depths = (self._depth(tensor._replace(name=name)) for name in reversed(names))
-        return (-next((depth for depth in depths if depth is not None), -1), -place)
-
-    def _depth(self, tensor: Tensor) -> int | None:
-        """The place of its layer in the forward pass."""
-        activations = self._families.get(tensor.prefix, {}).get(ACTIVATIONS)
-        return None if activations is None else activations.order.places.get(tensor.layer)
-
-    def _time(self, finding: Finding) -> tuple[float, ...]:
-        if (tensor := finding.tensor) is None:
-            return (finding.step, FAMILIES.index(ACTIVATIONS) + 0.5 if finding.tag.endswith(LOSS) else len(FAMILIES))
-        prefixes = [*self._families, tensor.prefix]
-        stage = prefixes.index(tensor.prefix) * (-1 if tensor.family == GRADIENTS else 1)
+    def _time(self, finding: Finding) -> _Time:
         # A weight that jumps shows in its layer's output at once, and that is what is named.
-        is_shown_later = tensor.family == WEIGHTS and finding.kind == EXPLODING and finding.sudden
-        return (
-            finding.step,
-            len(FAMILIES) if is_shown_later else FAMILIES.index(tensor.family),
-            stage,
-            *self.position(tensor),
-        )
+        is_shown_later = finding.tensor.family == WEIGHTS and finding.kind == EXPLODING and finding.sudden
+        return _Time(finding.step, is_shown_later, self._order.position(finding.tensor))
 
     def _of_each_kind(self, found: list[Finding]) -> list[Finding]:
         """Findings of one kind that follow one another have one cause, unless they are apart."""
         lines: list[Finding] = []
-        spreading: dict[str, tuple[int, list[int]]] = {}  # By kind: the step of the last finding, and the lines.
-        numbers: dict[tuple[str, str], int] = {}
+        outbreaks: dict[str, _Outbreak] = {}
+        places: dict[tuple[str, str], int] = {}  # Of the lines, by kind and tag.
         for finding in found:
-            if finding.kind in (SPIKE, STRAGGLER):  # Their rules give one finding for each cause.
+            if _stands_alone(finding):
                 lines.append(finding)
                 continue
-            last_step, causes = spreading.get(finding.kind, (0, []))
-            if finding.step - last_step > self._reach(finding):
-                causes = []
-            if (finding.kind, finding.tag) in numbers and (causes or finding.kind != NONFINITE):  # It is no news.
-                causes = causes or [numbers[finding.kind, finding.tag]]
-                lines[causes[-1]] = _with_effect(lines[causes[-1]], finding, counts=False)
+            outbreak = outbreaks.get(finding.kind)
+            if outbreak is None or finding.step - outbreak.last_step > self._reach(finding):
+                outbreak = outbreaks[finding.kind] = _Outbreak(finding.step)
+            outbreak.last_step = finding.step
+            causes, known = outbreak.lines, places.get((finding.kind, finding.tag))
+            if known is not None and (causes or finding.kind != NONFINITE):  # It is no news.
+                if not causes:
+                    causes.append(known)
+                lines[causes[-1]] = _with_effect(lines[causes[-1]], finding, others=0)
             elif not causes or (len(causes) < _MOST_CAUSES and _is_apart(finding, [lines[n] for n in causes])):
-                numbers[finding.kind, finding.tag] = len(lines)
-                causes = [*causes, len(lines)]
+                places[finding.kind, finding.tag] = len(lines)
+                causes.append(len(lines))
                 lines.append(finding)
             else:
-                lines[causes[-1]] = _with_effect(lines[causes[-1]], finding, counts=True)
-            spreading[finding.kind] = finding.step, causes
+                lines[causes[-1]] = _with_effect(lines[causes[-1]], finding, others=1 + finding.others)
         return lines
 
     def _reach(self, finding: Finding) -> int:
-        """In steps."""
-        strides = [family.stride for families in self._families.values() for family in families.values()]
-        if (
-            finding.tensor is None
-            or (family := self._families.get(finding.tensor.prefix, {}).get(finding.tensor.family)) is None
-        ):
-            return _SUDDEN_SPREAD * max([1, *strides])
-        return (_SUDDEN_SPREAD if finding.sudden else _SLOW_SPREAD) * family.stride
+        """The steps within which it is put down to an earlier finding of its kind."""
+        stride = self._strides.get((finding.tensor.prefix, finding.tensor.family))
+        if stride is None:
+            return limits.SPREAD_RECORDS * max([1, *self._strides.values()])
+        return (limits.SPREAD_RECORDS if finding.sudden else limits.AFTERMATH_STEPS) * stride
 
     def _is_the_point(self, line: Finding, lines: list[Finding]) -> bool:
-        """A ReLU dies of a large negative input. That input is an explosion too, but the death is what matters."""
-        if line.kind != DEAD or line.tensor is None or (depth := self._depth(line.tensor)) is None:
+        """Whether it comes first among the lines of its step.
+
+        A ReLU dies of a large negative input. That input is an explosion too, but the death is what matters.
+        """
+        if line.is_exact:
+            return not any(other.step == line.step and other.kind == NONFINITE for other in lines)
+        if line.kind != DEAD or (depth := self._order.layer_place(line.tensor)) is None:
             return False
         first = next(other for other in lines if other.step == line.step)
-        if first.kind != EXPLODING or first.tensor is None or (cause := self._depth(first.tensor)) is None:
+        if first.kind != EXPLODING or (cause := self._order.layer_place(first.tensor)) is None:
             return False
-        return 0 <= depth - cause <= _NEARBY
+        return 0 <= depth - cause <= limits.SPREAD_RECORDS
 
 
-def _family(finding: Finding) -> str | None:
-    return None if finding.tensor is None else finding.tensor.family
+def _stands_alone(finding: Finding) -> bool:
+    """Some rules give one finding for each cause. And a number that may be a placeholder must hide no other."""
+    is_placeholder = finding.is_provisional and not finding.tensor.is_of_a_layer
+    return finding.kind in (SPIKE, STRAGGLER) or finding.is_exact or is_placeholder
 
 
-def _with_effect(cause: Finding, effect: Finding, counts: bool) -> Finding:
+def _with_effect(cause: Finding, effect: Finding, others: int) -> Finding:
     """The vital signs of the same step may know the rank. After the all-reduce, a gradient's holder says nothing."""
-    is_same_time = cause.step == effect.step and _family(cause) in (_family(effect), None)
-    rank = effect.rank if cause.rank is None and is_same_time and cause.kind == NONFINITE else cause.rank
-    return dataclasses.replace(cause, rank=rank, others=cause.others + counts * (1 + effect.others))
+    rank = cause.rank
+    if rank is None and cause.kind == NONFINITE and cause.step == effect.step:
+        rank = effect.rank if cause.tensor.family == effect.tensor.family or _is_a_sign(cause) else None
+    is_provisional = cause.is_provisional and effect.is_provisional
+    return dataclasses.replace(cause, rank=rank, others=cause.others + others, is_provisional=is_provisional)
+
+
+def _is_a_sign(finding: Finding) -> bool:
+    return finding.is_of_a_model and not finding.tensor.is_of_a_layer
 
 
 def _is_apart(finding: Finding, causes: list[Finding]) -> bool:
@@ -128,44 +137,63 @@ def _is_apart(finding: Finding, causes: list[Finding]) -> bool:
 
     An activation is no effect of gradients either. Where trouble builds up slowly, they only show it sooner.
     """
-    if (tensor := finding.tensor) is None or finding.kind == NONFINITE:
+    tensor = finding.tensor
+    if finding.kind == NONFINITE or _is_a_sign(finding):
         return False
     if any(cause.tag.endswith(tensor._replace(prefix="").tag) for cause in causes):
         return False
     if finding.kind == DEAD and tensor.family == ACTIVATIONS:
         return finding.sudden
-    earlier = {cause.tensor.family for cause in causes if cause.tensor and cause.tensor.prefix == tensor.prefix}
+    earlier = {one.tensor.family for one in causes if one.tensor.prefix == tensor.prefix and not _is_a_sign(one)}
     if tensor.family == ATTENTION:  # Its remedy is another one, so it is worth a line also where it follows.
         return ATTENTION not in earlier
-    return earlier <= ({GRADIENTS} if tensor.family in FORWARD else set())
+    return earlier <= {GRADIENTS} if tensor.family in FORWARD else not earlier
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     """Whether a line is only an effect of one that another rule has found."""
     delay = effect.step - cause.step
-    if STRAGGLER in (cause.kind, effect.kind) or effect.kind == NONFINITE or cause.kind == STUCK:
+    if effect.is_exact or effect.kind in (NONFINITE, STRAGGLER) or (cause.is_provisional and cause.kind != SPIKE):
         return False
-    if cause.tensor and effect.tensor and cause.tensor.prefix != effect.tensor.prefix:
+    if cause.tensor.is_of_a_layer and effect.tensor.is_of_a_layer and cause.tensor.prefix != effect.tensor.prefix:
+        return False
+    if cause.is_exact:
+        is_in_time = cause.kind == STUCK or 0 <= delay <= limits.AFTERMATH_STEPS
+        return effect.kind in _EFFECTS_OF_MISTAKES.get(cause.kind, ()) and effect.rank is None and is_in_time
+    if cause.kind in (STRAGGLER, STUCK):
         return False
     if effect.kind == SPIKE:
-        if cause.kind == SPIKE:  # One step, seen in several losses.
-            return 0 <= delay <= _SUDDEN_SPREAD and cause.tag != effect.tag and not effect.is_of_a_model
-        if delay == 0:
-            return cause.kind != EXPLODING or _is_more_than_a_spike(cause, effect)
-        return 0 < delay <= _AFTERMATH and effect.rank is None and cause.kind in (EXPLODING, NONFINITE)
+        return _explains_a_spike(cause, effect, delay)
     if cause.kind == SPIKE:
-        is_same_jump = delay == 0 and effect.kind == EXPLODING and not _is_more_than_a_spike(effect, cause)
-        is_its_harm = (
-            cause.rank is not None and effect.kind == EXPLODING and effect.others > 1 and delay <= _NEXT_RECORD
-        )
-        return is_same_jump or (0 < delay <= _AFTERMATH and (_family(effect) == GRADIENTS or is_its_harm))
+        return _is_effect_of_a_spike(cause, effect, delay)
     if cause.kind == NONFINITE:
-        return delay > 0 and not cause.has_inf
-    if _family(effect) == GRADIENTS:  # Gradients go wrong where the weights or the forward pass do.
-        is_sooner = effect.kind == cause.kind == EXPLODING and not cause.sudden
-        return _family(cause) in FORWARD and -_AFTERMATH * is_sooner <= delay <= _AFTERMATH
-    return effect.kind in (VANISHING, STUCK) and cause.kind in (EXPLODING, DEAD) and 0 <= delay <= _AFTERMATH
+        return delay > 0 and not cause.has_inf and (cause.is_of_a_model or not effect.is_of_a_model)
+    if effect.tensor.family == GRADIENTS:  # Gradients go wrong where the weights or the forward pass do.
+        may_show_sooner = effect.kind == cause.kind == EXPLODING and not cause.sudden
+        earliest = -limits.AFTERMATH_STEPS if may_show_sooner else 0
+        return cause.tensor.family in FORWARD and earliest <= delay <= limits.AFTERMATH_STEPS
+    is_soon_after = 0 <= delay <= limits.AFTERMATH_STEPS
+    return effect.kind in (VANISHING, STUCK) and cause.kind in (EXPLODING, DEAD) and is_soon_after
+
+
+def _explains_a_spike(cause: Finding, spike: Finding, delay: int) -> bool:
+    if cause.kind == SPIKE:  # One step, seen in several losses.
+        return 0 <= delay <= limits.SPREAD_RECORDS and cause.tag != spike.tag and not spike.is_of_a_model
+    if delay == 0:
+        return cause.kind != EXPLODING or _is_more_than_a_spike(cause, spike)
+    return 0 < delay <= limits.AFTERMATH_STEPS and spike.rank is None and cause.kind in (EXPLODING, NONFINITE)
+
+
+def _is_effect_of_a_spike(spike: Finding, effect: Finding, delay: int) -> bool:
+    if delay == 0:
+        return effect.kind == EXPLODING and not _is_more_than_a_spike(effect, spike)
+    if not 0 < delay <= limits.AFTERMATH_STEPS:
+        return False
+    is_its_harm = spike.rank is not None and effect.kind == EXPLODING and effect.others > 1
+    return effect.tensor.family == GRADIENTS or is_its_harm
 
 
 def _is_more_than_a_spike(explosion: Finding, spike: Finding) -> bool:
-    return explosion.lasts or (spike.rank is None and _family(explosion) in (*FORWARD, TENSORS))
+    is_in_the_backward_pass = explosion.tensor.is_of_a_layer and explosion.tensor.family not in FORWARD
+    is_one_number = explosion.tag == spike.tag and not explosion.tensor.is_of_a_layer
+    return explosion.lasts or (spike.rank is None and not is_in_the_backward_pass and not is_one_number)

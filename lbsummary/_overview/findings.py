@@ -1,80 +1,156 @@
-"""What the rules find, and how a list of findings is stored in a log."""
+"""What the rules find, and the ledger in which they keep it."""
 
 from __future__ import annotations
 
-import json
+import dataclasses
+import fnmatch
 import math
-import re
-import urllib.parse
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from .._base.display import printable
+from . import thresholds as limits
 from .tags import GRADIENT_NORM, LOSS, Tensor
 
 DEAD, VANISHING, EXPLODING, NONFINITE = "dead", "vanishing", "exploding", "nonfinite"
 SPIKE, STUCK, STRAGGLER = "spike", "stuck", "straggler"
-MOST_FINDINGS = 100  # Of each kind, from one family or one model's vital signs.
-ANOMALIES = "_overview/anomalies"
-_STORED = re.compile(rb"^<!-- lbsummary 1 (.*) -->\Z", re.MULTILINE)  # The number is the version of the format.
-_MARK = b"<!-- lbsummary "
-_OUT_OF_COMMENTS = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
+DIVERGED, SAME_DATA, STALE_GRADIENTS = "diverged", "same_data", "stale_gradients"
+EVAL_MODE, DETACHED, RESET = "eval_mode", "detached", "reset"
 
 
-class _Fields(NamedTuple):
-    step: int
-    name: str
-    kind: str
-
-
-class Anomaly(_Fields):
-    """Where and when something went wrong, not where it spread to. It unpacks and compares as `(step, name, kind)`.
+class Anomaly(NamedTuple):
+    """Where and when something went wrong, not where it spread to.
 
     Attributes:
         step: The first step that shows it.
         name: The tag of the tensor or series, such as "activations/blocks.7.relu". It is empty for a crash or a hang.
-        kind: "spike", "exploding", "vanishing", "dead", "stuck", "straggler", "nonfinite", "crash" or "hang".
+        kind: "spike", "exploding", "vanishing", "dead", "stuck", "straggler" or "nonfinite"; "diverged", "same_data",
+            "stale_gradients", "eval_mode", "detached" or "reset"; "crash" or "hang".
         rank: None unless one rank stands out.
-        evidence: A short sentence with the numbers.
+        evidence: A short sentence with what was seen.
     """
 
+    step: int
+    name: str
+    kind: str
     rank: int | None = None
     evidence: str = ""
 
-    def __new__(cls, step: int, name: str, kind: str, rank: int | None = None, evidence: str = "") -> Anomaly:
-        anomaly = super().__new__(cls, step, name, kind)
-        anomaly.rank, anomaly.evidence = rank, evidence
-        return anomaly
 
-    def __repr__(self) -> str:
-        return super().__repr__()[:-1] + (")" if self.rank is None else f", rank={self.rank})")
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
     """An anomaly, with what it takes to tell a cause from its effects."""
 
     step: int
     kind: str
-    tag: str
-    text: str  # The evidence. Only that of a crash or a hang holds the user's text.
-    tensor: Tensor | None = None  # None for a tag that is not a tensor's.
+    tensor: Tensor
+    text: str  # The evidence.
     rank: int | None = None
     others: int = 0  # Tensors that went the same way with it, or soon after.
     sudden: bool = True  # Whether it happened between two records.
     lasts: bool = False  # Whether the tensor's next record shows it too.
     has_inf: bool = False
+    is_exact: bool = False  # Whether a check without a threshold has found it.
+    is_provisional: bool = False  # Whether the next steps may well show it to be harmless. Then it is not printed yet.
+    unlisted: int = 0  # The later findings of its kind for which there was no room.
+
+    @property
+    def tag(self) -> str:
+        return self.tensor.tag
 
     @property
     def is_of_a_model(self) -> bool:
         """Whether it is in a layer or in a watcher's vital signs."""
-        return self.tensor.is_of_a_layer if self.tensor else self.tag.endswith((LOSS, GRADIENT_NORM))
+        return self.tensor.is_of_a_layer or self.tag.endswith((LOSS, GRADIENT_NORM))
 
     @property
     def anomaly(self) -> Anomaly:
-        more = f", and {self.others:,} more" if self.others else ""
-        return Anomaly(self.step, self.tag, self.kind, self.rank, self.text + more)
+        evidence = self.text
+        if self.others:
+            seen, stop, advice = evidence.partition(". ")
+            evidence = f"{seen}, and {self.others:,} more{stop}{advice}"
+        if self.unlisted:
+            evidence += f". Later ones of this kind are not listed: {self.unlisted:,} so far"
+        return Anomaly(self.step, self.tag, self.kind, self.rank, evidence)
+
+
+class Expected(NamedTuple):
+    """A glob from `ignore=`, and the prefix of the tags for which it was given."""
+
+    prefix: str
+    glob: str
+
+    def covers(self, kind: str, tensor: Tensor) -> bool:
+        tag = tensor.tag
+        if not tag.startswith(self.prefix):
+            return False
+        names = [kind, tag, tag[len(self.prefix) :]]
+        if tensor.is_of_a_layer:
+            names += [tensor.name, tensor.layer]
+        return any(name == self.glob or fnmatch.fnmatchcase(name, self.glob) for name in names if name)
+
+
+class Ledger:
+    """The findings that stand. Its `version` changes whenever they do."""
+
+    def __init__(self) -> None:
+        self.expected: tuple[Expected, ...] = ()  # Replaced, not changed, as another thread may add one.
+        self.unlisted: Counter[str] = Counter()  # By kind.
+        self.version = 0
+        self.lap = 0  # That of the points which the rules are looking at.
+        self._laps: dict[Finding, int] = {}
+        self._counts: Counter[str] = Counter()
+        self._states: dict[tuple[str, str], list[Finding]] = {}
+
+    def __iter__(self) -> Iterator[Finding]:
+        yield from self._laps
+        for findings in self._states.values():
+            yield from findings
+
+    def __contains__(self, finding: Finding | None) -> bool:
+        return finding in self._laps
+
+    def is_expected(self, kind: str, tensor: Tensor) -> bool:
+        return any(one.covers(kind, tensor) for one in self.expected)
+
+    def add(self, finding: Finding) -> Finding:
+        if self.is_expected(finding.kind, finding.tensor):
+            return finding
+        if self._counts[finding.kind] < limits.MOST_FINDINGS:
+            self._laps[finding] = self.lap
+            self._counts[finding.kind] += 1
+        else:
+            self.unlisted[finding.kind] += 1
+        self.version += 1
+        return finding
+
+    def amend(self, finding: Finding, **changes: object) -> Finding:
+        """Returns the finding that takes its place."""
+        amended = dataclasses.replace(finding, **changes)  # type: ignore[arg-type]
+        if finding in self._laps:
+            self._laps[amended] = self._laps.pop(finding)
+            self.version += 1
+        return amended
+
+    def withdraw(self, finding: Finding | None) -> None:
+        if finding is not None and finding in self._laps:
+            del self._laps[finding]
+            self._counts[finding.kind] -= 1
+            self.version += 1
+
+    def rewind(self, step: int, is_replaced: Callable[[Finding], bool]) -> None:
+        """The points from this step on are written again. Those of an earlier lap, such as an epoch, still count."""
+        for finding, lap in list(self._laps.items()):
+            if finding.step >= step and lap == self.lap and not finding.is_exact and is_replaced(finding):
+                self.withdraw(finding)
+
+    def set_state(self, kind: str, prefix: str, findings: Iterable[Finding]) -> None:
+        """For a rule that says how a model stands now. What it no longer finds is no longer listed."""
+        new = [finding for finding in findings if not self.is_expected(kind, finding.tensor)]
+        old = self._states.get((kind, prefix), [])
+        if [finding.anomaly for finding in new] != [finding.anomaly for finding in old]:
+            self._states[kind, prefix] = new
+            self.version += 1
 
 
 def figure(number: float) -> str:
@@ -84,75 +160,15 @@ def figure(number: float) -> str:
     return f"{number:.3g}" if 10 <= abs(number) < 100 or not math.isfinite(number) else f"{number:.2g}"
 
 
-def times(decades: float) -> str:
-    return figure(float(f"{10 ** min(abs(decades), 300):.2g}"))
+def times(factor: float) -> str:
+    return figure(float(f"{min(factor, 1e300):.2g}"))
 
 
 def on_rank(rank: int | None) -> str:
     return "" if rank is None else f" on rank {rank}"
 
 
-class Stored(NamedTuple):
-    """The list in a card. Its `author` tells one process's lists from those of a run that resumed in its folder."""
-
-    author: str
-    anomalies: list[Anomaly]
-    is_checked: bool  # Whether the rules were applied. Otherwise it lists only crashes and hangs.
-
-
-class DamagedCard(Exception):
-    """A card holds a list that cannot be read."""
-
-
-def card_of(findings: Sequence[Finding], inherited: Sequence[Anomaly], author: str, is_checked: bool) -> bytes:
-    """The Markdown for TensorBoard. A comment at its end holds the findings as JSON, for `lbsummary show`.
-
-    `inherited` are those that stand from the runs before, whose own cards store them.
-    """
-    lines = [_line_of(anomaly, f"^{re.escape(anomaly.name)}(/|$)") for anomaly in inherited]
-    lines += [_line_of(found.anomaly, _charts_of(found)) for found in findings]
-    rows = [[*anomaly, anomaly.rank, anomaly.evidence] for anomaly in (found.anomaly for found in findings)]
-    fields = {"author": author, "anomalies": rows} | ({} if is_checked else {"checked": False})
-    stored = json.dumps(fields).translate(_OUT_OF_COMMENTS).replace("--", "-\\u002d")
-    return "{}\n\n<!-- lbsummary 1 {} -->".format("\n".join(lines) or "No anomalies.", stored).encode()
-
-
-def stored_in(card: bytes) -> Stored | None:
-    """None for a card that is only text. The card may be damaged or made up."""
-    if _MARK not in card.rpartition(b"\n")[2]:
-        return None
-    try:
-        fields = json.loads(match[1] if (match := _STORED.search(card)) else b"")
-        anomalies = [
-            Anomaly(int(step), str(name), str(kind), None if rank is None else int(rank), str(evidence))
-            for step, name, kind, rank, evidence in fields["anomalies"]
-        ]
-        stored = Stored(str(fields["author"]), anomalies, bool(fields.get("checked", True)))
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        raise DamagedCard from None
-    if not all(-(2**63) <= number < 2**63 for anomaly in anomalies for number in (anomaly.step, anomaly.rank or 0)):
-        raise DamagedCard
-    return stored
-
-
-def _line_of(anomaly: Anomaly, charts: str) -> str:
-    lead = f"- **step {anomaly.step}, {re.sub('[^a-z_]', '', anomaly.kind)}{on_rank(anomaly.rank)}:**"
-    if not anomaly.name:  # The evidence quotes the program.
-        return f"{lead} {_as_code(anomaly.evidence)}"
-    link = f"[{_as_code(anomaly.name)}](?tagFilter={urllib.parse.quote(charts, safe='')}#timeseries)"
-    return f"{lead} {link}: {re.sub(r'[][<>`*_&]', '', printable(anomaly.evidence))}"
-
-
-def _as_code(text: str) -> str:
-    text = printable(text)
-    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{ticks} {text} {ticks}"
-
-
-def _charts_of(found: Finding) -> str:
-    """A regular expression for the tags of a finding's layer."""
-    if (tensor := found.tensor) is not None and tensor.is_of_a_layer and tensor.layer:
-        own = f"^{re.escape(tensor.prefix)}[a-z_]+/{re.escape(tensor.layer)}[./]"
-    else:
-        own = f"^{re.escape(found.tag)}(/|$)"
-    return own + {SPIKE: "|vitals/|_overview/spikes", STRAGGLER: "|_overview/ranks/"}.get(found.kind, "")
+def sentence_of(anomaly: Anomaly) -> str:
+    """All of an anomaly but its step and kind."""
+    subject = f"{anomaly.name}{on_rank(anomaly.rank)}".lstrip()
+    return f"{subject}: {anomaly.evidence}" if subject else anomaly.evidence

@@ -2,55 +2,48 @@
 
 from __future__ import annotations
 
-import math
-import statistics
-
-import numpy as np
+from collections.abc import Iterable
 
 from .._base.notices import Notices
 from .._flushing import Answer, Plugin, Publisher
+from .._flushing.endings import Incident
 from .._records import Batch, Key, Record
-from .._records.base import Position, Series
-from .._records.ranks import Ranks, Times
-from .._records.scalars import Scalar, Total
-from .._records.tensors import STATS, Copy, Shards, with_pieces_joined
-from .._records.vitals import ABSENT, INF, NAN, VITALS, Layout, Vitals
-from .._stats import Need
+from .._records.mistakes import Mistake
+from .._records.notes import IGNORED, Note
+from .._records.ranks import Times
+from .._records.tensors import Copy, with_pieces_joined
+from .._records.vitals import VITALS, Vitals
 from .analysis import Analysis
-from .cards import FOLDER, Cards
-from .family import Detail
-from .findings import Anomaly, Finding
-from .levels import level_of_moments
-from .rules.spikes import Signs
+from .cards import Cards, is_card
+from .console import Console
+from .findings import Anomaly, Expected, Finding
+from .observations import Observation
+from .records import SignReader, observation_of
 from .story import Story
-from .tags import ACTIVATIONS, ATTENTION, GRADIENT_NORM, TENSORS, WEIGHTS, Tensor, group_of, is_a_loss, tensor_of
+from .tags import TENSORS, Tensor
 
-_STANDS_OUT = 3.0  # Times the greatest magnitude on any other rank.
-_MOST_LAYOUTS = 256
-
-_Frame = tuple[dict[str, float | None], dict[str, Detail]]
+_ALWAYS_READ = (Copy, Times, Vitals, Mistake)
+_NO_TENSOR = Tensor("", TENSORS, "")
 
 
 class Overview(Plugin[Record]):
     """All watchers of a Summary share one, so that the stages of a pipeline are on one map.
 
-    It runs on the writing thread. Other threads only call `claim`, `note_scaler` and `anomalies`.
+    It runs on the writing thread. Other threads only call the methods above `process`.
     """
 
     name = "overview"
 
     def __init__(self, notices: Notices, ranks: int, publisher: Publisher) -> None:
-        self._publisher = publisher
-        self.takes_everything = False  # Or else only the tags of layers, and the vital signs.
-        self._analysis, self._ranks = Analysis(), ranks
-        self._cards = Cards(self._analysis, notices, publisher.author)
-        self._claims: dict[str, bool] = {}  # Replaced, not changed, as the writing thread reads it.
-        self._tensors: dict[Series, Tensor | None] = {}
-        self._layouts: dict[Layout, tuple[str, ...]] = {}
-        self._nonfinite: dict[str, tuple[str, int, int | None]] = {}  # The first such point of each other tag.
+        self.folder = ""  # The log's, for the last line on the console.
+        self._publisher, self._ranks = publisher, ranks
+        self._analysis = Analysis(checks_everything=False)
+        self._cards = Cards(self._analysis, notices, publisher.author, ranks)
+        self._signs, self._console = SignReader(), Console()
         self._findings: list[Finding] = []
-        self._found_by_rules: list[Finding] = []
-        self._step, self._has_steps = 0, False
+        self._sources: tuple[list[Finding], list[Incident]] = [], []
+        self._step, self._is_checked = 0, False
+        publisher.endings.is_expected = lambda kind: self._analysis.run.ledger.is_expected(kind, _NO_TENSOR)
 
     def inherit(self, story: Story, step: int) -> None:
         """Before any points come, for a run that resumes at this step."""
@@ -59,184 +52,89 @@ class Overview(Plugin[Record]):
         self._cards.inherit(story.anomalies, step, was_listed)
         self._step = step
 
-    def claim(self, prefix: str, is_shown: bool) -> None:
+    def check_everything(self) -> None:
+        """And not only the tags of layers and the vital signs."""
+        self._analysis.checks_everything = True
+
+    def claim(self, prefix: str, is_checked: bool) -> None:
         """The layers' tags with this prefix are one watcher's own."""
-        self._claims = self._claims | {prefix: is_shown}
+        self._analysis.claim(prefix, is_checked)
+
+    def ignore(self, prefix: str, globs: Iterable[str]) -> None:
+        for glob in globs:
+            self._analysis.run.ledger.expected += (Expected(prefix, glob),)
+            self._publisher.notes.append(Note(self._publisher.author, IGNORED, f"{prefix}\n{glob}"))
 
     def note_scaler(self, prefix: str) -> None:
-        self._analysis.scaled.add(prefix)
+        self._analysis.run.scaled |= {prefix}
 
     def anomalies(self, prefix: str | None = None) -> list[Anomaly]:
         """All, or one watcher's. Those of other ranks' watchers are every watcher's."""
         if prefix is None:
             return [found.anomaly for found in self._findings]
-        watched = [found for found in self._findings if found.is_of_a_model and self._claims[prefix]]
-        return [found.anomaly for found in watched if self._owner(found.tag) in (prefix, None)]
+        watched = [found for found in self._findings if found.is_of_a_model]
+        return [found.anomaly for found in watched if self._analysis.owner_of(found.tag) in (prefix, None)]
 
     def process(self, own: Batch, points: Batch, last: bool) -> Answer:
-        incidents = [
-            Finding(one.step, one.kind, "", one.evidence, rank=one.rank) for one in self._publisher.endings.incidents
+        checked_steps = self._apply_rules(points)
+        self._gather_findings()
+        found_by_rules = self._sources[0]
+        self._console.tell(found_by_rules, last)
+        if last and found_by_rules:
+            self._console.sum_up([*self._cards.inherited, *self.anomalies()], self.folder)
+        self._is_checked |= bool(checked_steps)
+        if self._is_checked:
+            return Answer(self._cards.due(self._findings, self._step, bool(checked_steps), last))
+        return Answer(self._cards.due_if_ill(self._findings, self._step, last) if self._publisher.keeps_notes else {})
+
+    def _gather_findings(self) -> None:
+        """The list is replaced only when it changes, so that a flush without news costs nothing."""
+        found, incidents = self._analysis.findings(), self._publisher.endings.incidents
+        if found is self._sources[0] and incidents is self._sources[1]:
+            return
+        self._sources = found, incidents
+        endings = [
+            Finding(one.step, one.kind, _NO_TENSOR, one.evidence, one.rank)
+            for one in incidents
+            if not self._publisher.endings.is_expected(one.kind)
         ]
-        steps = self._apply_rules(points) if self.takes_everything or any(self._claims.values()) else []
-        self._findings = [*self._found_by_rules, *incidents]
-        self._step = max([self._step, *steps[-1:], *(found.step for found in incidents)])
-        self._has_steps |= bool(steps)
-        if self._has_steps:
-            return Answer(self._cards.due(self._findings, steps[-1] if steps else None, last))
-        return Answer(self._cards.incidents(self._findings, self._step) if self._publisher.keeps_notes else {})
+        self._findings = [*found, *endings]
+        self._step = max([self._step, *(finding.step for finding in self._findings)])
 
     def _apply_rules(self, points: Batch) -> list[int]:
-        """Returns the steps of the points that they take, in order."""
-        frames: dict[tuple[Position, str, str], _Frame] = {}
+        """Returns the steps of the points that all rules have seen."""
+        passed_over = self._analysis.passed_over
+        due = [
+            (key, record)
+            for key, record in with_pieces_joined(points).items()
+            if key.tag not in passed_over or _may_be_news(record)
+        ]
+        by_place: dict[tuple[int, int, int], list[Observation]] = {}
         steps = []
-        for key, record in sorted(with_pieces_joined(points).items(), key=lambda item: item[0].position):
-            if key.call and key.run is None and not key.tag.startswith(FOLDER) and self._take(key, record, frames):
+        for key, record in sorted(due, key=lambda point: (point[0].serial, point[0].position)):
+            lap = key.lap + key.serial  # A call that waits for no rank replaces no other.
+            if isinstance(record, Vitals):
                 steps.append(key.step)
-        for ((_, step, _), prefix, family), (levels, details) in frames.items():
-            self._analysis.add(prefix, family, step, levels, details)
-            self._cards.add_levels(prefix, family, step, levels)
-        if steps:
-            self._found_by_rules = self._analysis.findings(self._nonfinite.values())
+                if (signs := self._signs.signs_of(key.step, record)) is not None:
+                    self._analysis.add_signs(key.tag.removesuffix(VITALS), signs, lap)
+            elif isinstance(record, Mistake):
+                rank = record.ranks[0] if len(record.ranks) == 1 < self._ranks else None
+                self._analysis.add_mistake(key.tag.removesuffix(record.kind), record, rank)
+            elif (observation := self._observe(key, record)) is not None:
+                by_place.setdefault((lap, key.step, key.repeat), []).append(observation)
+        for (lap, step, _), observations in by_place.items():
+            if checked := [point for point in self._analysis.add(step, observations, lap) if point.is_checked]:
+                self._cards.add(step, checked)
+                steps.append(step)
+        self._step = max([self._step, *steps])
         return steps
 
-    def _take(self, key: Key, record: Record, frames: dict[tuple[Position, str, str], _Frame]) -> bool:
-        """Returns whether the point is one for the overview."""
-        if isinstance(record, Vitals):
-            self._take_vitals(key, record)
-            return True
-        if isinstance(record, Times):
-            record = record.compared()
-        if isinstance(record, Copy) and record.is_left_out:
-            return False
-        if isinstance(record, Copy) and record.hidden_nonfinite and self._is_the_programs(key.tag):
-            self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(record.hidden_nonfinite)))
-        shards = record.shards if isinstance(record, Copy) else record
-        is_whole = isinstance(shards, Shards) and shards.measurement.moments.size and not shards.remainder
-        if isinstance(shards, Shards) and is_whole and (tensor := self._tensor_of(key, shards)):
-            levels, details = frames.setdefault((key.position, tensor.prefix, tensor.family), ({}, {}))
-            need = shards.selection.need if key.call == STATS else Need.RANGE
-            levels[tensor.name] = level_of_moments(shards.measurement.moments, tensor.family, need)
-            details[tensor.name] = self._detail_of(shards, tensor, is_copy=shards is not record)
-            return True
-        return self._is_the_programs(key.tag) and self._take_number(key, shards, frames)
-
-    def _tensor_of(self, key: Key, shards: Shards) -> Tensor | None:
-        if key.series not in self._tensors:
-            owner = self._owner(key.tag)
-            tensor = tensor_of(key.tag, owner or "")
-            is_shown = owner is None or self._claims[owner]
-            is_logit = tensor is not None and tensor.family == ATTENTION
-            is_number = key.call == "mean" and (shards.measurement.moments.size <= self._ranks or is_a_loss(key.tag))
-            if tensor is None and self._is_the_programs(key.tag) and not is_number:
-                tensor = Tensor("", TENSORS, key.tag)
-            elif not (is_shown and (key.call == STATS or self.takes_everything or is_logit)):
-                tensor = None
-            self._tensors[key.series] = tensor
-        return self._tensors[key.series]
-
-    def _is_the_programs(self, tag: str) -> bool:
-        """Whether a tag that is no layer's is analysed. A watcher's updates, states and total norm are not."""
-        is_watched = group_of(tag) is not None or tag.endswith("gradients/total_2norm")
-        return self.takes_everything and not (is_watched and self._claims)
-
-    def _detail_of(self, shards: Shards, tensor: Tensor, is_copy: bool) -> Detail:
-        """Of a watched model's weights and gradients, the rank that holds a shard says nothing of the cause."""
-        moments = shards.measurement.moments
-        fingerprint = moments if tensor.family == WEIGHTS and moments.size > 1 and not moments.nonfinite else None
-        if is_copy or self._ranks == 1 or (tensor.family not in (ATTENTION, ACTIVATIONS, TENSORS) and self._claims):
-            return Detail(None, fingerprint)
-        if moments.nonfinite:
-            return Detail(_only(shards.nonfinite_ranks))
-        magnitude, rank, runner_up = shards.peak
-        return Detail(rank if rank >= 0 and magnitude > _STANDS_OUT * runner_up else None, fingerprint)
-
-    def _take_number(self, key: Key, record: Record, frames: dict[tuple[Position, str, str], _Frame]) -> bool:
-        leaders, holder = list[tuple[float, int]](), None
-        if isinstance(record, Ranks):
-            self._take_ranks(key, record)
-            number, holders = record.measurement.moments.mean(), record.nonfinite_ranks
-            leaders = sorted(record.bands.values(), reverse=True)[:2]
-            if not (record.is_time or is_a_loss(key.tag) or holders):
-                levels, details = frames.setdefault((key.position, "", TENSORS), ({}, {}))
-                levels[key.tag] = level = level_of_moments(record.measurement.moments, TENSORS, Need.RANGE)
-                stands_out = len(leaders) > 1 and level == leaders[0][0] > _STANDS_OUT * abs(leaders[1][0])
-                details[key.tag] = Detail(leaders[0][1] if stands_out else None)
-        elif isinstance(record, Scalar):
-            number, holders = record.number, ()
-        elif isinstance(record, Total):
-            number, holders = record.number, record.nonfinite_ranks
-        elif isinstance(record, Shards):
-            moments, (magnitude, rank, runner_up) = record.measurement.moments, record.peak
-            number, holders = moments.mean(), record.nonfinite_ranks
-            if moments.size == self._ranks and moments.least > 0 and runner_up > 0:  # One number a rank.
-                leaders = [(magnitude, rank), (runner_up, -1)]
-            elif magnitude > _STANDS_OUT**2 * runner_up > 0:
-                holder = rank
-        else:
-            return False
-        if number is not None and not math.isfinite(number):
-            self._nonfinite.setdefault(key.tag, (key.tag, key.step, _only(holders) if self._ranks > 1 else None))
-        elif number is not None and is_a_loss(key.tag):
-            self._analysis.add_loss(key.tag, key.step, leaders or [(number, -1)], holder)
-        return True
-
-    def _take_ranks(self, key: Key, record: Ranks) -> None:
-        bands = dict(sorted(record.bands.items()))
-        if record.is_time:
-            self._analysis.add_times(key.tag, key.step, list(bands.values()))
-        # Each is drawn as a multiple of the step's median, or else by its distance from that.
-        finite = [number for number, _ in bands.values() if number < math.inf] or [1.0]
-        middle, levels = statistics.median(finite), dict[str, float | None]()
-        span = max(abs(number - middle) for number in finite) or 1.0
-        for first, (number, _) in bands.items():
-            is_plain = min(finite) > 0 or number == math.inf
-            levels[str(first)] = number / (abs(middle) or 1.0) if is_plain else 4 ** ((number - middle) / span)
-        self._cards.add_ranks(key.tag, key.step, levels, self._ranks)
-
-    def _take_vitals(self, key: Key, vitals: Vitals) -> None:
-        prefix = key.tag.removesuffix(VITALS)
-        used = [*vitals.signs, *(layout for _, layout, _ in vitals.norms)]
-        self._layouts |= vitals.names
-        self._layouts |= {layout: self._layouts.pop(layout) for layout in used if layout in self._layouts}
-        while len(self._layouts) > max(_MOST_LAYOUTS, 2 * len(used)):  # The least lately used is forgotten.
-            del self._layouts[next(iter(self._layouts))]
-        if vitals.is_scaled:
-            self.note_scaler(prefix)
-        if (signs := self._signs_of(key.step, vitals)) is not None:
-            self._analysis.add_vitals(prefix, signs)
-
-    def _signs_of(self, step: int, vitals: Vitals) -> Signs | None:
-        """None for a step without a backward pass, such as an evaluation's."""
-        known = [
-            (self._layouts[layout], leaders) for layout, leaders in vitals.signs.items() if layout in self._layouts
-        ]
-        # Ranks with other layers than most have are other stages of a pipeline, and have no sign in common with them.
-        names, (values, ranks) = max(known, key=lambda pair: len(pair[1].values), default=((), (np.empty((1, 0)),) * 2))
-        if not vitals.norms and not any(
-            "gradients/" in n and v > ABSENT for n, v in zip(names, values[0], strict=True)
-        ):
+    def _observe(self, key: Key, record: Record) -> Observation | None:
+        if not key.call or is_card(key.tag):
             return None
-        signs = Signs(step, names, values, ranks.astype(np.int64), is_scaled=vitals.is_scaled)
-        if (total := vitals.gradient_norm) is None:
-            return signs
-        norms: dict[str, float] = {}
-        for layout, place, norm in vitals.chosen_norms() or ():
-            if layout in self._layouts:
-                name = self._layouts[layout][place]
-                norms[name] = math.hypot(norms[name], norm) if name in norms else norm
-        column = np.full((len(values), 1), ABSENT)
-        column[0] = NAN if math.isnan(total) else min(total, INF)
-        return signs._replace(
-            names=(*names, GRADIENT_NORM),
-            values=np.hstack([values, column]),
-            ranks=np.hstack([signs.ranks, np.full(column.shape, -1)]),
-            parameters=tuple(norms),
-            norms=np.array(list(norms.values())),
-        )
-
-    def _owner(self, tag: str) -> str | None:
-        return max((prefix for prefix in self._claims if tag.startswith(prefix)), key=len, default=None)
+        return observation_of(key, record.compared() if isinstance(record, Times) else record, self._ranks)
 
 
-def _only(ranks: tuple[int, ...]) -> int | None:
-    return ranks[0] if len(ranks) == 1 else None
+def _may_be_news(record: Record) -> bool:
+    """For the rules that every Summary has."""
+    return isinstance(record, _ALWAYS_READ) or bool(getattr(record, "nonfinite_ranks", ()))

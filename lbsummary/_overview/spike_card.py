@@ -9,7 +9,7 @@ from . import maps
 from .findings import figure, on_rank
 from .history import Grid
 from .maps import HEIGHT, INK, RED, WIDTH, Scale, put, text_mask
-from .rules.spikes import Spike, norms_by_step
+from .signs import Spike, norms_by_step
 from .tags import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENTS
 
 _LEFT, _MAP_WIDTH, _TOP, _BOTTOM = 104, 132, 60, HEIGHT - 30
@@ -21,7 +21,7 @@ _SCALE = Scale({-1.3: "", 0.0: "x1", 1.0: "x10", 2.0: "x100"})
 
 def spike_card(spike: Spike) -> Image.Image:
     picture, found = Image.new("RGB", (WIDTH, HEIGHT), maps.WHITE), spike.finding
-    name = found.tag if found.tensor is None else found.tensor.name
+    name = found.tensor.name
     put(picture, text_mask(name, WIDTH - 8, 13, f"Step {found.step:,}, spike{on_rank(found.rank)}: "), 4, 8, RED)
     put(picture, text_mask(found.text[0].upper() + found.text[1:].partition(", while")[0], WIDTH - 8), 4, 23)
     steps = [signs.step for signs in spike.steps]

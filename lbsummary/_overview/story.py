@@ -3,8 +3,9 @@
 from typing import Any
 
 from .._flushing.endings import CRASH, HANG
-from .._records.notes import BEGAN, ENDED, WARNING, Note
-from .findings import ANOMALIES, Anomaly, DamagedCard, Stored, stored_in
+from .._records.notes import BEGAN, ENDED, IGNORED, TOO_LARGE, WARNING, Note
+from .findings import Anomaly, Expected
+from .listing import ANOMALIES, DamagedCard, Stored, stored_in
 
 _START = 1  # The status of a restart marker.
 
@@ -14,6 +15,8 @@ class Story:
 
     def __init__(self) -> None:
         self.warnings: dict[str, None] = {}
+        self.expected: dict[Expected, None] = {}
+        self.too_large: set[str] = set()  # The tags for which it holds Inf in place of finite numbers.
         self.is_ended: bool | None = None  # For the last run. None if the log does not say.
         self.damage = ""  # Why a list of anomalies cannot be read.
         self._lists: dict[str, Stored] = {}  # The latest of each process that has written to the log.
@@ -57,6 +60,11 @@ class Story:
             self._author, self.is_ended = note.author, False
         elif note.kind == WARNING:
             self.warnings[note.text] = None
+        elif note.kind == IGNORED:
+            prefix, _, glob = note.text.rpartition("\n")
+            self.expected[Expected(prefix, glob)] = None
+        elif note.kind == TOO_LARGE:
+            self.too_large.add(note.text)
         elif note.kind == ENDED and note.author == self._author:
             self.is_ended = True
 

@@ -1,17 +1,19 @@
-"""What tags say about their tensors, and the order in which a model computes those."""
+"""What tags say about their tensors and numbers."""
 
+import enum
+import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._stats.statistics import is_offered
 
-# In the order of a step. The last family holds all tensors that are no layer's.
-FAMILIES = ("weights", "attention", "activations", "activation_gradients", "gradients", "tensors")
-WEIGHTS, ATTENTION, ACTIVATIONS, ACTIVATION_GRADIENTS, GRADIENTS, TENSORS = FAMILIES
+WEIGHTS, ATTENTION, ACTIVATIONS = "weights", "attention", "activations"
+ACTIVATION_GRADIENTS, GRADIENTS, UPDATES, OPTIMIZER = "activation_gradients", "gradients", "updates", "optimizer"
+TENSORS = "tensors"  # The family of all that is no layer's.
 FORWARD = (WEIGHTS, ATTENTION, ACTIVATIONS)
 
-LOSS, GRADIENT_NORM = "vitals/loss", "vitals/gradient_2norm"
+LOSS, GRADIENT_NORM, TOTAL_NORM = "vitals/loss", "vitals/gradient_2norm", "gradients/total_2norm"
 BATCH = "batch"  # The vital sign that is 1 over the size of the first output.
 
 # The first of these words decides, as a parameter may itself be called `weights`. It must be a word of its own, as
@@ -21,12 +23,14 @@ _PER_LAYER = re.compile(
     r"|attention(?=/[^/]+/(?:max_logit|entropy)$))/(?!total_2norm$)(.+)",
     re.DOTALL,
 )
-_NUMBER = re.compile(r"(\d{1,30})")
 _BLOCK = re.compile(r".*?\b\d+\.")
+_NUMBER = re.compile(r"(\d{1,30})")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_PHRASES = {"cross entropy": "loss", "crossentropy": "loss", "gradnorm": "grad norm", "gnorm": "grad norm"}
 
 
 class Tensor(NamedTuple):
-    """The parts of a tag such as `eval/activations/blocks.3.relu`."""
+    """The parts of a tag such as `eval/activations/blocks.3.relu`. A tag that is no layer's is all name."""
 
     prefix: str
     family: str
@@ -45,44 +49,51 @@ class Tensor(NamedTuple):
         """The module that made the activation, or that owns the parameter."""
         return self.name if self.family in (ACTIVATIONS, ACTIVATION_GRADIENTS) else owner_of(self.name)
 
+    @property
+    def is_expert(self) -> bool:
+        return "expert" in self.name.lower()
 
-def owner_of(parameter: str) -> str:
-    """The name of the module that has a parameter."""
-    return parameter[: max(*map(parameter.rfind, "./"), 0)]
+
+class Meaning(enum.Enum):
+    """What a number is, going by the words of its tag."""
+
+    LOSS = "loss losses nll mse mae rmse bce ce xent perplexity ppl"
+    GRADIENT_NORM = "norm norms"  # After a word for gradients.
+    SETTING = (  # Or a counter or a time. All these jump or grow on purpose.
+        "scale scaler scaling weight weights coef coeff coefficient factor lr rate alpha beta epsilon temperature "
+        "count counter total num size step steps epoch iteration tokens samples flops flos bytes memory "
+        "time seconds secs ms duration"
+    )
+    OTHER = "kl entropy frac fraction clipfrac ratio variance values acc accuracy return returns reward rewards"
 
 
-def tensor_of(tag: str, known_prefix: str = "") -> Tensor | None:
-    """For a tag without its statistic. None unless it is in one of a layer's families.
+_MEANINGS = {word: meaning for meaning in Meaning for word in meaning.value.split()}
+_OF_GRADIENTS = {"grad", "grads", "gradient", "gradients"}
+_OF_EPISODES = {"return", "returns", "reward", "rewards", "rew", "episode", "episodes", "episodic", "ep"}
+_OF_MOVING_TARGETS = {"value", "vf", "critic", "td", "q", "qf", "policy", "pg", "actor", "surrogate", "bellman"}
+_QUALIFIERS = {"total", "step", "epoch", "iteration", "tokens", "samples"}  # As in `loss/total` and `loss_step`.
+
+
+@functools.lru_cache(2**16)
+def tensor_of(tag: str, known_prefix: str = "") -> Tensor:
+    """For a tag without its statistic.
 
     `known_prefix` is that of the watcher that wrote the tag, which may end in the middle of a word.
     """
-    match = _PER_LAYER.fullmatch(tag[len(known_prefix) :])
-    if not match or match[2] not in FAMILIES or (match[2] == ATTENTION and tag.endswith("entropy")):
-        return None
-    return Tensor(known_prefix + match[1], match[2], match[3])
-
-
-def parts_of(tag: str) -> tuple[str, str, str] | None:
-    """The prefix, the folder and the name, such as `eval/`, `updates` and `fc.weight`. None if it is not a layer's."""
-    match = _PER_LAYER.fullmatch(tag)
-    return match and (match[1], match[2], match[3])
+    if match := _PER_LAYER.fullmatch(tag[len(known_prefix) :]):
+        return Tensor(known_prefix + match[1], match[2], match[3])
+    return Tensor("", TENSORS, tag)
 
 
 def group_of(tag: str) -> str | None:
     """What a tag shares with those of all other layers, such as `eval/activations/`. None if it is not a layer's."""
-    match = _PER_LAYER.fullmatch(tag)
-    return match and f"{match[1]}{match[2]}/"
+    tensor = tensor_of(tag)
+    return f"{tensor.prefix}{tensor.family}/" if tensor.is_of_a_layer else None
 
 
-def is_a_loss(tag: str) -> bool:
-    """Whether a scalar is checked for spikes. A loss's scale and its weight jump on purpose."""
-    return "loss" in (lower := tag.lower()) and "scale" not in lower and "weight" not in lower
-
-
-def split_statistic(tag: str) -> tuple[str, str]:
-    """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
-    tensor, _, statistic = tag.rpartition("/")
-    return (tensor, statistic) if tensor and is_offered(statistic) else (tag, "")
+def owner_of(parameter: str) -> str:
+    """The name of the module that has a parameter."""
+    return parameter[: max(parameter.rfind("."), parameter.rfind("/"), 0)]
 
 
 def block_of(name: str) -> str:
@@ -101,40 +112,40 @@ def by_number(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(_NUMBER.split(name))]
 
 
-class Order:
-    """Names in the order in which they were recorded. One that appears late, or from another rank, finds its place."""
+def split_statistic(tag: str) -> tuple[str, str]:
+    """The tensor's tag and the statistic's name, which is empty if the tag does not end in one."""
+    tensor, _, statistic = tag.rpartition("/")
+    return (tensor, statistic) if tensor and is_offered(statistic) else (tag, "")
 
-    def __init__(self) -> None:
-        self._following: dict[str | None, str | None] = {None: None}
-        self._last: str | None = None
-        self._last_in_block: dict[str, str] = {}
-        self._places: dict[str, int] | None = {}
 
-    def extend(self, names: Collection[str], from_the_start: bool) -> None:
-        """`names` are those of one step, in order. Without `from_the_start`, their beginning may be missing."""
-        names = sorted(names, key=by_number) if is_alphabetical(names) else names
-        previous = None if from_the_start else self._last
-        passed: set[str] = set()
-        for name in names:
-            block = block_of(name)
-            if name not in self._following:
-                is_out_of_place = block_of(previous or "") != block and (block in passed or not from_the_start)
-                self._insert(name, block, self._last_in_block.get(block, previous) if is_out_of_place else previous)
-            previous = name
-            passed.add(block)
+@functools.lru_cache(2**16)
+def meaning_of(tag: str) -> Meaning:
+    """The last word that says anything decides, so `weighted_loss` is a loss and `loss_weight` is none."""
+    words = _words_of(tag)
+    if "best" in words or "num" in words:  # The best so far begins at a placeholder, and only moves one way.
+        return Meaning.SETTING
+    has_loss = any(_MEANINGS.get(word) is Meaning.LOSS for word in words)
+    for word in reversed(words):
+        meaning = _MEANINGS.get(word)
+        if meaning is Meaning.GRADIENT_NORM and _OF_GRADIENTS.isdisjoint(words):
+            return Meaning.OTHER
+        if meaning is not None and not (has_loss and word in _QUALIFIERS):
+            return meaning
+    return Meaning.OTHER
 
-    @property
-    def places(self) -> dict[str, int]:
-        if self._places is None:
-            self._places, name = {}, self._following[None]
-            while name is not None:
-                self._places[name], name = len(self._places), self._following[name]
-        return self._places
 
-    def _insert(self, name: str, block: str, previous: str | None) -> None:
-        if block and self._last_in_block.get(block, previous) == previous:
-            self._last_in_block[block] = name
-        self._following[name], self._following[previous] = self._following[previous], name
-        if previous == self._last:
-            self._last = name
-        self._places = None
+def is_of_episodes(tag: str) -> bool:
+    """Whether it is a mean over finished episodes, of which a step may have none."""
+    return not _OF_EPISODES.isdisjoint(_words_of(tag))
+
+
+def has_a_moving_target(tag: str) -> bool:
+    """Whether it is a loss of reinforcement learning."""
+    return not _OF_MOVING_TARGETS.isdisjoint(_words_of(tag))
+
+
+def _words_of(tag: str) -> list[str]:
+    text = " ".join(_WORD.findall(tag)).lower()
+    for phrase, plainer in _PHRASES.items():
+        text = text.replace(phrase, plainer)
+    return text.split()

@@ -38,13 +38,13 @@ class Mean(Plain):
         return 2 * OVERHEAD
 
     def render(self, _key: Key, canvas: Canvas) -> None:
-        moments = Moments._make(self.moments)
-        if moments.nonfinite:
-            canvas.nonfinite(moments, self.nonfinite_ranks)
-        canvas.scalar("", self._number(moments), self.form)
+        if self.nonfinite_ranks:
+            canvas.nonfinite(Moments._make(self.moments), self.nonfinite_ranks)
+        canvas.scalar("", self.number, self.form)
 
-    def _number(self, moments: Moments) -> float | None:
-        return moments.mean()
+    @property
+    def number(self) -> float | None:
+        return Moments._make(self.moments).mean()
 
 
 @dataclass(slots=True)
@@ -67,7 +67,8 @@ class Reduced(Mean):
         weight = sum(part.weight for part in parts)
         return cls(mean.wall_time, mean.moments, mean.nonfinite_ranks, None, how, float(value), weight)
 
-    def _number(self, _moments: Moments) -> float | None:
+    @property
+    def number(self) -> float | None:
         return self.value / self.weight if self.how == "mean" else self.value
 
 
@@ -87,10 +88,10 @@ class _Whole(Plain):
 class Number(_Whole):
     """A single process's scalar that fits float32. It is the most common call, and several times cheaper than Mean."""
 
-    value: float
+    number: float
 
     def render(self, _key: Key, canvas: Canvas) -> None:
-        canvas.number(self.wall_time, self.value)
+        canvas.number(self.wall_time, self.number)
 
 
 @dataclass(slots=True)

@@ -6,6 +6,8 @@ import json
 from typing import NamedTuple
 
 BEGAN, WARNING, ENDED = "began", "warning", "ended"
+IGNORED = "ignored"  # Its text is a prefix, a line break, and a glob for the anomalies that are expected under it.
+TOO_LARGE = "too large"  # Its text is a tag for which the log holds Inf in place of a finite number.
 _MARK = "lbsummary 1 "  # The number is the version of the format.
 
 

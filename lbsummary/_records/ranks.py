@@ -32,7 +32,7 @@ class Ranks(NamedTuple):
     def of_number(cls, wall_time: float, number: float, measurement: Measurement, rank: int, size: int) -> Ranks:
         is_number = not math.isnan(number)
         order, holders = number if is_number else 0.0, () if math.isfinite(number) else (rank,)
-        band = {_band_of(rank, size): (number if math.isfinite(number) else math.inf, rank)}
+        band = {band_of(rank, size): (number if math.isfinite(number) else math.inf, rank)}
         return cls(wall_time, measurement, holders, (is_number, order, rank), (is_number, -order, rank), band)
 
     @classmethod
@@ -90,7 +90,7 @@ class Times(Plain):
         values = Array(np.fromiter(self.seconds.values(), np.float64), "float64")
         bands: dict[int, tuple[float, int]] = {}
         for rank, seconds in self.seconds.items():
-            band = _band_of(rank, self.size)
+            band = band_of(rank, self.size)
             bands[band] = max(bands.get(band, (seconds, rank)), (seconds, rank))
         lowest = min((True, seconds, rank) for rank, seconds in self.seconds.items())
         highest = min((True, -seconds, rank) for rank, seconds in self.seconds.items())
@@ -101,6 +101,6 @@ class Times(Plain):
         self.compared().render(key, canvas)
 
 
-def _band_of(rank: int, size: int) -> int:
-    """Its first rank."""
+def band_of(rank: int, size: int) -> int:
+    """The first rank of the run of ranks that it lies in."""
     return rank - rank % math.ceil(size / MOST_BANDS)

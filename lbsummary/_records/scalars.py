@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._stats import Histogram, Moments
@@ -19,6 +19,18 @@ class Scalar(Chosen):
     """One rank's number."""
 
     number: float
+    nonfinite_ranks: tuple[int, ...] = ()  # Also those whose number is not the one that is written.
+
+    @classmethod
+    def of_number(cls, wall_time: float, priority: tuple[int, int], number: float) -> Scalar:
+        return cls(wall_time, priority, number, () if math.isfinite(number) else priority[:1])
+
+    @classmethod
+    def merge(cls, parts: Sequence[Scalar]) -> Scalar:
+        chosen = min(parts, key=lambda part: part.priority)
+        if not any(part.nonfinite_ranks for part in parts):
+            return chosen
+        return replace(chosen, nonfinite_ranks=first_ranks([part.nonfinite_ranks for part in parts]))
 
     def render(self, _key: Key, canvas: Canvas) -> None:
         if not math.isfinite(self.number):

@@ -14,8 +14,12 @@ from .._stats import STATISTICS, USUAL, Histogram, Measurement, Moments, Need, S
 from .._stats.statistics import selection_named
 from .base import OVERHEAD, Batch, Canvas, Key, first_ranks
 from .batch import merge_gathered
+from .variants import Variant, merged_variants, odd_and_usual
 
 STATS = "stats"  # The call that shows several statistics. Each other call for tensors is named after its only one.
+UNSHOWN = "unshown"  # The call for copies that are only compared.
+# What becomes of a point whose copies differ. The overview lists the first two as diverged. The last outweighs all.
+LIST, WARN, LEAVE_OUT, _GAP = range(4)
 # Two steps of rounding in each narrow type. Wider ones get the accuracy of the statistics themselves.
 _TOLERANCES = (("float8", 0.25), ("bfloat16", 2.0**-7), ("float16", 2.0**-10))
 
@@ -44,9 +48,14 @@ class Peak(NamedTuple):
         return cls(float(max(moments.greatest, -moments.least, 0)), rank) if moments.size else cls()
 
     @classmethod
+    def of_mean(cls, moments: Moments, rank: int) -> Peak:
+        """For a mean, the ranks are compared by their own means."""
+        return cls(abs(moments.center), rank) if moments.finite else cls()
+
+    @classmethod
     def merge(cls, parts: Sequence[Peak]) -> Peak:
         magnitude, rank, _ = max(parts)
-        return cls(magnitude, rank, max(part[2] if part[1] in (rank, -1) else part[0] for part in parts))
+        return cls(magnitude, rank, max(part.runner_up if part.rank == rank else part.magnitude for part in parts))
 
 
 class Shards(NamedTuple):
@@ -133,17 +142,17 @@ class Copy(NamedTuple):
     shards: Shards
     rank: int
     tolerance: float
-    disagreeing: tuple[int, ...] = ()  # Two ranks whose copies differ.
-    must_agree: bool = False  # Or else the whole point is left out.
+    variants: tuple[Variant, ...] = ()  # Each one's moments, if the copies differ.
+    if_apart: int = WARN
     nonfinite_ranks: tuple[int, ...] = ()  # Those whose copies hold NaN or Inf, once several are merged.
     # If ranks have read the piece at several moments, this is which. Its key's piece then begins with that and a colon.
     moment: int = 0
-    ranks: int = 1  # How many copies are merged in it.
+    ranks: int = 1  # How many copies are merged in it. A rank whose calls came in several rounds counts for each.
 
     @classmethod
     def gap(cls, wall_time: float, rank: int) -> Copy:
         """A piece that this rank cannot give, and has warned of. The whole point is left out."""
-        return cls(Shards(wall_time, Measurement()), rank, 0.0, (rank, rank), True)
+        return cls(Shards(wall_time, Measurement()), rank, 0.0, if_apart=_GAP)
 
     @property
     def wall_time(self) -> float:
@@ -151,7 +160,7 @@ class Copy(NamedTuple):
 
     @property
     def is_left_out(self) -> bool:
-        return self.must_agree and bool(self.disagreeing)
+        return self.if_apart == _GAP or (self.if_apart == LEAVE_OUT and bool(self.variants))
 
     @property
     def hidden_nonfinite(self) -> tuple[int, ...]:
@@ -164,66 +173,85 @@ class Copy(NamedTuple):
         for part in parts:
             by_rank.setdefault(part.rank, []).append(part)
         copies = [cls._join(by_rank[rank]) for rank in sorted(by_rank)]
-        first, *others = [copy for copy in copies if copy.shards.measurement.moments.size] or copies
-        pairs = [part.disagreeing for part in parts if part.disagreeing]
-        pairs += [(first.rank, other.rank) for other in others if not first._agrees_with(other)]
-        holders = first_ranks([part.nonfinite_ranks + part.shards.nonfinite_ranks for part in parts])
-        ranks = sum(copy.ranks for copy in copies)
-        return first._replace(disagreeing=min(pairs, default=()), nonfinite_ranks=holders, ranks=ranks)
+        filled = [copy for copy in copies if copy.shards.measurement.moments.size] or copies
+        agree = functools.partial(_agree, tolerance=max(part.tolerance for part in parts))
+        variants = merged_variants((variant for copy in filled for variant in copy._all_variants()), agree)
+        return filled[0]._replace(
+            variants=variants if len(variants) > 1 else (),
+            if_apart=max(part.if_apart for part in parts),
+            nonfinite_ranks=first_ranks([part.nonfinite_ranks + part.shards.nonfinite_ranks for part in parts]),
+            ranks=sum(copy.ranks for copy in copies),
+        )
 
     def footprint(self) -> int:
         return self.shards.footprint()
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
         fields, histogram = self.shards.to_wire()
-        return (fields, *self[1:]), histogram
+        variants = [(tuple(moments), rank, holders) for moments, rank, holders in self.variants]
+        return tuple(self._replace(shards=fields, variants=variants)), histogram  # type: ignore[arg-type]
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Copy:
-        return cls(Shards.from_wire(fields[0], histogram), *fields[1:])
+        packed: Any = cls(*fields)
+        variants = tuple(Variant(Moments._make(moments), rank, holders) for moments, rank, holders in packed.variants)
+        return cls(*fields)._replace(shards=Shards.from_wire(packed.shards, histogram), variants=variants)
 
     def render(self, key: Key, canvas: Canvas) -> None:
-        if self.is_left_out:
-            if (pair := self.disagreeing)[0] != pair[1]:
-                canvas.remark(
-                    "copies",
-                    f"'{key.tag}' is left out at step {key.step}: rank {pair[0]} and rank {pair[1]} should hold copies "
-                    "of it, but they differ. Average the gradients before you apply them, or pass replicated=False "
-                    "for shards",
-                )
+        if key.call == UNSHOWN:
             return
-        if self.disagreeing:
-            holders = self.hidden_nonfinite
-            canvas.warn(
-                ("copies", bool(holders)),  # A NaN is news, even after the copies have drifted apart.
-                f"'{key.tag}' is logged as replicated, but at step {key.step} the copies of rank {self.disagreeing[0]} "
-                f"and rank {self.disagreeing[1]} differ; that of rank {self.rank} is written"
-                + (f", which lacks the NaN or Inf on {name_ranks(holders)}" if holders else ""),
+        if self.variants and self.if_apart != LIST:
+            self._warn(key, canvas)
+        if not self.is_left_out:
+            self.shards.render(key, canvas)
+
+    def _warn(self, key: Key, canvas: Canvas) -> None:
+        low, high = sorted(variant.rank for variant in odd_and_usual(self.variants))
+        if self.is_left_out:
+            canvas.remark(
+                "copies",
+                f"'{key.tag}' is left out at step {key.step}: rank {low} and rank {high} seem to hold copies of it, "
+                "but they differ. If they are shards, pass replicated=False",
             )
-        self.shards.render(key, canvas)
+            return
+        holders = self.hidden_nonfinite
+        canvas.warn(
+            ("copies", bool(holders)),  # A NaN is news, even after the copies have drifted apart.
+            f"'{key.tag}' is logged as replicated, but at step {key.step} the copies of rank {low} and rank {high} "
+            f"differ; that of rank {self.rank} is written"
+            + (f", which lacks the NaN or Inf on {name_ranks(holders)}" if holders else ""),
+        )
+
+    def _all_variants(self) -> tuple[Variant, ...]:
+        return self.variants or (Variant(self.shards.measurement.moments, self.rank, self.ranks),)
 
     @classmethod
     def _join(cls, calls: list[Copy]) -> Copy:
         """One rank's several calls are shards of its copy."""
         if len(calls) == 1:
             return calls[0]
-        shards, tolerance = Shards.merge([call.shards for call in calls]), max(call.tolerance for call in calls)
-        return calls[0]._replace(shards=shards, tolerance=tolerance)
-
-    def _agrees_with(self, other: Copy) -> bool:
-        mine, theirs = self.shards.measurement.moments, other.shards.measurement.moments
-        if mine == theirs:
-            return True
-        if _nonfinite_counts(mine) != _nonfinite_counts(theirs):
-            return False
-        if not math.isclose(mine.finite, theirs.finite, rel_tol=1e-12):
-            return False
-        tolerance = max(self.tolerance, other.tolerance)
-        typical, peak = mine.root_mean_square, mine.magnitude
-        return (
-            max(abs(mine.center - theirs.center), abs(mine.spread - theirs.spread)) <= tolerance * typical
-            and max(abs(mine.least - theirs.least), abs(mine.greatest - theirs.greatest)) <= tolerance * peak
+        is_own = all(call.ranks == 1 for call in calls)
+        return calls[0]._replace(
+            shards=Shards.merge([call.shards for call in calls]),
+            tolerance=max(call.tolerance for call in calls),
+            variants=next((call.variants for call in calls if call.variants), ()),
+            ranks=1 if is_own else sum(call.ranks for call in calls),
         )
+
+
+def _agree(mine: Moments, theirs: Moments, tolerance: float) -> bool:
+    """Whether these could be two copies' moments."""
+    if mine == theirs:
+        return True
+    if _nonfinite_counts(mine) != _nonfinite_counts(theirs):
+        return False
+    if not math.isclose(mine.finite, theirs.finite, rel_tol=1e-12):
+        return False
+    typical, peak = mine.root_mean_square, mine.magnitude
+    return (
+        max(abs(mine.center - theirs.center), abs(mine.spread - theirs.spread)) <= tolerance * typical
+        and max(abs(mine.least - theirs.least), abs(mine.greatest - theirs.greatest)) <= tolerance * peak
+    )
 
 
 class Repeatable(NamedTuple):
@@ -288,7 +316,7 @@ def with_pieces_joined(batch: Batch) -> Batch:
     for key, joined in merge_gathered(split).items():
         copies = [piece for piece in points[key] if isinstance(piece, Copy)]
         if isinstance(joined, Shards) and copies:
-            worst = max(copies, key=lambda copy: (bool(copy.disagreeing), bool(copy.nonfinite_ranks)))
+            worst = max(copies, key=lambda copy: (copy.is_left_out, bool(copy.variants), bool(copy.nonfinite_ranks)))
             joined = worst._replace(shards=joined)
         points[key] = [joined]
     return {key: pieces[0] for key, pieces in points.items()}
@@ -301,7 +329,7 @@ def _with_moments_chosen(batch: Batch) -> Batch:
         if isinstance(record, Copy) and record.moment and key.piece is not None:
             key = key._replace(piece=key.piece.partition(":")[2])
             if isinstance(other := chosen.get(key), Copy):
-                record = min(other, record, key=lambda copy: (-copy.ranks, bool(copy.disagreeing), copy.moment))
+                record = min(other, record, key=lambda copy: (-copy.ranks, bool(copy.variants), copy.moment))
         chosen[key] = record
     return chosen
 

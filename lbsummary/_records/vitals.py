@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._stats import Histogram, Moments
-from .base import OVERHEAD, Canvas, Key
+from .base import OVERHEAD, Canvas, Key, first_ranks
+from .variants import Variant, merged_variants
 
 VITALS = "vitals"  # The call, and the tag after any prefix.
 MOST_RANKS = 8
 # So that they sort above all others, a NaN is kept as Inf, and an Inf as the greatest float.
 NAN, INF, ABSENT = math.inf, float(np.finfo(np.float64).max), -math.inf
 _ROUNDING = 1e-6
+_NOISE = 1e-4  # Of the greatest norm. A smaller gradient may be nothing but rounding, which differs between devices.
+_MOST_BATCHES = 16
 
 Vector = NDArray[np.float64]
 Layout = int  # The checksum of a vector's names.
@@ -30,7 +34,9 @@ class Leaders(NamedTuple):
 
     @classmethod
     def of_rank(cls, values: Sequence[float], rank: int) -> Leaders:
-        row = np.nan_to_num(np.array([values], np.float64), nan=NAN, posinf=INF, neginf=ABSENT)
+        row = np.array([values], np.float64)
+        if not np.isfinite(row).all():
+            row = np.nan_to_num(row, nan=NAN, posinf=INF, neginf=ABSENT)
         return cls(row, np.full(row.shape, rank))
 
     @classmethod
@@ -40,32 +46,66 @@ class Leaders(NamedTuple):
         return cls(np.take_along_axis(values, order, 0), np.take_along_axis(ranks, order, 0))
 
 
+class Slot(NamedTuple):
+    """Which norms a vector holds."""
+
+    group: int | None  # A checksum of the marks, which just its copies share. None for shards, which add up.
+    layout: Layout
+    moment: int
+
+
 class Norms(NamedTuple):
     """The norms of some parameters' gradients, as they were at one moment and without the loss scale."""
 
-    values: Vector
+    variants: tuple[Variant, ...]  # Each is a vector. There is one, unless the ranks' copies differ.
     marks: NDArray[np.int64]  # For copies: a checksum for each, which just its copies share. Empty for shards.
     tolerance: float = 0.0
+    is_applied: bool = False  # Whether they are sure to be copies, and an optimizer takes them as they are.
     ranks: int = 1
-    gap: float = 0.0  # The greatest relative difference between those ranks' copies.
+    is_exact: bool = True  # Whether the copies agree far more closely than the tolerance asks.
+
+    @classmethod
+    def of_rank(
+        cls, values: Vector, rank: int, marks: NDArray[np.int64], tolerance: float = 0.0, is_applied: bool = False
+    ) -> Norms:
+        return cls((Variant(values, rank, 1),), marks, tolerance, is_applied)
+
+    @property
+    def values(self) -> Vector:
+        """Of copies, the lowest rank's."""
+        values: Vector = self.variants[0].value
+        return values
+
+    @property
+    def agree(self) -> bool:
+        return len(self.variants) == 1
 
     def merged(self, other: Norms) -> Norms:
         mine, theirs = self.values, other.values
         if not len(self.marks):
-            return self._replace(values=np.where(np.isnan(mine + theirs), np.nan, np.hypot(mine, theirs)))
-        gap = max(self.gap, other.gap, _gap_between(mine, theirs))
-        return self._replace(ranks=self.ranks + other.ranks, gap=gap)
+            total = np.where(np.isnan(mine + theirs), np.nan, np.hypot(mine, theirs))
+            return self._replace(variants=(self.variants[0]._replace(value=total),))
+        agree = functools.partial(_agree, tolerance=self.tolerance)
+        return self._replace(
+            variants=merged_variants(self.variants + other.variants, agree),
+            is_applied=self.is_applied and other.is_applied,
+            ranks=self.ranks + other.ranks,
+            is_exact=self.is_exact and other.is_exact and _agree(mine, theirs, _ROUNDING),
+        )
+
+    def at(self, place: int) -> Norms:
+        """That of one parameter."""
+        own = (one._replace(value=one.value[place : place + 1]) for one in self.variants)
+        variants = merged_variants(own, functools.partial(_agree, tolerance=self.tolerance))
+        return self._replace(variants=variants, marks=self.marks[place : place + 1])
 
 
-class _Choice(NamedTuple):
-    """One reading of a copy's norm."""
+class Gradients(NamedTuple):
+    """Some parameters' norms, and where their names stand."""
 
     layout: Layout
-    place: int
-    norm: float
-    tolerance: float
-    ranks: int
-    gap: float
+    start: int  # The place of the first in the layout.
+    norms: Norms
 
 
 class Vitals(NamedTuple):
@@ -73,57 +113,68 @@ class Vitals(NamedTuple):
 
     wall_time: float
     loss: tuple[float, float]  # The weighted sum over the ranks that told theirs, and the sum of their weights.
-    # By a checksum of the marks, which is None for shards, by layout, and by the moment. Shards add up.
-    norms: dict[tuple[int | None, Layout, int], Norms]
+    norms: dict[Slot, Norms]
     is_whole: bool  # Whether each rank could read all its gradients.
     signs: dict[Layout, Leaders]
     names: dict[Layout, tuple[str, ...]]  # Only of the layouts that are new.
     is_scaled: bool  # Whether gradients overflow as a matter of course.
+    # The ranks by the checksum of their batch. The least checksums are a sample in which equal batches stay together.
+    batches: dict[int, tuple[int, ...]]
 
     @property
     def mean_loss(self) -> float | None:
-        return self.loss[0] / self.loss[1] if self.loss[1] else None
+        total, weight = self.loss
+        return total / weight if weight else None
 
     @property
     def gradient_norm(self) -> float | None:
-        if not (chosen := self.chosen_norms()):
-            return None
-        norms = [norm for _, _, norm in chosen]
-        return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+        return total_of(self.chosen_gradients())
 
-    def chosen_norms(self) -> list[tuple[Layout, int, float]] | None:
-        """Each piece of each gradient once, with its place in a layout. None unless all are whole.
+    def chosen_gradients(self) -> list[Gradients]:
+        """Each piece of each gradient once. Empty unless all are whole.
 
-        Of a copy's readings, the earliest counts that all its ranks have and agree on.
+        Of a copy's readings, the earliest counts that all its ranks have and agree on. If they agree on none, and
+        those are what the optimizers get, the lowest rank's counts.
         """
         if not self.is_whole:
-            return None
-        chosen: list[tuple[Layout, int, float]] = []
-        copies = [(layout, moment, norms) for (group, layout, moment), norms in self.norms.items() if group is not None]
-        is_plain = len(copies) == 1 and copies[0][2].gap <= copies[0][2].tolerance
-        for (group, layout, _), norms in self.norms.items():
-            if group is None or is_plain:
-                chosen += [(layout, place, norm) for place, norm in enumerate(norms.values.tolist())]
-        if is_plain:
-            return chosen
-        for by_moment in _choices_by_mark(copies).values():
-            most = max(choice.ranks for choice in by_moment.values())
-            whole = [one for _, one in sorted(by_moment.items()) if one.ranks == most and one.gap <= one.tolerance]
-            if not whole:
-                return None
-            best = next((choice for choice in whole if choice.gap <= _ROUNDING), whole[0])
-            chosen.append((best.layout, best.place, best.norm))
+            return []
+        chosen = [Gradients(slot.layout, 0, norms) for slot, norms in self.norms.items() if slot.group is None]
+        for readings in self._readings_of_copies():
+            exact = [one for one in readings if one.norms.agree and one.norms.is_exact]
+            agreed = [one for one in readings if one.norms.agree]
+            applied = [one for one in readings if one.norms.is_applied]
+            if not (candidates := exact or agreed or applied):
+                return []
+            chosen.append(candidates[0])
         return chosen
+
+    def applied_copies(self) -> list[Gradients]:
+        """The gradients that the optimizers of several ranks get, and that should be equal."""
+        last_readings = [readings[-1] for readings in self._readings_of_copies()]
+        return [one for one in last_readings if one.norms.is_applied and one.norms.ranks > 1]
+
+    def averaged_shards(self) -> tuple[Gradients, Gradients] | None:
+        """Two ranks' vectors that are equal in every gradient, although their weights are no copies."""
+        seen: dict[tuple[Layout, bytes], Norms] = {}
+        for slot, norms in self.norms.items():
+            if slot.group is not None and norms.is_applied and norms.values.any() and np.isfinite(norms.values).all():
+                other = seen.setdefault((slot.layout, norms.values.tobytes()), norms)
+                if not np.array_equal(other.marks, norms.marks):
+                    return Gradients(slot.layout, 0, other), Gradients(slot.layout, 0, norms)
+        return None
 
     @classmethod
     def merge(cls, parts: Sequence[Vitals]) -> Vitals:
-        norms: dict[tuple[int | None, Layout, int], Norms] = {}
+        norms: dict[Slot, Norms] = {}
         signs: dict[Layout, list[Leaders]] = {}
+        batches: dict[int, tuple[int, ...]] = {}
         for part in parts:
-            for place, theirs in part.norms.items():
-                norms[place] = norms[place].merged(theirs) if place in norms else theirs
+            for slot, theirs in part.norms.items():
+                norms[slot] = norms[slot].merged(theirs) if slot in norms else theirs
             for layout, leaders in part.signs.items():
                 signs.setdefault(layout, []).append(leaders)
+            for checksum, ranks in part.batches.items():
+                batches[checksum] = first_ranks([batches.get(checksum, ()), ranks])
         return cls(
             parts[0].wall_time,
             (sum(part.loss[0] for part in parts), sum(part.loss[1] for part in parts)),
@@ -132,6 +183,7 @@ class Vitals(NamedTuple):
             {layout: Leaders.merge(leaders) for layout, leaders in signs.items()},
             {layout: names for part in parts for layout, names in part.names.items()},
             any(part.is_scaled for part in parts),
+            dict(sorted(batches.items())[:_MOST_BATCHES]),
         )
 
     def footprint(self) -> int:
@@ -139,7 +191,10 @@ class Vitals(NamedTuple):
         return 3 * OVERHEAD + 2 * sum(vector.nbytes for vector in vectors)
 
     def to_wire(self) -> tuple[tuple[Any, ...], None]:
-        norms = {place: (one.values.tobytes(), one.marks.tobytes(), *one[2:]) for place, one in self.norms.items()}
+        norms = {}
+        for slot, (variants, marks, *others) in self.norms.items():
+            packed = [(values.tobytes(), rank, holders) for values, rank, holders in variants]
+            norms[tuple(slot)] = (packed, marks.tobytes(), *others)
         signs = {
             layout: (len(values), values.tobytes(), ranks.tobytes()) for layout, (values, ranks) in self.signs.items()
         }
@@ -148,10 +203,10 @@ class Vitals(NamedTuple):
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], _histogram: Histogram) -> Vitals:
         packed: Any = cls(*fields)
-        norms = {
-            place: Norms(np.frombuffer(values), np.frombuffer(marks, np.int64), *others)
-            for place, (values, marks, *others) in packed.norms.items()
-        }
+        norms = {}
+        for slot, (variants, marks, *others) in packed.norms.items():
+            unpacked = tuple(Variant(np.frombuffer(values), rank, holders) for values, rank, holders in variants)
+            norms[Slot(*slot)] = Norms(unpacked, np.frombuffer(marks, np.int64), *others)
         signs = {
             layout: Leaders(np.frombuffer(values).reshape(rows, -1), np.frombuffer(ranks, np.int64).reshape(rows, -1))
             for layout, (rows, values, ranks) in packed.signs.items()
@@ -163,23 +218,39 @@ class Vitals(NamedTuple):
         canvas.scalar("/loss", self.mean_loss)
         canvas.scalar("/gradient_2norm", self.gradient_norm)
 
+    def _readings_of_copies(self) -> Iterator[list[Gradients]]:
+        """For each set of copies, the readings that all its ranks have, the earliest first."""
+        copies = {slot: norms for slot, norms in self.norms.items() if slot.group is not None}
+        marks = list({slot.group: norms.marks for slot, norms in copies.items()}.values())
+        found: dict[int | None, dict[int, Gradients]] = {}
+        if len(marks) < 2 or len(np.unique(np.concatenate(marks))) == sum(map(len, marks)):
+            for slot, norms in copies.items():
+                found.setdefault(slot.group, {})[slot.moment] = Gradients(slot.layout, 0, norms)
+        else:  # Ranks that differ in some parameters have sent the others in different vectors.
+            for slot, norms in copies.items():
+                for place, mark in enumerate(norms.marks.tolist()):
+                    by_moment, own = found.setdefault(mark, {}), norms.at(place)
+                    if slot.moment in by_moment:
+                        own = own.merged(by_moment[slot.moment].norms)
+                    by_moment[slot.moment] = Gradients(slot.layout, place, own)
+        for by_moment in found.values():
+            most = max(one.norms.ranks for one in by_moment.values())
+            yield [by_moment[moment] for moment in sorted(by_moment) if by_moment[moment].norms.ranks == most]
 
-def _choices_by_mark(copies: Sequence[tuple[Layout, int, Norms]]) -> dict[int, dict[int, _Choice]]:
-    """Each copy's readings by their moment. Ranks that differ in other parameters have sent it in different vectors."""
-    found: dict[int, dict[int, _Choice]] = {}
-    for layout, moment, norms in copies:
-        for place, (mark, norm) in enumerate(zip(norms.marks.tolist(), norms.values.tolist(), strict=True)):
-            by_moment = found.setdefault(mark, {})
-            choice = _Choice(layout, place, norm, norms.tolerance, norms.ranks, norms.gap)
-            if (known := by_moment.get(moment)) is not None:
-                gap = max(known.gap, choice.gap, _gap_between(np.array([known.norm]), np.array([norm])))
-                choice = known._replace(ranks=known.ranks + choice.ranks, gap=gap)
-            by_moment[moment] = choice
-    return found
+
+def total_of(gradients: Sequence[Gradients]) -> float | None:
+    """The norm of all of them together."""
+    if not gradients:
+        return None
+    norms = np.concatenate([one.norms.values for one in gradients])
+    return math.nan if np.isnan(norms).any() else math.hypot(*norms.tolist())
 
 
-def _gap_between(mine: Vector, theirs: Vector) -> float:
-    differs = (mine != theirs) & ~(np.isnan(mine) & np.isnan(theirs))
-    with np.errstate(invalid="ignore"):
-        gaps = np.abs(mine - theirs)[differs] / np.maximum(mine, theirs)[differs]
-    return float(np.nan_to_num(gaps, nan=math.inf).max(initial=0.0))
+def differences(mine: Vector, theirs: Vector, tolerance: float) -> NDArray[np.bool_]:
+    """Where two vectors of norms are farther apart than rounding explains."""
+    noise = _NOISE * np.max(mine, where=np.isfinite(mine), initial=0.0)
+    return ~np.isclose(mine, theirs, tolerance, tolerance * noise, equal_nan=True)
+
+
+def _agree(mine: Vector, theirs: Vector, tolerance: float) -> bool:
+    return mine.tobytes() == theirs.tobytes() or not differences(mine, theirs, tolerance).any()

@@ -11,6 +11,7 @@ from .dropin import Mean, Reduced
 from .fields import Field
 from .findings import Findings
 from .images import Gallery, Picture
+from .mistakes import Mistake
 from .ranks import Ranks, Times
 from .ratios import Ratio
 from .scalars import Scalar, Total
@@ -39,6 +40,7 @@ _KINDS: tuple[type[Record], ...] = (
     Repeatable,
     Groups,
     Times,
+    Mistake,
 )
 
 

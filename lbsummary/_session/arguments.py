@@ -76,6 +76,17 @@ def tags_to_read(read: Any, wait: bool, automatic: bool) -> list[str]:
     return [tag_of(tag) for tag in read]
 
 
+def globs_of(globs: Any, name: str) -> list[str]:
+    """A lone string is one glob, and None is none."""
+    listed = [globs] if isinstance(globs, str) else globs
+    if listed is not None and not isinstance(listed, Iterable):
+        raise TypeError(f"{name} must be a list of globs, not {globs!r}")
+    listed = list(listed or ())
+    if not all(isinstance(glob, str) for glob in listed):
+        raise TypeError(f"{name} must be a list of globs, not {globs!r}")
+    return listed
+
+
 def folder_of(logdir: Any) -> str:
     try:
         return os.fsdecode(logdir)

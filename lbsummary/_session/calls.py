@@ -163,7 +163,7 @@ def counts_here(recorder: Recorder, shard: Shard) -> bool:
 
 def _add_scalar(recorder: Recorder, key: Key, value: Any) -> None:
     now, priority = time.time(), recorder.priority()
-    recorder.add(key, then(number_of(value), lambda number: Scalar(now, priority, float(number))))
+    recorder.add(key, then(number_of(value), lambda number: Scalar.of_number(now, priority, float(number))))
 
 
 def number_of(value: Any, subject: str = "") -> Soon[float]:

@@ -9,7 +9,7 @@ from .._base import dynamo, subnormals
 from .._base.display import printable
 from .._kernels import Soon, note_histogram, note_step, then
 from .._records import Key, Record
-from .._records.tensors import STATS, Copy, Shards
+from .._records.tensors import STATS, Copy, Peak, Shards
 from .._stats import USUAL, Measurement, Need, Selection
 from . import arguments
 from .session import Session
@@ -82,6 +82,8 @@ class Recorder:
 
         def to_record(measurement: Measurement) -> Record:
             shards = Shards.of_rank(now, measurement, self.rank, selection, pieces)
+            if key.call == "mean":
+                shards = shards._replace(peak=Peak.of_mean(measurement.moments, self.rank))
             return shards if key.piece is None else Copy(shards, self.rank, tolerance)
 
         self.add(key, then(measured, to_record))

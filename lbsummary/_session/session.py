@@ -184,6 +184,7 @@ class Session:
         verdict = open_log(publisher, logdir, resume_step, append, story, self.notices)
         if resume_step is not None:
             self.overview.inherit(story, resume_step)
+        self.overview.folder = verdict[1]
         self.plugins.add(self.overview)
         publisher.opening = {"opening": verdict, "has clock": publisher.modes <= {WAITS, DOES_NOT_WAIT}}
 

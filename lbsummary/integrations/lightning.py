@@ -259,6 +259,7 @@ class WatchCallback(Callback):
         spikes: bool = True,
         activation_gradients: bool = False,
         attention: bool = False,
+        ignore: Sequence[str] | None = None,
     ) -> None:
         self._watching = Watching({name: value for name, value in locals().items() if name != "self"})
 

@@ -25,6 +25,17 @@ class _Sample(NamedTuple):
     version: object
     values: Tensor
 
+    def has_moved(self, may_wait: bool) -> bool:
+        holding, before = self.holding, self.values
+        if not before.is_cpu and not holding.is_sharded and self.version != version_of(holding.parameter):
+            return True
+        if not (before.is_cpu or may_wait):
+            return False
+        with unobserved():
+            after = head_of(holding.stored_weight())
+            is_alike = (after.shape, after.dtype, after.device) == (before.shape, before.dtype, before.device)
+            return is_alike and not torch.allclose(after, before, 0, 0, equal_nan=True)
+
 
 class Changes:
     """The state of a model as a step began, and as its last backward pass ended."""
@@ -45,7 +56,7 @@ class Changes:
         chosen = chosen or spread([one for one in holdings if one.parameter.requires_grad], _MOST_SAMPLES)
         with unobserved():
             self._samples = [
-                _Sample(one, version_of(one.parameter), _head_of(one.stored_weight()).clone()) for one in chosen
+                _Sample(one, version_of(one.parameter), head_of(one.stored_weight()).clone()) for one in chosen
             ]
 
     def mark_gradients(self, holdings: Iterable[Holding]) -> None:
@@ -67,16 +78,11 @@ class Changes:
         return any(id(token) not in found or found[id(token)]() is not token for token in _tokens(holdings))
 
     def has_moved(self, may_wait: bool) -> bool:
-        for holding, version, before in self._samples:
-            if not before.is_cpu and not holding.is_sharded and version != version_of(holding.parameter):
-                return True
-            if before.is_cpu or may_wait:
-                with unobserved():
-                    after = _head_of(holding.stored_weight())
-                    is_alike = (after.shape, after.dtype, after.device) == (before.shape, before.dtype, before.device)
-                    if is_alike and not torch.allclose(after, before, 0, 0, equal_nan=True):
-                        return True
-        return False
+        return any(sample.has_moved(may_wait) for sample in self._samples)
+
+    def moved(self) -> list[Holding]:
+        """Those of the samples that are known to have, without waiting for a device."""
+        return [sample.holding for sample in self._samples if sample.has_moved(may_wait=False)]
 
     def is_cleared(self, holdings: Sequence[Holding], may_wait: bool) -> bool:
         if not self._had_gradients:
@@ -86,7 +92,7 @@ class Changes:
         if not (first.is_cpu or may_wait):
             return version_of(first) != self._first_version and self.has_moved(may_wait=False)
         with unobserved():
-            if any(_head_of(token).any() for token in _tokens(holdings)):  # Mostly, the first one settles it.
+            if any(head_of(token).any() for token in _tokens(holdings)):  # Mostly, the first one settles it.
                 return False
             gradients = [values for token in _tokens(holdings) if (values := _values_of(token)).numel()]
             return bool(gradients) and not any(values.any() for values in gradients)
@@ -108,7 +114,8 @@ def _values_of(tensor: Tensor | None) -> Tensor:
     return values.coalesce().values() if values.is_sparse else values.to_dense()
 
 
-def _head_of(tensor: Tensor | None) -> Tensor:
+def head_of(tensor: Tensor | None) -> Tensor:
+    """The first few thousand of those."""
     values = _values_of(tensor)
     rows = _SAMPLE_SIZE * len(values) // max(values.numel(), 1) + 1 if values.dim() else None
     return values if rows is None else values[:rows]

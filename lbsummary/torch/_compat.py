@@ -131,6 +131,11 @@ def is_in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_recorded_by_autograd(module: torch.nn.Module) -> bool:
+    """Of a call that begins now. A reentrant checkpoint and compiled code are recorded only as a whole."""
+    return torch.is_grad_enabled() or (module.training and is_in_autograd_function())
+
+
 @private("gradients are read only when an optimizer gets them", lambda: None)
 def after_backward(call: Callable[[], None]) -> None:
     """From inside a backward pass: have this called once it has ended, and DDP and FSDP have reduced the gradients.

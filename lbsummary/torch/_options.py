@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._session.arguments import tag_of, whole_number
+from .._session.arguments import globs_of, tag_of, whole_number
 from .._stats import Selection, selection_of
 
 _USUAL_EVERY = 100
@@ -37,6 +37,7 @@ class Options:
     spikes: bool
     activation_gradients: bool
     attention: bool
+    ignore: Any
     is_for_a_trainer: bool = False  # Then the blocks are a callback's, and say only which passes count.
 
     def __post_init__(self) -> None:
@@ -45,9 +46,8 @@ class Options:
         if self.histogram_every is not None:
             self.histogram_every = whole_number(self.histogram_every, "histogram_every", 1)
         if self.include is not None:
-            self.include = [self.include] if isinstance(self.include, str) else list(self.include)
-            if not all(isinstance(glob, str) for glob in self.include):
-                raise TypeError(f"include must be a list of globs, not {self.include!r}")
+            self.include = globs_of(self.include, "include")
+        self.ignore = globs_of(self.ignore, "ignore")
         self.find_nan = self.find_nan or self.stop_on_nan
         self.replicated = None if self.replicated is None else bool(self.replicated)
         self.prefix, self.stats = prefix_of(self.prefix), selection_of(self.stats)
@@ -64,7 +64,7 @@ class Options:
         """Whether the step gets a full record."""
         if self.every is not None:
             return step % self.every == 0
-        return step % _USUAL_EVERY == 0 or step - first_step in _EARLY_RECORDS
+        return is_usual_record(step, first_step)
 
     def includes(self, *names: str) -> bool:
         return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)
@@ -72,6 +72,11 @@ class Options:
     def stats_at(self, step: int) -> Selection:
         stats: Selection = self.stats
         return stats.without_histogram() if step % (self.histogram_every or 1) else stats
+
+
+def is_usual_record(step: int, first_step: int) -> bool:
+    """Whether the step gets a full record by default."""
+    return step % _USUAL_EVERY == 0 or step - first_step in _EARLY_RECORDS
 
 
 def prefix_of(prefix: object) -> str:

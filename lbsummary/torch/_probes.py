@@ -1,7 +1,7 @@
 """Scenes and probes, the two things that a watcher's parts share.
 
-A *probe* is one of the things that a watcher does in a step: the full record, the search for the first NaN, or the
-vital signs. The *scene* is what all probes of a step know of it.
+A *probe* is one of the things that a watcher does in a step: the full record, the search for the first NaN, the
+vital signs, or a check. The *scene* is what all probes of a step know of it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._kernels import Soon, then
+from .._kernels import Soon
 from .._records import Key
 from .._session import Recorder
 from ._layer_calls import Calls, Sight
@@ -33,12 +33,15 @@ class Scene:
     recorder: Recorder
     identities: Identities
     is_recorded: bool  # Whether it gets a full record.
+    is_compared: bool  # Whether the ranks' weights are compared, with a full record or without.
     own_prefix: str  # `rank<R>/` if the model has ranks that the Summary lacks. It goes before what one rank has seen.
     current_pass: Callable[[], Pass | None]  # Where to note an output. None in a pass that does not count.
     backward_scale: Callable[[], Scale]  # The loss scale of the backward pass under way.
+    has_optimizer: Callable[[], bool]  # Whether any holds the model's parameters.
     scaler: Any  # The one that was named, or that has been used for this model.
     masks: list[Tensor] = field(default_factory=list)  # Booleans. Each activation takes the one that fits it.
     records: list[tuple[Key, Any]] = field(default_factory=list)  # Those that are being written.
+    suspects: frozenset[str] = frozenset()  # The layers whose calls a check wants to see.
     scale: Scale = UNSCALED  # That of the last backward pass.
     scales: dict[str, Scale] = field(default_factory=dict)  # By parameter, for gradients that hold another.
 
@@ -49,7 +52,7 @@ class Scene:
 
     def piece_of(self, name: str, part: Part) -> Soon[str | None]:
         """That of a part that goes with the parameter of this name."""
-        return then(self.identities.of(name), lambda found: str(found.mark)) if part.is_presumed else part.piece
+        return self.identities.piece_of(name) if part.is_presumed else part.piece
 
     def add(self, key: Key, record: Any) -> None:
         """While the step is being written. Its records are then handed over together, so the clock cannot part them."""
@@ -84,14 +87,26 @@ class Probe:
     def on_weights(self) -> None:
         """They are still those that the step starts from. It may come several times."""
 
+    def begin_backward(self) -> None:
+        """Before the pass changes most gradients."""
+
+    def end_backward(self) -> None:
+        pass
+
     def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
         """What it notes in the reading may yet be withdrawn."""
 
-    def before_update(self, holdings: Sequence[Holding]) -> None:
+    def before_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         """Before an optimizer changes these. Its closure may yet make the gradients."""
 
     def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         pass
+
+    def after_update_by_hand(self, holdings: Sequence[Holding]) -> None:
+        """As a step ends that no optimizer was seen in: a few weights that have moved."""
+
+    def after_other_update(self) -> None:
+        """An optimizer that holds nothing of this model has stepped."""
 
     def pause(self, has_failed: bool) -> None:
         """The log is about to be flushed, or a pass has raised."""
@@ -107,7 +122,7 @@ class Probe:
 
 
 class Instrument(Protocol):
-    """What lasts of a probe from step to step. It makes the probe for each."""
+    """What lasts of a probe from step to step. It makes the probes for each."""
 
     def sight(self, model: Model) -> Callable[[Layer], Sight]:
         """What it needs of each layer in any step."""
@@ -115,7 +130,7 @@ class Instrument(Protocol):
     def sees_each_step(self) -> bool:
         """Whether it needs those layers also in a step without a full record."""
 
-    def probe_for(self, scene: Scene) -> Probe | None: ...
+    def probes_for(self, scene: Scene) -> Sequence[Probe]: ...
 
     def finish(self) -> None:
         """After the last step."""

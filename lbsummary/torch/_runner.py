@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +30,9 @@ from ._gates import Gates
 from ._layer_calls import LayerCalls, Sight
 from ._model import UNSCALED, Engine, Holding, Model, Scale, Wrappers, tensors_in, zero
 from ._model.identities import Identities
-from ._model.optimizers import Optimizers, count_of, identity_of
+from ._model.optimizers import Optimizers, count_of, identity_of, is_torchs_own
 from ._omissions import Omissions
-from ._options import Options
+from ._options import Options, is_usual_record
 from ._probes import Instrument, Probe, Scene
 from ._steps import Pass, Phase, Step, Writing
 from ._track import Track
@@ -49,6 +49,14 @@ class _Thread(threading.local):
     is_inside = False  # In a call into the model.
     track: Track | None = None  # The one that looks at that call.
     counted: Pass | None = None
+
+
+class _Cover(NamedTuple):
+    """The modules that have gates in a step, and what they were chosen for."""
+
+    modules: set[nn.Module]
+    suspects: frozenset[str]
+    entries: int  # Their number, which only grows.
 
 
 class Runner:
@@ -78,7 +86,7 @@ class Runner:
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
         self._entries: set[nn.Module] = set()  # The modules that have gates between steps.
-        self._covers: dict[bool, set[nn.Module]] = {}  # Those that have them in a step, with a full record or without.
+        self._covers: dict[bool, _Cover] = {}  # Those that have them in a step, with a full record or without.
         recorder.plugins.add(_FlushHook(self._before_flush))
 
     def start(self, instruments: list[Instrument]) -> None:
@@ -89,7 +97,7 @@ class Runner:
             self._graph = GraphHooks(self)
         with self._acting():
             self._choose_stance(self._main.steps.next_number)
-            self._gates.cover(self._cover_for(self._current_model(), is_recorded=True))
+            self._gates.cover(self._current_model().layer_at.keys() | self._entries)
         _taps.listeners.add(self)
 
     def remove(self, warns: bool = True) -> None:
@@ -148,7 +156,7 @@ class Runner:
         with self._acting():
             self._thread.is_inside = self._thread.is_inside and not has_failed
             track.steps.leave_block(has_failed, reads=not self._options.is_for_a_trainer)
-            track.tell(lambda probe: probe.end_block(has_failed))
+            track.tell(Probe.end_block, has_failed)
             step = track.steps.step
             if step is not None and not has_failed:
                 self._warn_of_unseen_layers(track)
@@ -226,7 +234,7 @@ class Runner:
             self._notice_backward()
             thread.track = track if track.steps.step is not None else None
             return
-        is_training = _is_training(module)
+        is_training = _compat.is_recorded_by_autograd(module)
         if is_training:
             self._wrappers.note(_compat.running_ddp())
             self._entries.add(module)
@@ -235,8 +243,8 @@ class Runner:
         thread.counted = track.steps.begin_pass(module, is_training, not module.training)
         if thread.counted is not None or (track.steps.in_block and track.steps.step is not None):
             thread.track = track
-            self._gates.cover(self._cover_for(track.scene.model, track.scene.is_recorded))
-            track.tell(lambda probe: probe.begin_pass(thread.counted, inputs))
+            self._cover(track.scene)
+            track.tell(Probe.begin_pass, thread.counted, inputs)
         elif not (self._keeps_all_gates() or track.steps.awaits_update or track.steps.awaits_backward):
             self._gates.cover(self._entries)
 
@@ -246,7 +254,7 @@ class Runner:
                 self._follow(counted, output, can_stray=not track.steps.in_block)
             track.steps.end_pass(counted, has_failed)
         if has_failed:
-            track.tell(lambda probe: probe.pause(True))
+            track.tell(Probe.pause, True)
 
     def _follow(self, counted: Pass, output: Any, can_stray: bool) -> None:
         """Have the backward pass say when it reaches the output, or the base of a view that is changed in place."""
@@ -264,7 +272,7 @@ class Runner:
         track = self._track
         if not _compat.is_recomputing() and not self._recorder.closed:
             with self._acting():
-                self._thread.counted = track.steps.pass_of_unseen_call(_is_training(module))
+                self._thread.counted = track.steps.pass_of_unseen_call(_compat.is_recorded_by_autograd(module))
             self._announce_step()
             if self._thread.counted is None and not track.steps.in_block:
                 return None
@@ -294,7 +302,7 @@ class Runner:
         track.scene.scaler = self._scaler = self._options.scaler or scaler or self._scaler
         for evaluated in self._evaluated.pop(number, ()):
             evaluated.is_reached = True
-        self._gates.cover(self._cover_for(track.scene.model, track.scene.is_recorded))
+        self._cover(track.scene)
         _compat.after_backward(functools.partial(_on_backward_end, weakref.ref(self), track))
 
     def _notice_evaluated(self, reached: Pass) -> None:
@@ -350,7 +358,9 @@ class Runner:
                 self._track.steps.begin_closure()
             else:  # With gradients at hand, it may move the weights before it calls the closure, as SAM does.
                 for track in self._awaiting():
-                    track.tell(lambda probe: probe.before_update([h for h in holdings if h.parameter.grad is not None]))
+                    track.tell(
+                        Probe.before_update, optimizer, [one for one in holdings if one.parameter.grad is not None]
+                    )
 
     def after_closure(self, optimizer: Optimizer, has_failed: bool) -> None:
         if not has_failed:
@@ -368,18 +378,20 @@ class Runner:
             names = [holding.name for holding in holdings]
             self._optimizers.note(optimizer, names)
             for track in self._awaiting() or [self._track]:
+                track.is_plainly_applied = is_torchs_own(optimizer)
                 count = count_of(optimizer) if track.steps.is_number_open else None
                 if track.steps.begin_update(identity_of(optimizer), names, count) and not isinstance(optimizer, Engine):
-                    track.tell(lambda probe: probe.before_update(holdings))
+                    track.tell(Probe.before_update, optimizer, holdings)
 
     def after_update(self, optimizer: Optimizer | Engine, is_skipped: bool = False) -> None:
         with self._acting():
             if not (holdings := self._holdings_of(optimizer)):
+                self._track.tell(Probe.after_other_update)
                 return
             for track in self._awaiting() or [self._track]:
                 track.steps.end_update(identity_of(optimizer), [holding.name for holding in holdings])
                 if not (is_skipped or isinstance(optimizer, Engine)):
-                    track.tell(lambda probe: probe.after_update(optimizer, holdings))
+                    track.tell(Probe.after_update, optimizer, holdings)
                 if track is not self._main and not (self._main.steps.has_steps or self._main.steps.step):
                     self._main.steps.needs_blocks = True  # The training itself has a prefix.
                 track.steps.write_if_done()
@@ -427,15 +439,17 @@ class Runner:
             recorder=self._recorder,
             identities=self._identities,
             is_recorded=track.steps.is_number_open or options.records(step.number, self._first.number),
+            is_compared=is_usual_record(step.number, self._first.number),
             own_prefix=self._own_prefix(model),
             current_pass=functools.partial(self._current_pass, track),
             backward_scale=self._backward_scale,
+            has_optimizer=lambda: bool(self.optimizers()),
             scaler=self._scaler,
         )
-        self._gates.cover(self._cover_for(model, scene.is_recorded))
         self._unannounced = step.number, track.prefix
-        probes = [instrument.probe_for(scene) for instrument in self._instruments]
-        return scene, [probe for probe in probes if probe is not None]
+        probes = [probe for instrument in self._instruments for probe in instrument.probes_for(scene)]
+        self._cover(scene)
+        return scene, probes
 
     def before_writing(self, track: Track, writing: Writing) -> None:
         scene = track.scene
@@ -468,13 +482,19 @@ class Runner:
         dynamo.announce()
         return self._model
 
-    def _cover_for(self, model: Model, is_recorded: bool) -> set[nn.Module]:
-        needs_all = is_recorded or self._keeps_all_gates()
-        if needs_all not in self._covers or not self._entries <= self._covers[needs_all]:
+    def _cover(self, scene: Scene) -> None:
+        """Put on the gates that this step needs."""
+        model, needs_all = scene.model, scene.is_recorded or self._keeps_all_gates()
+        known = self._covers.get(needs_all)
+        if known is None or known.suspects != scene.suspects or known.entries != len(self._entries):
             sights = [one.sight(model) for one in self._instruments if one.sees_each_step()]
-            wanted = [m for m, layer in model.layer_at.items() if needs_all or any(sight(layer) for sight in sights)]
-            self._covers[needs_all] = {*wanted, *self._entries}
-        return self._covers[needs_all]
+            wanted = {
+                module
+                for module, layer in model.layer_at.items()
+                if needs_all or layer.name in scene.suspects or any(sight(layer) for sight in sights)
+            }
+            known = self._covers[needs_all] = _Cover(wanted | self._entries, scene.suspects, len(self._entries))
+        self._gates.cover(known.modules)
 
     def _keeps_all_gates(self) -> bool:
         """Until training has begun, the program may call any module. And gates that come and go could make
@@ -555,7 +575,7 @@ class Runner:
             return
         with self._acting():
             for track in self._tracks.values():
-                track.tell(lambda probe: probe.pause(False))
+                track.tell(Probe.pause, False)
                 track.steps.close(is_last=True)
             for instrument in self._instruments:
                 instrument.finish()
@@ -577,7 +597,7 @@ class Runner:
             elif self._recorder.flushes_together:
                 with self._acting():
                     for track in self._tracks.values():
-                        track.tell(lambda probe: probe.pause(False))
+                        track.tell(Probe.pause, False)
                         track.steps.flush()
         self._notices.hand_over(self._recorder.notices)
 
@@ -613,11 +633,6 @@ def _on_backward_end(reference: weakref.ref[Runner], track: Track) -> None:
     if (runner := reference()) is not None and runner.is_active:
         with runner._acting():
             runner._end_backward(track)
-
-
-def _is_training(module: nn.Module) -> bool:
-    """Whether autograd records this call. A reentrant checkpoint and compiled code record it only as a whole."""
-    return torch.is_grad_enabled() or (module.training and _compat.is_in_autograd_function())
 
 
 def _is_capturing() -> bool:

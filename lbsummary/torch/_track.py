@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -12,7 +12,7 @@ from . import _compat
 from ._changes import Changes
 from ._layer_calls import LayerCalls
 from ._model import UNSCALED, Holding, Layer, Output, Part, Scale
-from ._omissions import FAILURES, LeftOutError, Omissions
+from ._omissions import FAILURES, Guard, LeftOutError, Omissions
 from ._probes import Probe, Scene
 from ._steps import Moment, Pass, Reading, Step, Steps, Writing
 
@@ -46,18 +46,22 @@ class Track:
         self.prefix, self._host = prefix, host
         self.steps = Steps(self, first_number)
         self.probes: list[Probe] = []
+        self._listeners: dict[object, list[tuple[Guard, Callable[..., None]]]] = {}  # By event.
+        self.is_plainly_applied = False  # Whether the optimizer that is stepping takes the gradients as they are.
         self.ran: set[str] = set()  # The layers that were seen to run in this step.
         self._calls: dict[nn.Module, LayerCalls | None] = {}
         self._has_identities = False
         self._earlier_scales: tuple[Scale, dict[str, Scale]] = UNSCALED, {}
         self._last_written: tuple[Scene, list[Probe], Writing] | None = None
 
-    def tell(self, tell: Callable[[Probe], None]) -> None:
-        guard = self._host.omissions.guard
+    def tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        """`event` is a method of `Probe`."""
+        if (listeners := self._listeners.get(event)) is None:
+            listeners = self._listeners[event] = self._listeners_to(event)
         with shared_reads:
-            for probe in self.probes:
-                with guard(probe.subject):
-                    tell(probe)
+            for guard, listener in listeners:
+                with guard:
+                    listener(*arguments)
 
     def calls_at(self, module: nn.Module) -> LayerCalls | None:
         """What the probes want done around a module's calls."""
@@ -73,7 +77,7 @@ class Track:
         return [layer for layer in layers if any(any(calls) for probe in probes for calls in probe.calls_for(layer))]
 
     def tap(self, layer: Layer, output: Output) -> None:
-        self.tell(lambda probe: probe.on_tap(layer, output))
+        self.tell(Probe.on_tap, layer, output)
 
     def begin_backward(self, scale: Scale | None) -> bool:
         """`scale` is None if no scaler has scaled its loss. Returns whether the pass belongs to a step."""
@@ -90,6 +94,7 @@ class Track:
         if scene.step is earlier and (is_read or not scene.scale.is_one):
             self._changes.mark_gradients(scene.model.holdings)
         scene.scale, scene.scales = scale, {}
+        self.tell(Probe.begin_backward)
         return True
 
     def end_backward(self) -> None:
@@ -97,6 +102,7 @@ class Track:
         scale, scales = self._earlier_scales
         scene.scales = {name: scales.get(name, scale) for name in untouched}
         self._changes.note_backward(scene.model.holdings, may_move=steps.updates_by_hand or not steps.stepped)
+        self.tell(Probe.end_backward)
         steps.end_backward(untouched)
 
     def write_late(self, noted: Pass) -> None:
@@ -113,6 +119,7 @@ class Track:
     def begin(self, step: Step) -> None:
         self.probes, self.ran, self._calls, self._has_identities = [], set(), {}, False
         self.scene, self.probes = self._host.open_scene(self, step)
+        self._listeners = {}
         self._changes = Changes(self.scene.model.holdings)
 
     def read_weights(self, step: Step) -> None:
@@ -121,14 +128,16 @@ class Track:
         scene, sharing = self.scene, self.scene.model.sharing
         if sharing.is_unknown and sharing.ranks > 1 and not self._has_identities:
             self._has_identities = step.has_training
+            looks_again = scene.is_recorded or scene.is_compared
             with _compat.unobserved():
-                scene.identities.take(scene.model.holdings, sharing, step.has_training, scene.is_recorded)
-        self.tell(lambda probe: probe.on_weights())
+                scene.identities.take(scene.model.holdings, sharing, step.has_training, looks_again)
+        self.tell(Probe.on_weights)
 
     def read_gradients(self, reading: Reading, names: Collection[str]) -> None:
         model, parts = self.scene.model, dict[str, Part]()
         has_optimizer = reading.moment in (Moment.CLIPPING, Moment.UPDATE)
         is_synced = model.is_synced
+        reading.is_applied = reading.moment is Moment.UPDATE and self.is_plainly_applied
         with _compat.unobserved():
             for name in names:
                 holding = model.holding_named[name]
@@ -144,18 +153,20 @@ class Track:
                     reading.errors[name] = error.with_traceback(None)
         reading.found.update(parts)
         if parts:
-            self.tell(lambda probe: probe.on_gradients(reading, parts))
+            self.tell(Probe.on_gradients, reading, parts)
 
     def write(self, writing: Writing) -> None:
         self._host.before_writing(self, writing)
-        self.tell(lambda probe: probe.write(writing))
+        self.tell(Probe.write, writing)
         self.scene.hand_over()
         self._last_written = self.scene, self.probes, writing._replace(passes=[], strays=[], gradients={})
 
     def end(self, step: Step) -> None:
-        self.tell(lambda probe: probe.end())
+        if step.has_backward and not step.updaters and (moved := self._changes.moved()):
+            self.tell(Probe.after_update_by_hand, moved)
+        self.tell(Probe.end)
         self._host.close_scene(self)
-        self.probes, self._calls = [], {}
+        self.probes, self._calls, self._listeners = [], {}, {}
 
     def parameters(self) -> Collection[str]:
         return self.scene.model.holding_named.keys()
@@ -171,6 +182,11 @@ class Track:
 
     def is_cleared(self, may_wait: bool) -> bool:
         return self._changes.is_cleared(self.scene.model.holdings, may_wait)
+
+    def _listeners_to(self, event: Callable[..., None]) -> list[tuple[Guard, Callable[..., None]]]:
+        name, guard = event.__name__, self._host.omissions.guard
+        probes = [probe for probe in self.probes if getattr(type(probe), name) is not event]
+        return [(guard(probe.subject), getattr(probe, name)) for probe in probes]
 
     def _calls_for(self, layer: Layer) -> LayerCalls:
         guard = self._host.omissions.guard

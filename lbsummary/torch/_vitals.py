@@ -23,14 +23,16 @@ from .._base import dynamo
 from .._kernels import Soon, then, together
 from .._kernels.norms import Norm, fetched, norms_of
 from .._overview.tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENTS, LOSS
-from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Norms, Vitals
+from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Norms, Slot, Vitals
 from . import _compat
+from ._batches import Batch, has_a_batch_of_its_own
 from ._changes import spread
 from ._layer_calls import Calls, Sight
 from ._model import Layer, Model, Output, Part, Role, class_of, is_container
+from ._model.identities import is_in_doubt
 from ._omissions import Guard
 from ._probes import Probe, Scene
-from ._steps import Pass, Reading, Writing
+from ._steps import Pass, Reading, Writing, are_applied
 
 SUBJECT = "a vital sign"
 _MOST_BOUNDARIES = 16
@@ -118,6 +120,32 @@ class _Gradient(NamedTuple):
     tolerance: float
 
 
+class _Row(NamedTuple):
+    """One reading of one gradient that is sent."""
+
+    name: str
+    moment: int  # 0 if it is the only one.
+    is_applied: bool
+    gradient: _Gradient
+
+
+class _Group(NamedTuple):
+    """What the norms in one vector have in common."""
+
+    moment: int
+    is_copy: bool
+    is_applied: bool
+
+
+_Member = tuple[str, float, str | None, float]  # A gradient's name, norm, piece and tolerance.
+
+
+class _Vector(NamedTuple):
+    slot: Slot
+    names: tuple[str, ...]
+    norms: Norms
+
+
 class VitalSigns:
     """Records one `Vitals` for each step and prefix."""
 
@@ -134,8 +162,8 @@ class VitalSigns:
     def sees_each_step(self) -> bool:
         return True
 
-    def probe_for(self, scene: Scene) -> Probe:
-        return _StepSigns(self, scene, self._plan_for(scene.model))
+    def probes_for(self, scene: Scene) -> Sequence[Probe]:
+        return [_StepSigns(self, scene, self._plan_for(scene.model))]
 
     def finish(self) -> None:
         pass
@@ -152,6 +180,7 @@ class _StepSigns(Probe):
     def __init__(self, vitals: VitalSigns, scene: Scene, plan: _Plan) -> None:
         self._vitals, self._scene, self._plan = vitals, scene, plan
         self._calls: Counter[tuple[str, bool]] = Counter()
+        self._batch = Batch() if has_a_batch_of_its_own(scene) else None
         parameters = {name: scene.model.holding_named[name].parameter for name in plan.weights}
         self._handles = [
             parameter.register_hook(functools.partial(self._take_gradient, _Spot(Source.OWN_GRADIENT, name), None))
@@ -163,6 +192,8 @@ class _StepSigns(Probe):
         earlier = self._scene.step.passes[-2:-1]
         if any(one.is_finished or one.has_failed or not one.is_training for one in earlier):
             self._calls.clear()
+        if self._batch is not None and begun is not None and begun.is_training:
+            self._batch.add(inputs)
 
     def calls_for(self, layer: Layer) -> Sequence[Calls]:
         if layer.name not in self._plan.boundaries:
@@ -187,7 +218,7 @@ class _StepSigns(Probe):
         if not scene.own_prefix:
             self._send(writing, local, losses, self._norms_from(writing), is_own=False)
             return
-        self._send(writing, local, losses, {}, is_own=True)
+        self._send(writing, local, losses, [], is_own=True)
         self._send(writing, {}, (), self._norms_from(writing), is_own=False)
 
     def end(self) -> None:
@@ -230,54 +261,57 @@ class _StepSigns(Probe):
 
         return then(together([numbers, *(together(pair) for pair in notes.get(LOSS_NOTES, ()))]), to_signs)
 
-    def _norms_from(self, writing: Writing) -> Soon[dict[tuple[bool, int], tuple[tuple[str, ...], Norms]]]:
-        """The parameters' names and norms, by whether they are copies, and by the moment."""
-        rows: list[tuple[str, int, _Gradient]] = []
+    def _norms_from(self, writing: Writing) -> Soon[list[_Vector]]:
+        rows: list[_Row] = []
         for name, readings in writing.gradients.items():
+            is_applied = are_applied(readings, name)
             for reading in readings:
                 if (gradient := reading.notes.get(VITALS, {}).get(name)) is None:
                     continue
                 is_final = gradient.piece is None or (len(readings) == 1 and name in reading.whole)
-                rows.append((name, 0 if is_final else int(reading.moment), gradient))
+                rows.append(_Row(name, 0 if is_final else int(reading.moment), is_applied, gradient))
                 if is_final:
                     break
-        scales = {id(gradient.scale): gradient.scale for _, _, gradient in rows}
+        scales = {id(row.gradient.scale): row.gradient.scale for row in rows}
         with _compat.unobserved():
-            numbers = fetched([*scales.values(), *(gradient.norm for _, _, gradient in rows)])
+            numbers = fetched([*scales.values(), *(row.gradient.norm for row in rows)])
+        rank = self._scene.recorder.rank
 
-        def to_norms(ready: Sequence[Any]) -> dict[tuple[bool, int], tuple[tuple[str, ...], Norms]]:
+        def to_vectors(ready: Sequence[Any]) -> list[_Vector]:
             found, *pieces = ready
-            factors, groups = dict(zip(scales, found, strict=False)), dict[tuple[bool, int], list[Any]]()
-            for (name, moment, gradient), norm, piece in zip(rows, found[len(scales) :], pieces, strict=True):
-                row = name, norm / (factors[id(gradient.scale)] or 1.0), piece, gradient.tolerance
-                groups.setdefault((piece is not None, moment), []).append(row)
-            return {group: _norms_of_group(members) for group, members in groups.items()}
+            factors = dict(zip(scales, found, strict=False))
+            groups: dict[_Group, list[_Member]] = {}
+            for row, norm, piece in zip(rows, found[len(scales) :], pieces, strict=True):
+                is_copy = piece is not None
+                group = _Group(row.moment, is_copy, is_applied=is_copy and row.is_applied and not is_in_doubt(piece))
+                unscaled = norm / (factors[id(row.gradient.scale)] or 1.0)
+                groups.setdefault(group, []).append((row.name, unscaled, piece, row.gradient.tolerance))
+            return [_vector_of(group, members, rank) for group, members in groups.items()]
 
-        return then(together([numbers, *(gradient.piece for _, _, gradient in rows)]), to_norms)
+        return then(together([numbers, *(row.gradient.piece for row in rows)]), to_vectors)
 
     def _send(self, writing: Writing, signs: Soon[Any], losses: Soon[Any], norms: Soon[Any], is_own: bool) -> None:
         scene, sent = self._scene, self._vitals.sent_layouts
         key, rank = scene.key(VITALS, VITALS, writing, is_own), scene.recorder.rank
-        blank = Vitals(scene.step.wall_time, (0.0, 0.0), {}, not writing.errors, {}, {}, scene.is_scaled)
+        blank = Vitals(scene.step.wall_time, (0.0, 0.0), {}, not writing.errors, {}, {}, scene.is_scaled, {})
         sign_names = tuple(name for name, _, _ in _rows(self._plan))
+        batch = self._batch.checksum(scene) if self._batch is not None and writing.is_first else None
 
         def to_record(ready: Sequence[Any]) -> Vitals | None:
-            local, told, groups = ready
-            if not (local or groups):
+            local, told, vectors, checksum = ready
+            if not (local or vectors):
                 return None
-            layouts = {_layout_of(names): names for names in (sign_names, *(names for names, _ in groups.values()))}
+            layouts = {_layout_of(names): names for names in (sign_names, *(vector.names for vector in vectors))}
             known, sent[key.tag] = sent.get(key.tag, set()), set(layouts)
             return blank._replace(
                 loss=_weighted_sum(told),
-                norms={
-                    (zlib.crc32(one.marks.tobytes()) if is_copy else None, _layout_of(names), moment): one
-                    for (is_copy, moment), (names, one) in groups.items()
-                },
+                norms={vector.slot: vector.norms for vector in vectors},
                 signs={_layout_of(sign_names): Leaders.of_rank([local.get(n, ABSENT) for n in sign_names], rank)},
                 names={layout: names for layout, names in layouts.items() if layout not in known},
+                batches={} if checksum is None else {checksum: (rank,)},
             )
 
-        scene.add(key, then(together([signs, losses, norms]), to_record))
+        scene.add(key, then(together([signs, losses, norms, batch]), to_record))
 
 
 def _rows(plan: _Plan) -> list[tuple[str, Sign, _Spot]]:
@@ -314,9 +348,11 @@ def _weighted_sum(losses: _Samples) -> tuple[float, float]:
     return sum(loss * weight for loss, weight in losses) / len(losses), _size(losses) / len(losses)
 
 
-def _norms_of_group(members: list[Any]) -> tuple[tuple[str, ...], Norms]:
+def _vector_of(group: _Group, members: list[_Member], rank: int) -> _Vector:
     names, norms, pieces, tolerances = zip(*members, strict=True)
-    return names, Norms(np.array(norms), _marks_of(names, pieces), max(tolerances))
+    marks = _marks_of(names, pieces)
+    slot = Slot(zlib.crc32(marks.tobytes()) if group.is_copy else None, _layout_of(names), group.moment)
+    return _Vector(slot, names, Norms.of_rank(np.array(norms), rank, marks, max(tolerances), group.is_applied))
 
 
 @functools.lru_cache(64)

@@ -18,6 +18,7 @@ from .._session.arguments import whole_number
 from .._session.calls import number_of
 from .._summary import DummySummary, Summary, recorder_of
 from ..debug import DebugInformation
+from ._checks import Checks
 from ._compat import unobserved
 from ._nan import NonFinite, Search
 from ._options import Options, prefix_of
@@ -53,6 +54,7 @@ def watch(
     spikes: bool = True,
     activation_gradients: bool = False,
     attention: bool = False,
+    ignore: Sequence[str] | None = None,
 ) -> Watcher:
     """Log a model's statistics as it trains, with no change to the loop. Training stays bit for bit the same.
 
@@ -77,7 +79,7 @@ def watch(
         histogram_every: Only recorded steps that are divisible by this get histograms.
         updates: Record `updates/<parameter>/ratio`: the norm of the optimizer's change, over that of the weight.
         optimizer_state: Record statistics under `optimizer/<parameter>/<state>`.
-        overview: Put heat maps by layer and step, and a list of anomalies, at the top of TensorBoard.
+        overview: Check the run and its loop, and put a verdict and heat maps at the top of TensorBoard.
         stop_on_nan: Implies `find_nan`. Once the finding is written, a flush or the next step raises NonFiniteError.
         scaler: A loss scaler of your own, whose skipped steps are no finding. A GradScaler is found by itself.
         compiled: "graph" sees inside torch.compile, by calls that are compiled into all steps. "eager" runs the
@@ -86,6 +88,7 @@ def watch(
             NaN is then listed with its step, layer and rank. It needs `overview`.
         activation_gradients: Record the gradient of each output, under `activation_gradients/<module>`.
         attention: Record `attention/<module>/max_logit` and `/entropy`, from `scaled_dot_product_attention`.
+        ignore: Globs for the kinds or names of anomalies that are expected in this model, and are not listed.
     """
     if not isinstance(model, nn.Module) or not isinstance(summary, Summary):
         raise TypeError(
@@ -186,6 +189,7 @@ class Watcher:
             self._overview = recorder.overview
             recorder.keep_notes()
             self._overview.claim(self._prefix, options.overview)
+            self._overview.ignore(self._prefix, options.ignore)
         self._notices.kept = recorder.notices.kept
         runner = self._runner = Runner(model, recorder, options, self._notices)
         _runners.setdefault(self._summary, weakref.WeakSet()).add(runner)
@@ -197,6 +201,8 @@ class Watcher:
         self._recording, recording.overview = recording, self._overview
         if options.spikes and options.overview:
             instruments.append(VitalSigns(runner.omissions.guard(SUBJECT)))
+        if options.overview:
+            instruments.append(Checks(options, runner.omissions))
         runner.start(instruments)
 
     def _active_runner(self) -> Runner | None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -22,6 +23,7 @@ held_points.LONGEST_QUIET = 0.0
 with Summary("clock", flush_secs=0.05) as summary:
     wrapper = DistributedDataParallel(network())
     wrapper.__dict__["blocks"] = wrapper.module.blocks
+    torch.manual_seed(rank)
     if rank:
         register_optimizer_step_pre_hook(be_late)
     train(wrapper, summary, watcher := watch(wrapper, summary, every=1))

@@ -25,7 +25,7 @@ def solve(summary, steps, rate_at, heating):
 
 
 def found(summary):
-    return [(*anomaly, anomaly.rank) for anomaly in summary.anomalies]
+    return [anomaly[:4] for anomaly in summary.anomalies]
 
 
 for name, overview in (("unstable", True), ("unstable_unwatched", False)):

@@ -32,4 +32,4 @@ for name, fields in RUNS.items():
         torch.manual_seed(rank + 1)
         with Summary(name) as summary, watch(model, summary) as watcher:
             facts["losses"] = list(task.train(model, watcher))
-        facts["found"] = [(*anomaly, anomaly.rank) for anomaly in watcher.anomalies]
+        facts["found"] = [anomaly[:4] for anomaly in watcher.anomalies]

@@ -6,14 +6,18 @@ import pickle
 import numpy as np
 import pytest
 
-from lbsummary._overview import Analysis, Tensor, tensor_of
+from lbsummary._overview import Analysis, Observation, Tensor, tensor_of
 from lbsummary._overview.history import COLUMNS, History
 from lbsummary._overview.maps import Mark, edges_of, heat_map, labels_of
-from lbsummary._overview.tags import Order
+from lbsummary._overview.order import Order
 
 LAYERS = [f"blocks.{block}.{layer}" for block in range(6) for layer in ("up", "act", "down")]
 PARAMETERS = [f"{layer}.{name}" for layer in LAYERS if "act" not in layer for name in ("weight", "bias")]
 NAMES = {"activations": LAYERS, "weights": PARAMETERS, "gradients": PARAMETERS}
+
+
+def observed(folder, levels):
+    return [Observation(folder + name, {"rms": level}) for name, level in levels]
 
 
 def feed(analysis, factor, steps=range(40), prefix="", names=NAMES, parts=1):
@@ -24,8 +28,8 @@ def feed(analysis, factor, steps=range(40), prefix="", names=NAMES, parts=1):
             factors = [(name, factor(step, f"{family}/{name}")) for name in members]
             levels = [(name, times * 10 ** rng.normal(0, 0.05)) for name, times in factors if times is not None]
             for part in range(count := parts if step else 1):
-                analysis.add(prefix, family, step, dict(levels[part::count]))
-    return [tuple(finding.anomaly) for finding in analysis.findings()]
+                analysis.add(step, observed(f"{prefix}{family}/", levels[part::count]))
+    return [finding.anomaly[:3] for finding in analysis.findings()]
 
 
 def found(factor, **options):
@@ -120,7 +124,7 @@ def test_an_expert_without_tokens_is_not_dead_but_its_relu_can_be():
 def test_a_known_scaler_may_overflow_until_it_does_harm():
     for factor, steps, count in [(fault(math.nan, "gradients"), 20, 0), (fault(math.nan, "gradients"), 40, 1)]:
         analysis = Analysis()
-        analysis.scaled.add("")
+        analysis.run.scaled.add("")
         assert len(feed(analysis, factor, range(steps))) == count
 
 
@@ -145,7 +149,7 @@ def test_memory_does_not_grow_with_the_steps():
     analysis, history, sizes = Analysis(), History(), []
     for step in range(20_000):
         levels = {"a": 1e6 if step % 50 == 49 else 1.0, "b": 1.0}
-        analysis.add("", "activations", step, levels)
+        analysis.add(step, observed("activations/", levels.items()))
         history.add("", step * 50, levels)
         if step % 10_000 == 9_999:
             sizes.append(len(pickle.dumps((analysis, history))))
@@ -154,16 +158,20 @@ def test_memory_does_not_grow_with_the_steps():
 
 def test_tags():
     assert tensor_of("model0/gradients/a.weights") == Tensor("model0/", "gradients", "a.weights")
-    assert [tensor_of(tag) for tag in ("gradients/total_2norm", "optimizer/a.weights/exp_avg", "loss")] == [None] * 3
-    assert [tensor_of(f"{word}/aux") for word in ("loss_weights", "a/classweights", "policy_gradients")] == [None] * 3
+    assert tensor_of("optimizer/a.weights/exp_avg") == Tensor("", "optimizer", "a.weights/exp_avg")
+    for tag in ("gradients/total_2norm", "loss", "loss_weights/aux", "a/classweights/aux", "policy_gradients/aux"):
+        assert tensor_of(tag) == Tensor("", "tensors", tag)
     assert tensor_of("gen_weights/fc.bias", known_prefix="gen_") == Tensor("gen_", "weights", "fc.bias")
 
 
 def test_late_tensors_and_those_of_other_ranks_find_their_place():
     order = Order()
-    order.extend(["embed", "h.0.experts.0", "h.1.experts.0", "head", "h.0.experts.1", "h.1.experts.1"], False)
-    order.extend(["embed", "h.0.router", "h.0.experts.0"], True)
-    assert " ".join(order.places) == "embed h.0.router h.0.experts.0 h.0.experts.1 h.1.experts.0 h.1.experts.1 head"
+    order.note(
+        "", "weights", ["embed", "h.0.experts.0", "h.1.experts.0", "head", "h.0.experts.1", "h.1.experts.1"], False
+    )
+    order.note("", "weights", ["embed", "h.0.router", "h.0.experts.0"], True)
+    places = order.places("", "weights")
+    assert " ".join(places) == "embed h.0.router h.0.experts.0 h.0.experts.1 h.1.experts.0 h.1.experts.1 head"
 
 
 def test_history_keeps_spikes_dips_and_deaths_but_not_pauses():

@@ -11,11 +11,11 @@ from launching import JOBS, run
 from lbsummary import Summary, SummaryWarning
 from lbsummary._cli import main
 from lbsummary._overview import Analysis, maps
-from lbsummary.torch import Anomaly, watch
+from lbsummary.torch import watch
 from reading import Log
 
 CARDS = {f"_overview/{name}" for name in ("weights", "activations", "gradients", "anomalies")}
-DEATH = Anomaly(12, "activations/blocks.2.relu", "dead")
+DEAD_LAYER = "activations/blocks.2.relu"
 
 
 class Residual(nn.Sequential):
@@ -32,12 +32,14 @@ def network():
 
 
 def train(model, summary, watcher, fault=lambda block: block.up.bias.data.fill_(-100), steps=20):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     for step in range(steps):
         if step == 12:
             fault(model.blocks[2])
         model.zero_grad()
         with watcher.step(step):
             model(torch.randn(32, 8)).square().mean().backward()
+        optimizer.step()
         summary.flush()
 
 
@@ -49,16 +51,16 @@ def test_a_dead_layer_is_named_drawn_and_shown(summary, written, capsys):
     model = network()
     with watch(model, summary, every=1) as watcher:
         train(model, summary, watcher)
-        assert watcher.anomalies[0] == DEATH and len(watcher.anomalies) <= 3
-        assert DEATH.name in Log(summary.logdir).text("_overview/anomalies"), "before the log is closed"
+        assert watcher.anomalies[0][:3] == (12, DEAD_LAYER, "dead") and len(watcher.anomalies) <= 3
+        assert DEAD_LAYER in Log(summary.logdir).text("_overview/anomalies"), "before the log is closed"
     log = written()
-    assert cards_of(log) == CARDS and sorted(log.tags)[0] in CARDS
+    assert cards_of(log) == CARDS and sorted(log.tags)[0] == "!verdict"
     assert log.events.Images("_overview/activations")[-1].step == 19
     black = (log.pixels("_overview/activations")[20:185] == 0).all(-1)
     rows, columns = black.any(1).nonzero()[0], black.any(0).nonzero()[0]
     assert 7 / 12 <= rows.mean() / 167 <= 8 / 12 and len(columns) > 50, "the eighth of twelve rows is black"
     assert main(["show", str(summary.logdir)]) == 1
-    assert capsys.readouterr().out.split("\n")[1].split()[:4] == ["step", "12", "dead", DEATH.name + ":"]
+    assert capsys.readouterr().out.split("\n")[1].split()[:4] == ["step", "12", "dead", DEAD_LAYER + ":"]
 
 
 @pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
@@ -68,7 +70,7 @@ def test_the_origin_comes_first(summary, factor, kind, stats):
     model = network()
     watcher = watch(model, summary, every=1, stats=stats)
     train(model, summary, watcher, lambda block: block.up.weight.data.mul_(factor))
-    step, name, found = watcher.anomalies[0]
+    step, name, found, _, _ = watcher.anomalies[0]
     assert (step, found) == (12, kind) and "/blocks.2.up" in name and len(watcher.anomalies) <= 3
 
 
@@ -98,7 +100,7 @@ def test_each_watcher_has_its_own_anomalies_and_may_opt_out(summary, written):
         model = network()
         watchers[prefix] = watch(model, summary, every=1, prefix=prefix, overview=shown)
         train(model, summary, watchers[prefix], *fault)
-    assert watchers["a/"].anomalies[0] == DEATH._replace(name="a/" + DEATH.name)
+    assert watchers["a/"].anomalies[0][:3] == (12, "a/" + DEAD_LAYER, "dead")
     assert watchers["b/"].anomalies == watchers["c/"].anomalies == []
     assert " b/" not in written().text("_overview/anomalies")
 
@@ -124,6 +126,6 @@ def test_on_ranks_by_the_clock_and_across_pipeline_stages(tmp_path):
     job = run(tmp_path, JOBS / "dying_layer.py", launcher="torchrun", ranks=2, preload="torch._dynamo")
     assert "SummaryWarning" not in job.err
     for name, prefix in (("clock", ""), ("stages", "stage1/")):
-        assert job.result(name, 0)["found"][0] == [12, prefix + DEATH.name, "dead"]
+        assert job.result(name, 0)["found"][0][:3] == [12, prefix + DEAD_LAYER, "dead"]
         assert job.result(name, 1)["found"] == []
         assert cards_of(Log(tmp_path / name)) == CARDS

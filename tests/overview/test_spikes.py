@@ -6,12 +6,13 @@ import pickle
 import numpy as np
 import pytest
 
-from lbsummary._overview import Analysis, Anomaly
-from lbsummary._overview.findings import Finding, card_of, stored_in
-from lbsummary._overview.rules.spikes import Signs
+from lbsummary._overview import Analysis, Anomaly, Observation, Tensor
+from lbsummary._overview.findings import Finding
+from lbsummary._overview.listing import DamagedCard, card_of, stored_in
+from lbsummary._overview.observations import Signs
 from lbsummary._overview.spike_card import spike_card
 from lbsummary._records import Key, wire
-from lbsummary._records.vitals import MOST_RANKS, Leaders, Norms, Vitals
+from lbsummary._records.vitals import MOST_RANKS, Leaders, Norms, Slot, Vitals
 
 USUAL = {  # Each sign's value, and its scatter in decades.
     "batch": (1, 0),
@@ -41,14 +42,14 @@ def analysed(factor, steps=range(100), ranks=4, is_scaled=False, analysis=None):
         total = np.full((len(values), 1), -np.inf)
         total[0] = Leaders.of_rank([np.linalg.norm(norms)], 0).values
         values, holders = np.hstack([values, total]), np.hstack([holders, np.full(total.shape, -1)])
-        analysis.add_vitals(
+        analysis.add_signs(
             "", Signs(step, (*USUAL, "vitals/gradient_2norm"), values, holders, PARAMETERS, norms, is_scaled)
         )
     return analysis
 
 
 def found(*arguments, **options):
-    return [(*finding.anomaly, finding.rank) for finding in analysed(*arguments, **options).findings()]
+    return [finding.anomaly[:4] for finding in analysed(*arguments, **options).findings()]
 
 
 def fault(times, *places, at=(57,), rank=None):
@@ -165,8 +166,8 @@ def test_one_process_names_no_rank():
 def test_a_negative_loss_has_spikes_too():
     analysis, rng = Analysis(), np.random.default_rng(0)
     for step in range(100):
-        analysis.add_loss("nll_loss", step, [(rng.normal(-40 + 25 * (step == 70), 0.5), -1)])
-    assert [found.anomaly for found in analysis.findings()] == [(70, "nll_loss", "spike")]
+        analysis.add(step, [Observation("nll_loss", {"": rng.normal(-40 + 25 * (step == 70), 0.5)})])
+    assert [found.anomaly[:3] for found in analysis.findings()] == [(70, "nll_loss", "spike")]
 
 
 def test_only_a_scaler_excuses_an_overflow():
@@ -195,17 +196,23 @@ def test_steps_that_are_run_again_replace_their_spikes():
 
 def test_memory_and_messages_grow_with_neither_steps_nor_ranks():
     spiking = lambda step, name, rank: 9 if step % 40 == 39 and "loss" in name else 1  # noqa: E731
-    sizes = [len(pickle.dumps(analysed(spiking, range(steps), ranks=1).vitals[""].spikes)) for steps in (400, 800)]
+    sizes = [
+        len(pickle.dumps(analysed(spiking, range(steps), ranks=1).histories["", ""].spikes)) for steps in (400, 800)
+    ]
     assert sizes[1] < 1.05 * sizes[0]
     parts = [
         Vitals(
             0.0,
             (float(rank), 1),
-            {(None, 1, 0): Norms(np.ones(9), np.arange(0)), (0, 2, 0): Norms(np.ones(4), np.arange(4))},
+            {
+                Slot(None, 1, 0): Norms.of_rank(np.ones(9), rank, np.arange(0)),
+                Slot(0, 2, 0): Norms.of_rank(np.ones(4), rank, np.arange(4)),
+            },
             True,
             {3: Leaders.of_rank([rank, -rank], rank)},
             {},
             False,
+            {rank % 500: (rank,)},
         )
         for rank in range(1000)
     ]
@@ -217,30 +224,37 @@ def test_memory_and_messages_grow_with_neither_steps_nor_ranks():
 
 @pytest.mark.parametrize("ranks", [1, 4, 300])
 def test_the_card_shows_the_step_and_the_rank(ranks):
-    (spike,) = analysed(fault(1e3, "ts/first", "first.w", "a.w", rank=0), ranks=ranks).vitals[""].spikes
+    (spike,) = analysed(fault(1e3, "ts/first", "first.w", "a.w", rank=0), ranks=ranks).histories["", ""].spikes
     pixels = np.asarray(spike_card(spike)).astype(int)
     rows, columns = (pixels[60:185, 104:236] == (170, 60, 10)).all(2).nonzero()
     assert abs(columns.mean() / 132 - 0.5) < 0.02 and np.ptp(columns) < 5 and 55 < rows.max() < 65, "two of four layers"
     assert ((pixels[30:200, 340] == (205, 0, 30)).all(1).sum() > 2) == (ranks > 1), "the rank's bar is red and full"
 
 
-def test_an_anomaly_is_still_a_triple():
+def test_an_anomaly_compares_by_all_its_fields():
     anomaly = pickle.loads(pickle.dumps(Anomaly(3, "a", "spike", 1, "why")))
-    assert (anomaly, anomaly.rank, anomaly.evidence) == ((3, "a", "spike"), 1, "why") and len(
-        {anomaly, (3, "a", "spike")}
-    ) == 1
-    assert Anomaly(3, "a", "spike").rank is None and anomaly._asdict() == {"step": 3, "name": "a", "kind": "spike"}
+    assert anomaly._asdict() == {"step": 3, "name": "a", "kind": "spike", "rank": 1, "evidence": "why"}
+    assert (
+        len({anomaly, Anomaly(3, "a", "spike", 1, "why"), anomaly._replace(rank=2), anomaly._replace(evidence="")}) == 3
+    )
 
 
 def test_a_name_stays_text_in_the_card_and_in_the_stored_list():
     from tensorboard.plugin_util import markdown_to_safe_html
 
     name = "a`` [x](y) <b>-->\n\x1b**\ud800"
-    card = card_of([Finding(3, "spike", name.encode(errors="replace").decode(), "why", rank=1)], [], "me", True)
+    card = card_of(
+        [Finding(3, "spike", Tensor("", "tensors", name.encode(errors="replace").decode()), "why", rank=1)],
+        [],
+        "me",
+        True,
+    )
     page = markdown_to_safe_html(card)
     assert (
         "<code>a`` [x](y) &lt;b&gt;--&gt;\\n\\x1b**?</code></a>" in page
         and page.count("<a ") == 1
         and "lbsummary" not in page
     )
-    assert stored_in(card) == ("me", [(3, name[:-1] + "?", "spike")], True) and stored_in(card[:-9] + b" -->") is None
+    assert stored_in(card) == ("me", [(3, name[:-1] + "?", "spike", 1, "why")], True)
+    with pytest.raises(DamagedCard):
+        stored_in(card[:-9] + b" -->")

@@ -8,7 +8,8 @@ import pytest
 from launching import JOBS, WITHOUT_TORCH, run
 from lbsummary import Summary
 from lbsummary._cli import main
-from lbsummary._overview import Analysis
+from lbsummary._overview import Analysis, Observation
+from lbsummary._overview.observations import Leader
 from reading import Log
 
 
@@ -45,7 +46,7 @@ def test_a_field_that_fills_up_is_healthy_and_a_nan_has_its_rank(job):
     ("name", "rank", "words"), [("nan_in_a_copy", 2, "rank 2"), ("inf_in_two_copies", None, "ranks 1, 3")]
 )
 def test_a_nan_in_a_copy_that_is_not_written_is_listed(job, name, rank, words):
-    assert found(job, name) == [(3, "weights/w", "nonfinite", rank)]
+    assert found(job, name) == [(0, "weights/w", "diverged", 1), (3, "weights/w", "nonfinite", rank)]
     drift, nonfinite = job.result(name, 0)["warnings"]
     assert "step 0" in drift and "NaN" not in drift
     assert "step 3" in nonfinite and nonfinite.endswith(f"NaN or Inf on {words}")
@@ -67,11 +68,16 @@ def test_a_slow_rank_and_a_bad_loss(job, name):
     assert np.median(redness.reshape(167, -1)[:164].reshape(4, -1), 1).argmax() == 2
 
 
+def add_times(analysis, tag, step, times):
+    leaders = sorted((Leader(seconds, rank) for rank, seconds in enumerate(times)), reverse=True)
+    analysis.add(step, [Observation(tag, {"": np.mean(times)}, leaders=leaders, is_of_each_rank=True, is_time=True)])
+
+
 def tensor_findings(level, steps=300):
     analysis = Analysis()
     for step in range(steps):
-        analysis.add("", "tensors", step, {"u": level(step)})
-    return [found.anomaly for found in analysis.findings()]
+        analysis.add(step, [Observation("u", {"absmax": level(step)})])
+    return [found.anomaly[:3] for found in analysis.findings()]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +114,7 @@ def test_a_rank_that_waits_is_no_straggler(tags):
     analysis, times = Analysis(), {"physics": (0.005, 0.04), "step": (0.03, 0.05)}
     for step in range(25):
         for tag in tags:
-            analysis.add_times(tag, step, list(zip(times.get(tag, (0.037, 0.004)), range(2), strict=True)))
+            add_times(analysis, tag, step, times.get(tag, (0.037, 0.004)))
     assert [(found.tag, found.rank) for found in analysis.findings()] == [("physics", 1)]
 
 
@@ -117,7 +123,7 @@ def test_only_a_rank_that_is_steadily_slow_is_a_straggler(slow_steps, expected):
     analysis, rng = Analysis(), np.random.default_rng(0)
     for step in range(100):
         times = 0.05 * rng.lognormal(0, 0.4, 8) + 0.2 * (step in slow_steps) * (np.arange(8) == 5)
-        analysis.add_times("t", step, list(zip(times.tolist(), range(8), strict=True)))
+        add_times(analysis, "t", step, times.tolist())
     assert [(found.kind, found.rank) for found in analysis.findings()] == [("straggler", 5)] * expected
 
 
@@ -125,7 +131,7 @@ def test_only_a_rank_that_is_steadily_slow_is_a_straggler(slow_steps, expected):
 def test_an_idle_rank_makes_no_stragglers(times, expected):
     analysis = Analysis()
     for step in range(25):
-        analysis.add_times("t", step, [(time / 1000, rank) for rank, time in enumerate(times)])
+        add_times(analysis, "t", step, [time / 1000 for time in times])
     assert [found.rank for found in analysis.findings()] == expected
 
 
@@ -151,6 +157,6 @@ def test_layers_go_by_their_numbers_and_other_tags_are_no_layers(tmp_path):
                 summary.reduce_stats(f"activations/{name}", values * 1e3 ** (step >= 15 and int(name[6:]) >= 7), step)
             summary.reduce_stats("loss_weights/aux", values * (step < 5), step)
             summary.reduce_scalar("loss_scale", 2.0 ** (step > 15), step)
-    assert summary.anomalies == [(15, "activations/Dense_7", "exploding")]
+    assert [anomaly[:3] for anomaly in summary.anomalies] == [(15, "activations/Dense_7", "exploding")]
     cards = {tag for tag in Log(tmp_path).tags if tag.startswith("_overview")}
     assert cards == {"_overview/activations", "_overview/tensors", "_overview/anomalies"}

@@ -326,7 +326,6 @@ def test_logits_that_run_away_are_listed(summary, rate, diverges):
             optimizer.step()
             optimizer.zero_grad()
         summary.flush()
-    print(*((found, found.evidence) for found in watcher.anomalies), sep="\n")
     assert any(found.name.endswith("self_attn/max_logit") for found in watcher.anomalies) == diverges
     assert bool(watcher.anomalies) == diverges
 

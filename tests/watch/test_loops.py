@@ -59,7 +59,7 @@ def test_one_line_that_keeps_no_watcher_names_a_nan(summary):
     model.block[0].bias.data[0] = math.nan
     train(model, optimizer, 2)
     summary.flush()
-    assert summary.anomalies == [(20, "activations/block.0", "nonfinite")]
+    assert [one[:3] for one in summary.anomalies] == [(20, "activations/block.0", "nonfinite")]
 
 
 def test_the_last_step_of_a_model_that_is_dropped_is_written(summary, written):
@@ -174,7 +174,7 @@ def test_a_batch_that_is_passed_over_for_its_nan_is_still_listed(summary, writte
         loss.backward()
         optimizer.step()
     assert written().series("vitals/loss") == [(0, loss.item())]
-    assert watcher.anomalies == [(0, "activations/first", "nonfinite")]
+    assert [one[:3] for one in watcher.anomalies] == [(0, "activations/first", "nonfinite")]
 
 
 def test_a_block_without_a_backward_pass_has_no_gradient(summary, written):

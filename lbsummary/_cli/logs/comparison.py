@@ -12,10 +12,11 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..._overview.levels import COUNTS, HISTOGRAM, level_of_statistics
-from ..._overview.tags import ACTIVATION_GRADIENTS, GRADIENTS, WEIGHTS, split_statistic
-from .order import OPTIMIZER, UPDATES, in_order_of_computing, role_of
-from .points import Kind, Value, is_card, is_chosen, source_of
+from ..._overview.cards import is_card
+from ..._overview.observations import COUNTS, HISTOGRAM, level_of
+from ..._overview.order import in_order_of_computing
+from ..._overview.tags import ACTIVATION_GRADIENTS, GRADIENTS, OPTIMIZER, UPDATES, WEIGHTS, split_statistic, tensor_of
+from .points import Kind, Value, is_chosen, source_of
 
 Points = Mapping[str, Value]
 _Tensors = dict[str, dict[str, float]]  # By source and statistic.
@@ -141,22 +142,22 @@ class Comparison:
     def _find_noise(self, a: _Tensors, b: _Tensors) -> None:
         """Some gradients cancel, such as that of a bias before a softmax. Adam makes real updates of what is left."""
         sizes = {
-            role: (_size(a[source]), _size(b[source]))
+            tensor: (_size(a[source]), _size(b[source]))
             for source in a
-            if source in b and (role := role_of(source)).family == GRADIENTS
+            if source in b and (tensor := tensor_of(source)).family == GRADIENTS
         }
         if sizes:
             limit = min(self._rtol, _LOUDEST_NOISE) * statistics.median_high(map(min, sizes.values()))
-            self._noise = {(role.prefix, role.name) for role, pair in sizes.items() if 0 < max(pair) < limit}
+            self._noise = {(tensor.prefix, tensor.name) for tensor, pair in sizes.items() if 0 < max(pair) < limit}
 
     def _is_noise(self, source: str) -> bool:
-        prefix, family, name = role_of(source)
+        prefix, family, name = tensor_of(source)
         parameter = name.rpartition("/")[0] if family in (UPDATES, OPTIMIZER) else name
         return family in (WEIGHTS, GRADIENTS, UPDATES, OPTIMIZER) and (prefix, parameter) in self._noise
 
     def _divide_by_shared_factor(self, a: _Tensors, b: _Tensors) -> None:
         """Activation gradients are not averaged over the ranks, so they grow with their number."""
-        sources = {source for source in a if role_of(source).family == ACTIVATION_GRADIENTS}
+        sources = {source for source in a if tensor_of(source).family == ACTIVATION_GRADIENTS}
         if not sources or not self._rtol:
             return
         ordered = (source for source in in_order_of_computing(a) if source in sources and source in b)
@@ -182,5 +183,5 @@ def _scales(statistic: str) -> bool:
 
 def _size(values: Mapping[str, float]) -> float:
     """A tensor's root mean square, or the nearest thing that was logged. It is 0 if that is unknown or not finite."""
-    level, basis = level_of_statistics(values, GRADIENTS)
+    level, basis = level_of(values, GRADIENTS)
     return level if level and basis not in ("", "zero_fraction") else 0.0

@@ -1,18 +1,24 @@
 """What `show` keeps of a run: a short series for each tag, and the analysis of its layers."""
 
+import dataclasses
+import itertools
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._overview import Analysis, Anomaly, Tensor, tensor_of
-from ..._overview.family import Detail
-from ..._overview.findings import ANOMALIES, NONFINITE
-from ..._overview.levels import COUNTS, fingerprint_of_statistics, level_of_statistics
+from ..._overview import Analysis, Anomaly, Observation
+from ..._overview.cards import is_card
+from ..._overview.findings import EXPLODING, NONFINITE, Finding
+from ..._overview.listing import ANOMALIES
+from ..._overview.observations import NUMBER
 from ..._overview.story import Story
-from ..._overview.tags import GRADIENT_NORM, LOSS, TENSORS, WEIGHTS, group_of, is_a_loss
-from .points import Kind, Value, is_card, is_chosen, source_of
+from ..._overview.tags import GRADIENT_NORM, GRADIENTS, LOSS, TOTAL_NORM, Meaning, meaning_of
+from .points import Kind, Value, is_chosen, source_of
 
+_FINGERPRINT = ("mean", "stdev", "min", "max")  # In float32, fewer statistics could all hide a small change.
+_RANKS = "/max_rank"  # Only `reduce_ranks` and `timer` write this.
+_TOO_LARGE = "grew beyond what float32 can hold, so the log has Inf for it"
 _MOST_BINS = 64
 
 
@@ -51,9 +57,7 @@ class _Tag(NamedTuple):
     kind: Kind
     source: str
     statistic: str
-    tensor: Tensor | None  # None unless the analysis takes the tag.
     series: Series | None  # None unless it is listed.
-    is_loss: bool
 
 
 class Checked(NamedTuple):
@@ -77,61 +81,52 @@ class Contents:
         self._globs = globs
         self._tags: dict[str, _Tag] = {}
         self._analysis = Analysis()
-        self._bases: dict[Tensor, str] = {}  # The statistic behind each tensor's level.
-        self._nonfinite: dict[str, int] = {}  # The first such step of each source that the analysis does not take.
+        self._of_ranks: set[str] = set()  # The sources that hold one number for each rank.
         self._checked_since = math.inf  # The first step that an overview is known to have checked and stored.
         self._listed_since = math.inf
-        self._prefixes: list[str] = []  # Those of watchers, which may end in the middle of a word.
 
     def add(self, step: int, points: Mapping[str, Value], kinds: Mapping[str, Kind]) -> None:
         if not all(map(is_card, points)):
             self.step, self._steps = step, self._steps + 1
-        statistics: dict[Tensor, dict[str, float]] = {}
+        numbers: list[Observation] = []
+        tensors: dict[str, dict[str, float]] = {}
         for name, value in points.items():
-            _, source, statistic, tensor, series, is_loss = self._tags.get(name) or self._new_tag(name, kinds[name])
-            if name == ANOMALIES:
-                self._listed_since = min(self._listed_since, step)
+            _, source, statistic, series = self._tags.get(name) or self._new_tag(name, kinds[name], step)
             if value is None:
                 continue
             self._numeric_tags.add(name)
-            if name.endswith((LOSS, GRADIENT_NORM)):
-                self._checked_since = min(self._checked_since, step)
             shown, analysed = value if isinstance(value, tuple) else (value, value)
             if series is not None:
                 series.add(step, shown)
-            if tensor is not None:
-                statistics.setdefault(tensor, {})[statistic] = analysed
-            elif not math.isfinite(shown) or (shown and statistic in COUNTS):
-                self._nonfinite.setdefault(source, step)
-            elif is_loss:
-                self._analysis.add_loss(name, step, [(shown, -1)])
-        self._analyse(step, statistics)
+            if statistic:
+                tensors.setdefault(source, {})[statistic] = analysed
+            else:
+                numbers.append(Observation(source, {NUMBER: analysed}))
+        self._analysis.add(step, [*itertools.starmap(self._observation_of, tensors.items()), *numbers])
 
     def anomalies(self) -> list[Anomaly]:
-        """Those that the overview has stored. The rules are applied to the rest of the run."""
-        # The ratio of an update to a weight of zero is not finite, and no fault.
-        faults = [
-            (*item, None) for item in self._nonfinite.items() if not (group_of(item[0]) or "").endswith("updates/")
-        ]
-        listed, since = self.story.anomalies, math.inf
-        if not self.story.damage and self.story.is_checked:
-            since = min([self._checked_since, self._listed_since, *(anomaly.step for anomaly in listed)])
-        elif not self.story.damage and ANOMALIES in self._tags:
-            since = self._checked_since
-        stored = listed[:]
-        first_nan = min((anomaly.step for anomaly in listed if anomaly.kind == NONFINITE), default=math.inf)
-        for found in self._analysis.findings(faults):
-            is_unchecked = found.kind == NONFINITE and not found.is_of_a_model and "gradients/" not in found.tag
-            # A number beyond float32's range is written as Inf, so a stored explosion may show here as one.
-            is_known = any(anomaly.name == found.tag and anomaly.step <= found.step for anomaly in stored)
-            if not is_known and (found.step < since or (is_unchecked and found.step < first_nan)):
-                listed.append(found.anomaly)
-        return sorted(listed, key=lambda anomaly: anomaly.step)
+        """Those that the log has stored. The rules are applied to the rest of the run."""
+        stored, since = self.story.anomalies, self._checked_from()
+        first_nan = min((anomaly.step for anomaly in stored if anomaly.kind == NONFINITE), default=math.inf)
+        own = []
+        for found in self._own_findings():
+            if any(anomaly.name == found.tag and anomaly.step <= found.step for anomaly in stored):
+                continue
+            if found.kind != NONFINITE:
+                is_news = found.step < since
+            else:  # A watcher knew of its scaler. But before 0.4 it did not look at the program's own tags.
+                is_a_watchers = found.is_of_a_model or f"{GRADIENTS}/" in found.tag
+                is_news = found.step < first_nan and (found.step < since or not is_a_watchers)
+            if is_news:
+                own.append(found.anomaly)
+        return sorted([*stored, *own], key=lambda anomaly: anomaly.step)
 
     def checked(self) -> Checked:
         tags = [self._tags[name] for name in self._numeric_tags]
-        scalars, losses = [tag for tag in tags if tag.kind is Kind.SCALAR], [tag for tag in tags if tag.is_loss]
-        return Checked(len(scalars), self._steps, len(losses), len(self._bases))
+        scalars = [tag for tag in tags if tag.kind is Kind.SCALAR]
+        losses = [tag for tag in scalars if not tag.statistic and meaning_of(tag.source) is Meaning.LOSS]
+        tensors = {tag.source for tag in tags if tag.statistic} - self._of_ranks
+        return Checked(len(scalars), self._steps, len(losses), len(tensors))
 
     def series(self) -> dict[str, Series]:
         """The series of the chosen tags that hold numbers, in the order of their first steps."""
@@ -144,32 +139,40 @@ class Contents:
         """The chosen tags of images, text and the like."""
         return [name for name, tag in self._tags.items() if tag.kind is Kind.OTHER and tag.series is not None]
 
-    def _new_tag(self, name: str, kind: Kind) -> _Tag:
-        series = Series() if is_chosen(name, self._globs) else None
-        if (prefix := name.removesuffix("gradients/total_2norm")) not in (name, ""):
-            self._prefixes.append(prefix)
-            self._tags |= {other: self._classified(other, tag.kind, tag.series) for other, tag in self._tags.items()}
-        self._tags[name] = self._classified(name, kind, series)
-        return self._tags[name]
+    def _new_tag(self, name: str, kind: Kind, step: int) -> _Tag:
+        if name == ANOMALIES:
+            self._listed_since = step
+        elif name.endswith((LOSS, GRADIENT_NORM)):
+            self._checked_since = min(self._checked_since, step)
+        elif name.endswith(_RANKS):
+            self._of_ranks.add(name.removesuffix(_RANKS))
+        elif name.endswith(TOTAL_NORM):  # A watcher's prefix may end in the middle of a word.
+            self._analysis.claim(name.removesuffix(TOTAL_NORM), is_checked=True)
+        tag = self._tags[name] = _Tag(kind, *source_of(name, kind), Series() if is_chosen(name, self._globs) else None)
+        return tag
 
-    def _classified(self, name: str, kind: Kind, series: Series | None) -> _Tag:
-        source, statistic = source_of(name, kind)
-        tensor = tensor_of(source, max(filter(source.startswith, self._prefixes), key=len, default=""))
-        if tensor is None and group_of(source) is None:
-            tensor = Tensor("", TENSORS, source)
-        is_loss = kind is Kind.SCALAR and not statistic and is_a_loss(name)
-        return _Tag(kind, source, statistic, tensor if statistic else None, series, is_loss)
+    def _observation_of(self, source: str, statistics: dict[str, float]) -> Observation:
+        if source in self._of_ranks:  # A log does not say whether these are a timer's, which has no size to judge.
+            is_time = meaning_of(source) is not Meaning.LOSS and statistics.get("min", 0.0) >= 0
+            number = statistics.get("max", 0.0)
+            return Observation(source, {NUMBER: number}, is_time=is_time and math.isfinite(number))
+        fingerprint = tuple(map(statistics.get, _FINGERPRINT))
+        return Observation(source, statistics, None if None in fingerprint else fingerprint)
 
-    def _analyse(self, step: int, statistics: Mapping[Tensor, Mapping[str, float]]) -> None:
-        frames: dict[tuple[str, str], dict[str, float | None]] = {}
-        details: dict[str, dict[str, Detail]] = {}
-        for tensor, values in statistics.items():
-            level, basis = level_of_statistics(values, tensor.family)
-            if basis and self._bases.setdefault(tensor, basis) != basis:  # A resumed run may log other statistics.
-                self._bases[tensor] = basis
-                self._analysis.forget_sizes(tensor)
-            frames.setdefault((tensor.prefix, tensor.family), {})[tensor.name] = level
-            if tensor.family == WEIGHTS:
-                details.setdefault(tensor.prefix, {})[tensor.name] = Detail(None, fingerprint_of_statistics(values))
-        for (prefix, family), levels in frames.items():
-            self._analysis.add(prefix, family, step, levels, details.get(prefix) if family == WEIGHTS else None)
+    def _checked_from(self) -> float:
+        """The step from which on the overview has applied its rules, and has stored what they found."""
+        if self.story.damage:
+            return math.inf
+        if self.story.is_checked:
+            return min([self._checked_since, self._listed_since, *(anomaly.step for anomaly in self.story.anomalies)])
+        return self._checked_since if ANOMALIES in self._tags else math.inf
+
+    def _own_findings(self) -> Iterator[Finding]:
+        story = self.story
+        for found in self._analysis.findings():
+            if found.kind == NONFINITE and found.has_inf and found.tag in story.too_large:
+                if found.is_provisional:  # It has been that large from its first point on.
+                    continue
+                found = dataclasses.replace(found, kind=EXPLODING, text=_TOO_LARGE)
+            if not any(expected.covers(found.kind, found.tensor) for expected in story.expected):
+                yield found

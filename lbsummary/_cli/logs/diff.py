@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._base.display import counted, first_few, printable, table
+from ..._overview.tags import tensor_of
 from ..terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress, complain_below_results
 from .comparison import Comparison, Points, Result
-from .order import role_of
 from .places import Place, Sizes
 from .points import source_of
 from .run import OutOfOrder, Run, Step
@@ -191,7 +191,7 @@ class _Walk:
 
 
 def _has_layers(tags: Iterable[str]) -> bool:
-    return any(role_of(tag).is_layer for tag in tags)
+    return any(tensor_of(tag).is_of_a_layer for tag in tags)
 
 
 def _jump(error: float, greatest_before: float) -> str:
@@ -232,7 +232,7 @@ def _along_the_layers(results: Sequence[Result]) -> Iterator[tuple[str, ...]]:
     first = next(index for index, result in enumerate(results) if result.differs)
     jumps = [index for index in range(first + 1, len(results)) if _jump(results[index].error, before[index])]
     jumps = heapq.nlargest(_MOST_JUMPS, jumps, key=lambda index: results[index].error / before[index])
-    ends = {role_of(result.source).family: index for index, result in enumerate(results) if index >= first}
+    ends = {tensor_of(result.source).family: index for index, result in enumerate(results) if index >= first}
     for index in sorted({max(first - 1, 0), first, *jumps, *(index - 1 for index in jumps), *ends.values()}):
         result = results[index]
         error = f"{result.error:.1e}" if result.error else "0"

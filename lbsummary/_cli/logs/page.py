@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..._base.display import first_few, number, padded, printable, width_of
 from ..._overview import Anomaly
-from ..._overview.findings import on_rank
+from ..._overview.findings import sentence_of
 from ..._overview.tags import group_of
 from ..terminal import shows_unicode
 from .contents import Contents, Series
@@ -64,18 +64,13 @@ def _verdict(name: str, verdict: Verdict, width: int) -> list[str]:
     return lines
 
 
-def _sentence_of(anomaly: Anomaly) -> str:
-    subject = f"{anomaly.name}{on_rank(anomaly.rank)}".lstrip()
-    return f"{subject}: {anomaly.evidence}" if subject else anomaly.evidence
-
-
 def _anomalies(name: str, findings: Sequence[Anomaly], width: int) -> list[str]:
     lines, shown = list(_wrapped(f"Anomalies in {name}" if name else "Anomalies", width)), findings[:_MOST_ANOMALIES]
     kinds = [_shown(found.kind).encode("ascii", "backslashreplace").decode()[:_LONGEST_KIND] for found in shown]
     digits, letters = max(len(str(found.step)) for found in shown), max(map(len, kinds))
     for found, kind in zip(shown, kinds, strict=True):
         lead = f"  step {found.step:>{digits}}  {kind:<{letters}}  "
-        first, *rest = _wrapped(_sentence_of(found), width - len(lead), indent="")
+        first, *rest = _wrapped(sentence_of(found), width - len(lead), indent="")
         lines += [lead + first, *(" " * len(lead) + line for line in rest)]
     if len(findings) > len(shown):
         lines.append(f"  and {len(findings) - len(shown):,} later ones")

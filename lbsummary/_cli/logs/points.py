@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboardX.proto.tensor_pb2 import TensorProto
 
-from ..._overview.levels import HISTOGRAM
+from ..._overview.observations import HISTOGRAM
 from ..._overview.tags import split_statistic
 
 # A scalar, a histogram's mean and root mean square, or anything else.
@@ -59,11 +59,6 @@ def source_of(tag: str, kind: Kind) -> tuple[str, str]:
     if kind is Kind.HISTOGRAM and statistic != HISTOGRAM:  # Other writers put a histogram under the tensor's own tag.
         return tag, HISTOGRAM
     return source, statistic
-
-
-def is_card(tag: str) -> bool:
-    """Whether it is one of the overview's, and not the program's."""
-    return tag.startswith("_overview/") or "/_overview/" in tag
 
 
 def is_chosen(tag: str, globs: Sequence[str]) -> bool:

@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ..._events.framing import FRAME, is_damaged_at, read_events
-from ..._overview.findings import ANOMALIES
+from ..._overview.listing import ANOMALIES
 from ..._overview.story import Story
 from ..terminal import Progress, cause_of
 from .places import Place, Sizes

@@ -1,26 +1,34 @@
-"""The rules for anomalies. Each is one function or class, whose docstring states it. A new one is a row here."""
+"""The rules for anomalies. Each kind has a module, whose docstrings state its rule. Their numbers are in `thresholds`.
 
-from collections.abc import Callable, Iterator, Mapping
+A new rule is a `Rule` that is listed here.
+"""
 
-from ..family import Family, Frame
-from ..findings import EXPLODING, NONFINITE, VANISHING, Finding
-from ..tags import ACTIVATIONS, ATTENTION, GRADIENTS, TENSORS, WEIGHTS
-from . import idle, sizes
+from .base import Rule
+from .blowup import BlowUps
+from .dead import Deaths
+from .diverged import Divergences
+from .exploding import Explosions
+from .nonfinite import NonFiniteRecords, NonFiniteSigns
+from .reported import Reports
+from .same_data import SameData
+from .spike import Spikes
+from .straggler import Stragglers
+from .stuck import Standstills
+from .vanishing import Collapses
 
-# Those that look at each record: the kind, the families, and the function that yields the tensors that stand out.
-RECORD_RULES: tuple[tuple[str, tuple[str, ...], Callable[[Family, Frame], Iterator[sizes.Outlier]]], ...] = (
-    (NONFINITE, (WEIGHTS, ACTIVATIONS, GRADIENTS, TENSORS), sizes.nonfinite),
-    (EXPLODING, (ACTIVATIONS, GRADIENTS), sizes.jumped),
-    (EXPLODING, (ACTIVATIONS,), sizes.outgrew_training),
-    (EXPLODING, (ATTENTION,), sizes.saturates_attention),
-    (EXPLODING, (WEIGHTS,), sizes.outgrew_other_weights),
-    (EXPLODING, (TENSORS,), sizes.grows_exponentially),
-    (EXPLODING, (TENSORS,), sizes.leapt),
-    (VANISHING, (ACTIVATIONS, GRADIENTS), sizes.collapsed),
+RULES: tuple[type[Rule], ...] = (
+    NonFiniteRecords,
+    NonFiniteSigns,
+    Divergences,
+    SameData,
+    Reports,
+    Explosions,
+    Collapses,
+    Deaths,
+    Standstills,
+    BlowUps,
+    Spikes,
+    Stragglers,
 )
-# Those that look at how the families of one prefix stand now. What they no longer find is no longer listed.
-STATE_RULES: tuple[Callable[[Mapping[str, Family]], Iterator[Finding]], ...] = (
-    idle.dead_activations,
-    idle.dead_gradients,
-    idle.stuck_weights,
-)
+
+__all__ = ["RULES", "Rule"]

@@ -1,55 +1,22 @@
-"""How far one vital sign stands above its own past, and whether that makes a spike."""
+"""How far each vital sign of a step stands above its own past, and whether that makes a spike."""
 
-import itertools
 import math
-from collections import deque
+import statistics
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..tags import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENT_NORM, GRADIENTS, LOSS
-
-WINDOW, RECENT, _LEAST_PAST = 200, 16, 8  # In steps.
-_EARLY_LEAP = 30.0
-_LOSS_OF_ALL = 0.26  # Where no rank stands out, the others cannot show what the loss would have been.
-_LEAST_RISE, _SUSPECT_SCATTERS = 0.1, 4.0  # What one rank's loss needs if the gradients bear it out.
-_STEADY_GROWTH, STEADY_STEPS = 20.0, 64
-_CLIMB = 4.0  # A GAN's loss triples in a healthy run.
-_CALM = 0.05  # Decades of scatter.
-_FADING = 10 ** (-1 / 5000)  # A sign's greatest value is forgotten by a decade in this many steps.
-
-Vector = NDArray[np.float64]
-
-
-class _Threshold(NamedTuple):
-    """How far one kind of sign must jump above its usual value."""
-
-    least: float  # In decades.
-    least_if_calm: float  # The same, for a sign that scatters as little as a loss does.
-    scatters: float
-    lead: float  # The factor by which a rank must lead the next one, to be named.
-    what: str
-
-
-_OF_LOSS = _Threshold(0.17, 0.17, 6.0, 1.4, "the loss")
-_OF_NORM = _Threshold(1.2, 1.0, 4.5, 1.0, "the gradient norm")
-# One rank's gradients in the first layers jump a hundredfold in healthy runs.
-_THRESHOLDS = {
-    ACTIVATIONS: _Threshold(0.7, 0.7, 8.0, 1.4, "its output"),
-    ACTIVATION_GRADIENTS: _Threshold(2.7, 2.7, 7.0, 4.0, "the gradient of an output"),
-    GRADIENTS: _Threshold(2.7, 2.7, 6.0, 4.0, "a weight's own gradient"),
-}
-# The last weight's own gradient sees a batch of one repeated token, which moves the others little.
-OF_THE_LAST_WEIGHT = _Threshold(0.9, 0.9, 6.0, 10.0, "")
-NEAR_THE_LOSS = _Threshold(2.7, 0.3, 7.0, 1.8, "")  # For the gradients of the last two outputs, which follow the loss.
+from ..._records.vitals import ABSENT, INF
+from .. import thresholds as limits
+from ..past import Past, Rise
+from ..signs import SignHistory, is_output
+from ..tags import ACTIVATION_GRADIENTS, BATCH, GRADIENT_NORM, GRADIENTS, LOSS
+from ..thresholds import Bar
 
 
 class Jump(NamedTuple):
-    """How far a sign stands above its past."""
+    """One sign's rise."""
 
     column: int
-    decades: float
+    factor: float
     usual: float
     is_spike: bool
     is_unusual: bool  # Enough to say where a spike began, but not to make one.
@@ -59,93 +26,132 @@ class Jump(NamedTuple):
     is_suspect: bool = False  # A loss that makes a spike if the gradients bear it out.
 
 
-class Past:
-    """The latest values of one sign on its two leading ranks, and the greatest of the run."""
+class _Ranks(NamedTuple):
+    """How the leading rank compares with the next one in a sign."""
 
-    def __init__(self) -> None:
-        self.firsts: deque[float] = deque(maxlen=WINDOW)
-        self.seconds: deque[float] = deque(maxlen=RECENT)
-        self.peak = self.early = -math.inf
-        self.count = 0
-        self.began_calm = False
-
-    def learn(self, first: float, second: float) -> None:
-        self.firsts.append(first)
-        self.seconds.append(second)
-        self.peak, self.count = max(first, self.peak * _FADING), self.count + 1
-        if self.count == _LEAST_PAST:
-            self.early, self.began_calm = float(np.median(self.firsts)), self._is_calm()
-
-    def jump(self, column: int, values: Vector, rank: int, threshold: _Threshold, allowance: float) -> Jump | None:
-        """A spike is far beyond the sign's own scatter, and beyond each rise of its last 200 steps.
-
-        Half as far will do for twice the greatest value of the run. Once the sign has fallen by a decade, only such
-        a record counts. The `allowance` is taken off the rise.
-        """
-        value, second = float(values[0]), float(values[1]) if len(values) > 1 else -math.inf
-        if self.count < _LEAST_PAST:
-            return self._early_jump(column, value, second, rank) if threshold is _OF_LOSS else None
-        if value <= (recent := max(itertools.islice(reversed(self.firsts), RECENT))):
-            return None
-        past = np.array(self.firsts)
-        least, usual = past.min(), float(np.median(past[-RECENT:]))
-        zero = 0.0 if least > 0 else least - 4 * (past.max() - least)  # A loss may be negative, and a gradient zero.
-        if usual <= zero or (rise := math.log10((value - zero) / (usual - zero)) - allowance) < _LEAST_RISE:
-            return None
-        # The scatter is the rise that one step in ten has, over the four steps before it.
-        sizes = np.log10(past - zero)
-        rises = sizes[4:] - np.median(np.lib.stride_tricks.sliding_window_view(sizes, 4)[:-1], 1)
-        scatter = float(max(np.quantile(rises, 0.9), np.median(np.abs(rises)))) * (1 + _LEAST_PAST / len(past))
-        needed = threshold.least_if_calm if scatter < _CALM else threshold.least
-        is_new = rise > rises.max() + 0.1
-        is_far = is_new and rise > threshold.scatters * scatter
-        is_record = value > 2 * self.peak and rise > threshold.scatters * scatter / 2
-        has_fallen = least > 0 and usual < self.early / 10
-        usual_second = float(np.median(self.seconds))
-        second_rise = math.log10((second - zero) / (usual_second - zero)) if min(second, usual_second) > zero else 0.0
-        lead = (value - zero) / max(second - zero, 1e-300) if rank >= 0 and second > -math.inf else 0.0
-        leads, is_alone = lead > threshold.lead, lead > 10**_LEAST_RISE and second_rise < rise / 2
-        is_suspect = rise > _SUSPECT_SCATTERS * scatter if is_alone else is_far and rise > _OF_LOSS.least
-        is_suspect &= threshold is _OF_LOSS and is_new and not has_fallen
-        needed = _LOSS_OF_ALL if threshold is _OF_LOSS and not leads else needed
-        is_spike = rise > needed and (is_record or (is_far and not has_fallen))
-        is_spike &= threshold is not OF_THE_LAST_WEIGHT or (is_record and leads)
-        return Jump(
-            column,
-            rise,
-            usual,
-            is_spike,
-            is_unusual=is_spike or (is_far and rise > min(needed, 0.3)),
-            rank=rank if is_alone and (is_suspect or (leads and rise > _OF_LOSS.least)) else None,
-            is_shared=second > recent and second_rise > rise / 2,
-            is_steepest=rise > rises.max(),
-            is_suspect=is_suspect,
-        )
-
-    def _early_jump(self, column: int, value: float, second: float, rank: int) -> Jump | None:
-        """Before there is a scatter to go by, only 30 times a steady loss is a spike."""
-        if self.count < 2 or not 0 < self.peak < 10 * min(self.firsts) or value < _EARLY_LEAP * self.peak:
-            return None
-        usual, is_alone = float(np.median(self.firsts)), rank >= 0 and -math.inf < second < 2 * self.peak
-        return Jump(column, math.log10(value / usual), usual, True, True, rank if is_alone else None, not is_alone)
-
-    def grown_from(self, value: float) -> float | None:
-        """Its greatest value of 64 steps ago, if it has since grown 20 times as much as the square of the steps."""
-        if self.count < 1.5 * STEADY_STEPS or value < max(self.peak, 1.0):
-            return None
-        earlier = max(itertools.islice(self.firsts, len(self.firsts) - STEADY_STEPS))
-        allowed = _STEADY_GROWTH * (self.count / (self.count - STEADY_STEPS)) ** 2
-        return earlier if 0 < earlier * allowed < value else None
-
-    def has_climbed(self) -> bool:
-        """Whether it has gone smoothly to 4 times its early value. Losses that rise in healthy runs are restless."""
-        is_high = self.began_calm and min(itertools.islice(reversed(self.firsts), RECENT)) > _CLIMB * self.early
-        return is_high and self._is_calm()
-
-    def _is_calm(self) -> bool:
-        latest = np.array(self.firsts)[-RECENT:]
-        return bool(latest.min() > 0 and np.quantile(np.abs(np.diff(np.log10(latest))), 0.9) < _CALM)
+    lead: float  # 0 if there is no other.
+    is_alone: bool
+    is_shared: bool
 
 
-def threshold_of(sign: str) -> _Threshold:
-    return {LOSS: _OF_LOSS, GRADIENT_NORM: _OF_NORM}.get(sign) or _THRESHOLDS[sign.partition("/")[0]]
+def jumps_in(history: SignHistory) -> list[Jump]:
+    """In the order of computing."""
+    signs, allowance, found = history.now, _allowance(history), []
+    for column, (name, value) in enumerate(zip(signs.names, history.tops, strict=True)):
+        past = history.pasts.get(name)
+        if past is None or name == BATCH or not ABSENT < value < INF:
+            continue
+        if past.count < limits.LEARNING_STEPS:
+            jump = _early_jump(history, column, past) if name == LOSS else None
+        elif (rise := past.rise_to(value)) is not None and rise.factor >= limits.LEAST_RISE * allowance:
+            jump = _jump(history, column, rise._replace(factor=rise.factor / allowance))
+        else:
+            continue
+        if jump is not None:
+            found.append(jump)
+    return [
+        one._replace(is_spike=True, is_unusual=True) if _is_borne_out(history, one, found) else one for one in found
+    ]
+
+
+def _jump(history: SignHistory, column: int, rise: Rise) -> Jump:
+    """A spike is far beyond the sign's own scatter, and beyond each rise of its last 200 steps.
+
+    Half as far will do for twice the greatest value of the run. Once the sign has fallen tenfold, only that counts.
+    """
+    name, value, factor = history.now.names[column], history.tops[column], rise.factor
+    bar, ranks = _bar_of(history, name), _compare_ranks(history, column, rise)
+    leads = ranks.lead > bar.lead
+    needed = _needed(history, bar, rise, leads)
+    is_new = factor > limits.LEAST_RISE * rise.steepest
+    is_far = is_new and factor > rise.scatter**bar.scatters
+    is_record = value > limits.RECORD * history.peaks[name] and factor > rise.scatter ** (bar.scatters / 2)
+    has_fallen = not rise.zero and rise.usual < history.starts[name].usual / limits.SUSPICIOUS
+    is_spike = factor > needed and (is_record or (is_far and not has_fallen))
+    if bar is limits.OF_LAST_WEIGHT:
+        is_spike = is_spike and is_record and leads
+    is_suspect = False
+    if name == LOSS and is_new and not has_fallen and not history.has_a_moving_target:
+        is_suspect = factor > rise.scatter**limits.SUSPECT_SCATTERS if ranks.is_alone else is_far and factor > bar.rise
+    is_named = ranks.is_alone and (is_suspect or (leads and factor > limits.OF_LOSS.rise))
+    return Jump(
+        column,
+        factor,
+        rise.usual,
+        is_spike,
+        is_unusual=is_spike or (is_far and factor > min(needed, limits.RECORD)),
+        rank=int(history.now.ranks[0, column]) if is_named else None,
+        is_shared=ranks.is_shared,
+        is_steepest=factor > rise.steepest,
+        is_suspect=is_suspect,
+    )
+
+
+def _needed(history: SignHistory, bar: Bar, rise: Rise, leads: bool) -> float:
+    is_calm = rise.scatter < limits.CALM
+    if bar is not limits.OF_LOSS:
+        return bar.rise_if_calm if is_calm else bar.rise
+    if history.has_a_moving_target:
+        return limits.EARLY_LEAP
+    return bar.rise if leads else limits.LOSS_OF_ALL
+
+
+def _compare_ranks(history: SignHistory, column: int, rise: Rise) -> _Ranks:
+    signs = history.now
+    if len(signs.values) < 2 or (second := float(signs.values[1, column])) == ABSENT:
+        return _Ranks(0.0, False, False)
+    name, zero = signs.names[column], rise.zero
+    usual = statistics.median(history.seconds[name])
+    has_risen = min(second, usual) > zero and (second - zero) / (usual - zero) > math.sqrt(rise.factor)
+    lead = (history.tops[column] - zero) / max(second - zero, 1e-300) if signs.ranks[0, column] >= 0 else 0.0
+    is_high = second > max(history.pasts[name].values[-limits.RECENT_RECORDS :])
+    return _Ranks(lead, is_alone=lead > limits.LEAST_RISE and not has_risen, is_shared=has_risen and is_high)
+
+
+def _early_jump(history: SignHistory, column: int, past: Past) -> Jump | None:
+    """Before there is a scatter to go by, only 30 times a steady loss is a spike."""
+    signs, value, peak = history.now, history.tops[column], past.greatest
+    is_steady = past.count > 1 and 0 < peak < limits.SUSPICIOUS * min(past.values)
+    if not is_steady or value < limits.EARLY_LEAP * peak or history.has_a_moving_target:
+        return None
+    usual, rank = statistics.median(past.values), int(signs.ranks[0, column])
+    is_alone = rank >= 0 and len(signs.values) > 1 and ABSENT < signs.values[1, column] < limits.RECORD * peak
+    return Jump(column, value / usual, usual, True, True, rank if is_alone else None, is_shared=not is_alone)
+
+
+def _is_borne_out(history: SignHistory, loss: Jump, jumps: list[Jump]) -> bool:
+    """Whether a loss that has jumped too little to be a spike by itself has moved the gradients as never before.
+
+    For one rank's loss, that takes three of its gradients' signs. For that of all, the gradient norm must double.
+    """
+    if not loss.is_suspect:
+        return False
+    signs = history.now
+    later = [jump for jump in jumps if jump.is_steepest and jump.column > loss.column]
+    if loss.rank is None:
+        return any(signs.names[jump.column] == GRADIENT_NORM and jump.factor > limits.RECORD for jump in later)
+    return sum(signs.ranks[0, jump.column] in (loss.rank, -1) for jump in later) >= limits.WITNESSES
+
+
+def _allowance(history: SignHistory) -> float:
+    """The mean over a smaller batch than usual scatters more."""
+    if BATCH not in history.now.names or (past := history.pasts.get(BATCH)) is None:
+        return 1.0
+    usual = statistics.median(past.values[-limits.RECENT_RECORDS :])
+    return math.sqrt(max(history.tops[history.now.names.index(BATCH)] / usual, 1.0))
+
+
+def _bar_of(history: SignHistory, name: str) -> Bar:
+    if name == LOSS:
+        return limits.OF_LOSS
+    if name == GRADIENT_NORM:
+        return limits.OF_GRADIENT_NORM
+    if is_output(name):
+        return limits.OF_OUTPUT
+    kind = name.partition("/")[0]
+    of_its_kind = [other for other in history.now.names if other.startswith(f"{kind}/") and other in history.pasts]
+    if kind == ACTIVATION_GRADIENTS and name in of_its_kind[:2]:
+        return limits.NEAR_THE_LOSS
+    if kind == GRADIENTS and name == of_its_kind[0]:
+        return limits.OF_LAST_WEIGHT
+    return limits.OF_GRADIENT

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -14,6 +14,9 @@ from ..._kernels import Later, Soon, then, together
 from ..._stats import Measurement, Need
 from .._omissions import LeftOutError
 from .parameters import Holding, Sharing
+
+_IN_DOUBT = "?"
+_Value = TypeVar("_Value")
 
 
 class Identity(NamedTuple):
@@ -28,13 +31,22 @@ class Identities:
 
     def __init__(self) -> None:
         self._fixed: dict[str, Soon[Identity]] = {}
-        self._present: dict[str, Soon[Identity]] = {}
+        self._pieces: dict[str, Soon[str]] = {}
+        self._of_all: Soon[int | None] = None
+        self._complete: Sequence[Holding] = ()  # The holdings, once all of them are fixed.
 
-    def of(self, name: str) -> Soon[Identity]:
-        return self._present[name]
+    def piece_of(self, name: str) -> Soon[str]:
+        """What the parameter's copies share."""
+        return self._pieces[name]
+
+    def of_all(self) -> Soon[int | None]:
+        """What copies of the whole model share. None if nothing tells yet."""
+        return self._of_all
 
     def take(self, holdings: Sequence[Holding], sharing: Sharing, is_training: bool, looks_again: bool) -> None:
         """Before an update. With `looks_again`, also of the weights that were constant so far."""
+        if holdings is self._complete and not looks_again:
+            return
         weights: dict[str, Tensor] = {}
         for holding in holdings:
             fixed = self._fixed.get(holding.name)
@@ -43,14 +55,32 @@ class Identities:
                 try:
                     weights[holding.name] = holding.weight(sharing).values
                 except LeftOutError:
-                    self._present[holding.name] = Identity(0, True)
+                    self._pieces[holding.name] = _IN_DOUBT
         for name, measured in zip(weights, measure_each(list(weights.values()), Need.MOMENTS), strict=True):
-            identity = then(together([self._fixed.get(name), measured]), _first_telling)
-            if isinstance(identity, Later):  # Each step asks for it.
-                identity = Later(functools.cache(identity.fetch), 0)
-            self._present[name] = identity
+            identity = _remembered(then(together([self._fixed.get(name), measured]), _first_telling))
+            self._pieces[name] = then(identity, _piece_of)
             if is_training:  # Until then, the program may yet broadcast or load its weights.
                 self._fixed[name] = identity
+        self._of_all = _remembered(then(together(list(self._pieces.values())), _checksum_of))
+        self._complete = holdings if is_training else ()
+
+
+def is_in_doubt(piece: str) -> bool:
+    """Whether it is that of a constant weight, whose parts on other ranks may yet prove to be shards."""
+    return piece.endswith(_IN_DOUBT)
+
+
+def _remembered(soon: Soon[_Value]) -> Soon[_Value]:
+    """Each step asks for it."""
+    return Later(functools.cache(soon.fetch), 0) if isinstance(soon, Later) else soon
+
+
+def _piece_of(identity: Identity) -> str:
+    return str(identity.mark) if identity.is_telling else f"{identity.mark}{_IN_DOUBT}"
+
+
+def _checksum_of(pieces: Sequence[str]) -> int | None:
+    return None if all(map(is_in_doubt, pieces)) else zlib.crc32(" ".join(pieces).encode())
 
 
 def _first_telling(ready: Sequence[Any]) -> Identity:
@@ -58,7 +88,9 @@ def _first_telling(ready: Sequence[Any]) -> Identity:
     measured: Measurement = ready[1]
     if earlier is not None and earlier.is_telling:
         return earlier
-    return Identity(mark_of(measured), measured.moments.least != measured.moments.greatest)
+    mark, is_constant = mark_of(measured), measured.moments.least == measured.moments.greatest
+    has_been_trained = earlier is not None and earlier.mark != mark  # That tells also of a single number.
+    return Identity(mark, has_been_trained or not is_constant)
 
 
 def mark_of(measured: Measurement) -> int:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import weakref
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -117,6 +118,22 @@ class Model:
         """Over how many ranks its wrappers and meshes spread it."""
         claims = (self.sharing.claims.get(holding.parameter) for holding in self.holdings)
         return max([1, *(holding.ranks for holding in self.holdings), *(claim.ranks for claim in claims if claim)])
+
+    @functools.cached_property
+    def tensor_parallel_group(self) -> int | None:
+        """The lowest of the ranks that compute on one batch together with this one, if any do."""
+        meshes = {id(layout.mesh): layout.mesh for holding in self.holdings if (layout := holding.layout)}
+        with _compat.unobserved():
+            return min((int(mesh.mesh.min()) for mesh in meshes.values() if mesh.size() > 1), default=None)
+
+    @functools.cached_property
+    def place(self) -> int:
+        """A checksum that tells apart a pipeline's stages, or the slices of a model that is split by hand."""
+        groups = {claim.group for one in self.holdings if (claim := self.sharing.claims.get(one.parameter))}
+        meshes = {id(mesh): mesh for one in self.holdings if (mesh := getattr(one.parameter, "device_mesh", None))}
+        with _compat.unobserved():
+            groups |= {int(mesh.mesh.min()) for mesh in meshes.values() if self.tensor_parallel_group is None}
+        return zlib.crc32(ascii((list(self.holding_named), sorted(groups)[:1])).encode())
 
     def layer_of(self, module: nn.Module) -> Layer | None:
         """Also of a module whose calls are not seen, or of its wrapper. None if it is no part of the model."""

@@ -47,6 +47,11 @@ def identity_of(optimizer: Optimizer | Engine) -> Hashable:
     return optimizer.reference if isinstance(optimizer, Engine) else weakref.ref(optimizer)
 
 
+def is_torchs_own(optimizer: Optimizer | Engine) -> bool:
+    """Those apply the gradients that they get. Another's step may average them first, or only add them up."""
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
 def count_of(optimizer: Optimizer | Engine) -> int:
     """The number of its earlier steps, or 0 if it does not count them."""
     if isinstance(optimizer, Engine):

@@ -123,6 +123,7 @@ class Holding:
     """One parameter as this rank holds it: plain or a DTensor. A part that cannot be right raises LeftOutError."""
 
     is_sharded = False  # Whether a wrapper keeps its weight in shards.
+    shows_its_gradient = True  # Whether `grad` is None just if it has none, and is what backward passes add to.
     knows_scale = False  # Whether its gradient's part tells the loss scale.
 
     def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:

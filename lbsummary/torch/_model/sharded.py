@@ -74,6 +74,7 @@ class FlatHolding(Holding):
     """One of the parameters that FSDP1 has laid end to end, padded and cut into shards."""
 
     is_sharded = True
+    shows_its_gradient = False
 
     def __init__(self, handle: Any, index: int, name: str, layer: str, owner: nn.Module) -> None:
         self._handle, self._flat = handle, handle.flat_param

@@ -78,6 +78,7 @@ def engine_of(parameter: Tensor) -> Engine | None:
 class DeepSpeedHolding(Holding):
     """A parameter of which each rank has a copy, as up to ZeRO 2. Its gradient is where its engine keeps it."""
 
+    shows_its_gradient = False
     knows_scale = True
 
     @property

@@ -37,8 +37,8 @@ class Search:
     def sees_each_step(self) -> bool:
         return True
 
-    def probe_for(self, scene: Scene) -> Probe | None:
-        return _StepSearch(self, scene) if self.is_on else None
+    def probes_for(self, scene: Scene) -> Sequence[Probe]:
+        return [_StepSearch(self, scene)] if self.is_on else []
 
     def finish(self) -> None:
         pass

@@ -56,9 +56,7 @@ class _OfOutputs(Quantity):
         self._of_samples = Sharing(out.scene.recorder.size, False, {}, False)
         self._batch_shape: tuple[int, ...] | None = None
         self._inputs: list[Soon[Measurement]] = []
-        meshes = {id(layout.mesh): layout.mesh for holding in model.holdings if (layout := holding.layout)}
-        with unobserved():  # The lowest of the ranks that compute on one batch together with this one, if any do.
-            self._group = min((int(mesh.mesh.min()) for mesh in meshes.values() if mesh.size() > 1), default=None)
+        self._group = model.tensor_parallel_group
 
     @classmethod
     def sight(cls, folder: str, options: Options, layer: Layer) -> Sight:

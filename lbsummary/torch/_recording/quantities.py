@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ..._backends import torch as tensors
 from ..._kernels import Soon, then, together
 from ..._records.ratios import Ratio
+from ..._records.tensors import LEAVE_OUT, LIST
 from ..._stats import Measurement
 from .._compat import unobserved
 from .._layer_calls import Calls, Sight
@@ -20,7 +21,7 @@ from .._model import Holding, Layer, Output, Part, Sharing
 from .._model.optimizers import is_inside_another
 from .._omissions import FAILURES, LeftOutError
 from .._options import Options
-from .._steps import Pass, Reading, Writing
+from .._steps import Pass, Reading, Writing, are_applied
 from .step_recorder import Blob, Measured, StepRecorder
 
 _TOTAL = "gradients/total_2norm"
@@ -81,6 +82,8 @@ class Quantity:
 class _MeasuredOnce(Quantity):
     """A quantity whose tags each get one measurement in a step."""
 
+    if_apart = LEAVE_OUT
+
     def __init__(self, folder: str, out: StepRecorder) -> None:
         super().__init__(folder, out)
         self._measured: dict[str, Measured] = {}  # By tag.
@@ -89,12 +92,14 @@ class _MeasuredOnce(Quantity):
     def write(self, writing: Writing) -> None:
         for tag, measured in self._measured.items():
             if writing.is_first or tag not in self._written:
-                self.out.record(self.out.scene.key("stats", tag, writing), measured)
+                self.out.record(self.out.scene.key("stats", tag, writing), measured, if_apart=self.if_apart)
         self._written.update(self._measured)
 
 
 class Weights(_MeasuredOnce):
     """Each parameter once, as it is before the step's update."""
+
+    if_apart = LIST
 
     def __init__(self, folder: str, out: StepRecorder) -> None:
         super().__init__(folder, out)
@@ -140,6 +145,7 @@ class Gradients(Quantity):
         shards: list[Soon[Measurement]] = []
         for name, readings in writing.gradients.items():
             is_shown = self._includes(scene.model.holding_named[name])
+            if_apart = LIST if are_applied(readings, name) else LEAVE_OUT
             for reading in readings:
                 measured = reading.notes[self.folder][name]
                 if isinstance(measured, Exception):
@@ -148,9 +154,10 @@ class Gradients(Quantity):
                 is_final = measured.piece is None or (len(readings) == 1 and name in reading.whole)
                 moment = 0 if is_final else int(reading.moment)
                 if is_shown:
-                    out.record(scene.key("stats", f"{self.folder}/{name}", writing), measured, moment=moment)
+                    out.record(scene.key("stats", f"{self.folder}/{name}", writing), measured, "", moment, if_apart)
                 if measured.piece is not None:
-                    out.record(total, measured._replace(measurement=_moments_of([measured.measurement])), name, moment)
+                    moments = measured._replace(measurement=_moments_of([measured.measurement]))
+                    out.record(total, moments, name, moment, if_apart)
                 elif measured.counts:
                     shards.append(measured.measurement)
                 if is_final:

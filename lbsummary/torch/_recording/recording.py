@@ -64,8 +64,8 @@ class Recording:
     def sees_each_step(self) -> bool:
         return False
 
-    def probe_for(self, scene: Scene) -> Probe | None:
-        return _FullRecord(self, scene) if scene.is_recorded else None
+    def probes_for(self, scene: Scene) -> Sequence[Probe]:
+        return [_FullRecord(self, scene)] if scene.is_recorded else []
 
     def finish(self) -> None:
         if self._steps_without_optimizer and self._recorder.rank == 0:
@@ -134,7 +134,7 @@ class _FullRecord(Probe):
     def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
         self._each(lambda quantity: quantity.on_gradients(reading, parts))
 
-    def before_update(self, holdings: Sequence[Holding]) -> None:
+    def before_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         self._each(lambda quantity: quantity.before_update(holdings))
 
     def after_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:

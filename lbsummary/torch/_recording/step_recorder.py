@@ -10,10 +10,11 @@ from ..._flushing import Rekeyed
 from ..._kernels import Later, Soon, note_histogram, note_step, then, together
 from ..._kernels.norms import shared_reads
 from ..._records import Key
-from ..._records.tensors import Copy, Shards
+from ..._records.tensors import LEAVE_OUT, Copy, Shards
 from ..._stats import Measurement, Need
 from .._compat import unobserved
 from .._model import Part
+from .._model.identities import is_in_doubt
 from .._omissions import FAILURES, Guard, LeftOutError, Omissions
 from .._options import Options
 from .._probes import Scene
@@ -95,8 +96,11 @@ class StepRecorder:
         step = self.scene.step
         return Shards.of_rank(step.wall_time, measurement, self.scene.recorder.rank, self.options.stats_at(step.number))
 
-    def record(self, key: Key, measured: Measured, name: str = "", moment: int = 0) -> None:
-        """`name` tells apart the tensors that make one point, and `moment` the readings of one of them."""
+    def record(self, key: Key, measured: Measured, name: str = "", moment: int = 0, if_apart: int = LEAVE_OUT) -> None:
+        """`name` tells apart the tensors that make one point, and `moment` the readings of one of them.
+
+        `if_apart` is what becomes of the point if its copies differ, provided that they are sure to be copies.
+        """
         rank, tolerance = self.scene.recorder.rank, measured.tolerance
         blank = self.shards_of(Measurement())
 
@@ -105,8 +109,9 @@ class StepRecorder:
             shards = Shards.of_rank(blank.wall_time, measurement, rank, blank.selection)
             if piece is None:
                 return Rekeyed(key, shards)
+            copy = Copy(shards, rank, tolerance, if_apart=LEAVE_OUT if is_in_doubt(piece) else if_apart, moment=moment)
             piece = f"{moment}:{name}@{piece}" if moment else f"{name}@{piece}"
-            return Rekeyed(key._replace(piece=piece), Copy(shards, rank, tolerance, must_agree=True, moment=moment))
+            return Rekeyed(key._replace(piece=piece), copy)
 
         if measured.counts:
             self.add(key, then(together([measured.measurement, measured.piece]), placed))

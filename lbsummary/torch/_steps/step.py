@@ -87,6 +87,7 @@ class Reading:
     whole: set[str] = field(default_factory=set)  # Those of which this rank knows that they are. Rank 0 tells the rest.
     errors: dict[str, Exception] = field(default_factory=dict)  # Why a gradient that is there could not be read.
     notes: dict[Any, Any] = field(default_factory=dict)  # By probe.
+    is_applied: bool = False  # Whether an optimizer has taken the gradients just as they are here.
     is_written: bool = False
 
     def keep_only(self, names: Collection[str]) -> None:
@@ -97,6 +98,11 @@ class Reading:
         self.whole.difference_update(names)
         if self.errors:
             self.errors = {name: error for name, error in self.errors.items() if name not in names}
+
+
+def are_applied(readings: list[Reading], name: str) -> bool:
+    """Whether a gradient's readings include the one for the update. If its copies differ, that is a fault."""
+    return any(reading.is_applied or name in reading.whole for reading in readings)
 
 
 @dataclass(eq=False)
