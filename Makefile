@@ -4,8 +4,8 @@ BIN = $(VENV)/bin
 OPENMPI_VENV = .venv-openmpi
 WRAPPERS_VENV = .venv-wrappers
 OLD_TORCH_VENV = .venv-old-torch
-# The Tritons that torch 2.4, 2.7 and 2.13 pin. They compile for NVIDIA only, as the first two need ROCm's linker for AMD.
-TRITONS = $(addprefix .venv-triton-,3.0.0 3.3.1 3.7.1)
+# The Tritons that torch 2.4, 2.7, 2.13 and 2.14 pin. They compile for NVIDIA only, as the first two need ROCm's linker for AMD.
+TRITONS = $(addprefix .venv-triton-,3.0.0 3.3.1 3.7.1 3.8.0)
 # The Pythons for `make test-install`: the oldest and the newest that are supported.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13

@@ -24,7 +24,7 @@ import peers
 from lbsummary import DummySummary, Summary
 from lbsummary._kernels import host
 from lbsummary.debug import BlobDebugInformation
-from timing import best_of, duration, machine, print_table
+from timing import best_of, compile_at_once, duration, machine, print_table
 
 BELL = np.random.default_rng(0).standard_normal(2**25, np.float32) * np.float32(0.02)
 HEADER = ["Work", "Time a call", "Faster than the peer", "Reads", "A read"]
@@ -197,9 +197,8 @@ def main() -> None:
         tensorboardX.SummaryWriter(f"{folder}/tensorboardX") as writer,
         torch.utils.tensorboard.SummaryWriter(f"{folder}/torch") as torch_writer,
     ):
-        with mock.patch.dict(os.environ, LBSUMMARY_KERNEL="numba"):  # So that all is compiled before the timing.
-            for call, dtype in itertools.product(("reduce_stats", "reduce_mean", "reduce_max"), "fd"):
-                ours(summary, call, [BELL[: 2**15].astype(dtype)] * 16)()
+        for call, dtype in itertools.product(("reduce_stats", "reduce_mean", "reduce_max"), "fd"):
+            ours(summary, call, [BELL[: 2**15].astype(dtype)] * 16)()
         large(summary, writer)
         many(summary, writer)
         other_peers(summary, writer, torch_writer)
@@ -208,4 +207,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     main()

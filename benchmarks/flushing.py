@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lbsummary import Summary
-from timing import duration, print_table, seconds
+from timing import compile_at_once, duration, print_table, seconds
 
 TENSORS, ROUNDS, LATE, OPERATIONS = 300, 15, 0.1, 30_000
 steps = itertools.count()
@@ -106,6 +106,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     main()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -29,7 +29,7 @@ from lbsummary._records import Batch, Key, merge_batches, wire
 from lbsummary._records.tensors import Shards
 from lbsummary._records.vitals import VITALS, Leaders, Norms, Vitals
 from lbsummary._stats import Need
-from timing import best_of, duration, print_table, seconds
+from timing import best_of, compile_at_once, duration, print_table, seconds
 
 TENSORS, SHARD = 300, 2**15
 SIGNS = (
@@ -165,6 +165,7 @@ def real() -> None:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     if sys.argv[1:] == ["rank"]:
         one_real_rank()
     elif sys.argv[1:]:

@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 import peers
 from lbsummary import Summary
-from timing import best_of, duration, print_table
+from timing import best_of, compile_at_once, duration, print_table
 
 WIDTH = 768
 BLOCK = [WIDTH * n for n in (1, 1, 3 * WIDTH, 3, WIDTH, 1, 1, 1, 4 * WIDTH, 4, 4 * WIDTH, 1)]
@@ -55,4 +55,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     main()

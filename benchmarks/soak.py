@@ -13,7 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 from lbsummary import Summary
-from timing import duration, print_table, seconds
+from timing import compile_at_once, duration, print_table, seconds
 
 STEPS, WARM_UP, SAMPLE_EVERY = 200_000, 20_000, 250
 CALLS = 100_000
@@ -86,4 +86,5 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     sys.exit(0 if main() else 1)

@@ -1,10 +1,16 @@
 """Timing and tables. Contenders take turns within one run, so that a drift in speed touches them alike."""
 
+import os
 import platform
 import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+
+def compile_at_once() -> None:
+    """The figures are those of a long run, in which every loop has come to pay. Child processes inherit this."""
+    os.environ.setdefault("LBSUMMARY_KERNEL", "numba")
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -10,7 +10,7 @@ import torch.utils.tensorboard
 
 import lbsummary
 from peers import drain
-from timing import best_of, duration, machine, print_table
+from timing import best_of, compile_at_once, duration, machine, print_table
 
 WRITERS = {"lbsummary": lbsummary, "tensorboardX": tensorboardX, "torch": torch.utils.tensorboard}
 
@@ -46,4 +46,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    compile_at_once()
     main()

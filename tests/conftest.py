@@ -1,6 +1,5 @@
 import os
 import sys
-import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +9,6 @@ os.environ.setdefault("MKL_NUM_THREADS", "1")  # Torch's idle threads would spin
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("launching", "reading")
 
-from launching import WITHOUT_TORCH, run  # noqa: E402
 from lbsummary import Summary  # noqa: E402
 from lbsummary._base.notices import Notices  # noqa: E402
 from reading import Log  # noqa: E402
@@ -21,19 +19,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 SLOWEST = {"watch_ranks", "rank_faults", "examples", "environments", "triton_compiles"}
 SLOWEST |= {"transformers", "lightning", "graph", "vitals", "step_styles"}
-WARM_UP = """
-import numpy, lbsummary
-with lbsummary.Summary("log") as summary:
-    for step in range(20):
-        summary.reduce_stats("x", numpy.arange(10**5, dtype="fd"[step % 2]), step)
-"""
-
-
-def pytest_sessionstart(session):
-    """Fills Numba's cache before the workers start, or their first ranks would all compile at once."""
-    if getattr(session.config.option, "numprocesses", None):
-        with tempfile.TemporaryDirectory() as folder:
-            run(folder, "-c", WARM_UP, env=WITHOUT_TORCH)
 
 
 def pytest_collection_modifyitems(items):

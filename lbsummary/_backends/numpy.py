@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._kernels import Array, kernel_for_array, values_by_pattern
+from .._kernels import Array, host_kernel, values_by_pattern
 from .._stats import Measurement, Need
 from .interface import COMPLEX_REMEDY, Shard, Spread
 
@@ -29,7 +29,7 @@ class HostShard(Shard):
         self.shape, self.type_name = array.data.shape, array.type_name
 
     def measure(self, need: Need) -> Measurement:
-        return kernel_for_array(self._array).measure(self._array, need)
+        return host_kernel().measure(self._array, need)
 
     def on_host(self) -> Array:
         return self._array

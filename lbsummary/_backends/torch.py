@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._base.internals import awaited, local_part
 from .._base.internals import is_dtensor as is_dtensor
-from .._kernels import Array, Soon, kernel_for_array, kernel_for_tensor, then
+from .._kernels import Array, Soon, host_kernel, kernel_for_tensor, then
 from .._stats import Histogram, Measurement, Moments, Need
 from .interface import COMPLEX_REMEDY, Shard, Spread
 
@@ -36,8 +36,7 @@ class TensorShard(Shard):
         if (kernel := kernel_for_tensor(stored)) is not None:
             measured = kernel.measure(stored, need)
         else:
-            array = _view(stored)
-            measured = kernel_for_array(array).measure(array, need)
+            measured = host_kernel().measure(_view(stored), need)
         return then(measured, lambda result: _with_zeros(result, zeros, need)) if zeros else measured
 
     def on_host(self) -> Soon[Array]:
@@ -74,8 +73,7 @@ def measure_each(tensors: Sequence[torch.Tensor], need: Need) -> list[Soon[Measu
             found.update(zip(by_place, kernel.measure_each(group, need), strict=True))
         else:
             arrays = [_view(tensor) for tensor in group]
-            on_host = kernel_for_array(max(arrays, key=lambda array: array.data.size))
-            found.update(zip(by_place, on_host.measure_each(arrays, need), strict=True))
+            found.update(zip(by_place, host_kernel().measure_each(arrays, need), strict=True))
     return [found[place] for place in range(len(tensors))]
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SummaryError
-from .._stats import EMPTY_HISTOGRAM, Measurement, Moments
+from .._stats import Histogram, Measurement, Moments
 from .._stats.buckets import Buckets, join_bins, with_integers_apart
-from .host import SMALL, HostKernel
-from .interface import VARIABLE, Array, TensorKernel, warn_of_fallback
+from .gradual import GradualKernel
+from .host import HostKernel
+from .interface import VARIABLE, TensorKernel, warn_of_fallback
+from .payoff import FLUSHING, Job, Ledger
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,15 +38,11 @@ _KERNELS = {
     "triton": _Row("TritonKernel", takes_tensors=True, best_on="cuda"),  # ROCm's devices are "cuda" too.
 }
 _ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
-_NUMBA = f"{__package__}.numba"
 AT_ONCE = 512  # Histograms in one compiled call. It bounds the call's memory, and the time that it shows no progress.
-_MANY_HISTOGRAMS = 1000  # A program that records this many is likely to go on, and to win back the time to load Numba.
-_SEVERAL_HISTOGRAMS = 16  # The same once a large tensor has loaded it.
 
-_histograms: Iterator[int] = itertools.count(1)  # It stays at 0 once the loops have failed to load.
+_ledger: Ledger = Ledger(lambda: _load("numba"))
+_gradual: HostKernel = GradualKernel(_ledger)
 _batches: CompiledBatches | None = None
-_squares: Callable[[int, int], float] | None = None
-_step: int | None = None
 
 
 def forced_kernel() -> str:
@@ -62,15 +58,12 @@ def forced_kernel() -> str:
     return name
 
 
-def kernel_for_array(array: Array) -> HostKernel:
-    """The kernel for an array on the host. A program that logs only a few small ones never loads Numba."""
+def host_kernel() -> HostKernel:
+    """The kernel for arrays on the host."""
     name = forced_kernel()
-    kernel: HostKernel
-    if name and not _KERNELS[name].takes_tensors:
-        kernel = _load(name)
-    else:
-        gains = array.data.size > SMALL or (_batches is not None and _may_compile())
-        kernel = _numba_kernel(name) if gains and not isinstance(_load("numba"), str) else _load("numpy")
+    if not name or _KERNELS[name].takes_tensors:
+        return _gradual
+    kernel: HostKernel = _load(name)
     return kernel
 
 
@@ -90,14 +83,10 @@ def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
     return kernel
 
 
-def squares_loop() -> Callable[[int, int], float] | None:
-    """A compiled sum of the squares of float32 on the host, by address and length. It never loads Numba for that."""
-    global _squares
-    if (name := forced_kernel()) not in ("", "numba"):
-        return None
-    if _squares is None and (name or _NUMBA in sys.modules) and not isinstance(_load("numba"), str):
-        _squares = _numba_kernel(name).squares_loop()
-    return _squares
+def kernel_for_squares(job: Job, length: int) -> NumbaKernel | None:
+    """The kernel that adds up the squares of a torch tensor on the host, or None if torch's operations are to."""
+    name = forced_kernel()
+    return None if name and _KERNELS[name].takes_tensors else _numba_for(name, job, length)
 
 
 def host_kernel_status() -> tuple[str, str]:
@@ -109,11 +98,7 @@ def host_kernel_status() -> tuple[str, str]:
 
 
 def note_step(step: int) -> None:
-    """Say at which step something is recorded. With each new one, Numba may compile one more loop."""
-    global _step
-    last, _step = _step, step
-    if last not in (step, None) and _NUMBA in sys.modules and not isinstance(kernel := _load("numba"), str):
-        kernel.end_rest()
+    """Does nothing, as compiling does not depend on the steps."""
 
 
 def start_copies() -> None:
@@ -123,16 +108,10 @@ def start_copies() -> None:
 
 
 def note_histogram() -> None:
-    """Count a recorded histogram, on whatever device. After enough, this compiles the loops that flushes use."""
-    global _batches, _histograms
-    if _batches is not None:
-        return
-    enough = _SEVERAL_HISTOGRAMS if _NUMBA in sys.modules else _MANY_HISTOGRAMS
-    if next(_histograms) >= enough and (name := forced_kernel()) != "numpy" and _may_compile():
-        try:
-            _batches = _numba_kernel(name).prepare_batches()
-        except Exception:  # NumPy gives the same results, and the record must not be lost.
-            _histograms = itertools.repeat(0)
+    """Count a recorded histogram, on whatever device. Once that pays, this compiles the loops that flushes use."""
+    global _batches
+    if _batches is None and (kernel := _numba_for(forced_kernel(), Job(FLUSHING))) is not None:
+        _batches = kernel.batches()
 
 
 def compiled_batches() -> CompiledBatches | None:
@@ -148,13 +127,11 @@ def merge_each(groups: Sequence[Sequence[Measurement]]) -> list[Measurement]:
     filled = [[histogram for _, histogram in group if histogram] for group in groups]
     several = [parts for parts in filled if len(parts) > 1]
     merged = (one for at in range(0, len(several), AT_ONCE) for one in compiled.merge(several[at : at + AT_ONCE]))
-    return [
-        Measurement(
-            Moments.pooled([moments for moments, _ in group]),
-            next(merged) if len(parts) > 1 else parts[0] if parts else EMPTY_HISTOGRAM,
-        )
-        for group, parts in zip(groups, filled, strict=True)
-    ]
+    results = []
+    for group, parts in zip(groups, filled, strict=True):
+        histogram = next(merged) if len(parts) > 1 else Histogram.merge(parts)
+        results.append(Measurement(Moments.pooled([moments for moments, _ in group]), histogram))
+    return results
 
 
 def join_each(measurements: Sequence[Measurement]) -> list[Buckets]:
@@ -165,20 +142,21 @@ def join_each(measurements: Sequence[Measurement]) -> list[Buckets]:
     return [with_integers_apart(buckets, *part) for buckets, part in zip(joined, parts, strict=True)]
 
 
-def _numba_kernel(forced: str) -> NumbaKernel:
-    """Only a program that has asked for it waits until all is compiled."""
-    kernel: NumbaKernel = _load("numba")
-    return kernel if forced == "numba" else kernel.gradual
-
-
-def _may_compile() -> bool:
-    """Only the program's own threads may, and not once it is exiting."""
-    return not threading.current_thread().name.startswith("lbsummary") and threading.main_thread().is_alive()
+def _numba_for(forced: str, job: Job, elements: int = 0) -> NumbaKernel | None:
+    """Numba's kernel, if it is forced or compiling this job has come to pay. Else the caller does without."""
+    if forced == "numpy":
+        return None
+    if forced == "numba":
+        kernel: NumbaKernel = _load(forced)
+        return kernel
+    return _ledger.kernel_for(job, job.work.loss(elements))
 
 
 @functools.cache
 def _best_for(device_type: str) -> str:
-    for name in (name for name, row in _KERNELS.items() if row.best_on == device_type):
+    for name, row in _KERNELS.items():
+        if row.best_on != device_type:
+            continue
         if isinstance(kernel := _load(name), str):
             warn_of_fallback(name, kernel)
         elif kernel.device_type == device_type:  # Triton's interpreter cannot read a GPU's memory.

@@ -20,8 +20,10 @@ from .._base.launcher import ranks_on_this_host
 from .._stats import Histogram, Measurement, Moments, Need
 from .._stats.keys import bins_of
 from .interface import Array, values_by_pattern
+from .payoff import HISTOGRAM, MOMENTS, RANGE, SHORT_HISTOGRAM, SORTED, Job, Work
 
-SMALL = 2**14  # Up to this many elements NumPy is quick, and nothing needs compiling or clearing.
+SMALL = 2**14  # Up to this many elements, a copy is quicker than a buffered iterator or a table of bit patterns.
+MOST_WIDENED = 2**19  # The same against the table, if a compiled loop reads the copy.
 _BUFFER_BYTES = 2**22  # For elements that must be gathered or converted first.
 _FLOAT32 = np.dtype(np.float32)
 _EXACT_INTEGERS = 2**53
@@ -39,7 +41,6 @@ class HostKernel(abc.ABC):
     """
 
     is_quiet = False  # Whether `measure_floats` is safe from NumPy's floating-point warnings by itself.
-    most_widened = SMALL  # An 8- or 16-bit tensor of more elements is counted by its bit patterns.
 
     @abc.abstractmethod
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
@@ -53,6 +54,10 @@ class HostKernel(abc.ABC):
         """The values of 8- or 16-bit floats, in a type that NumPy has."""
         return array.widen()
 
+    def prefers_widening(self, size: int, need: Need) -> bool:
+        """Whether an 8- or 16-bit tensor is widened to float32, rather than counted by its bit patterns."""
+        return size <= SMALL
+
     def measure_each(self, arrays: Sequence[Array], need: Need) -> list[Measurement]:
         return [self.measure(array, need) for array in arrays]
 
@@ -62,15 +67,33 @@ class HostKernel(abc.ABC):
         if self.is_quiet and is_one_plain_piece(array):
             return self.measure_floats(data.ravel(), need)  # The usual case, which needs none of the steps below.
         with np.errstate(all="ignore"):  # The user's setting may turn an overflow that is handled here into an error.
-            if data.itemsize <= 2 and data.size > self.most_widened:
+            if data.itemsize <= 2 and not self.prefers_widening(data.size, need):
                 return _measure_patterns(array, need, self)
             if array.pattern_values is not None or data.dtype == np.float16:
                 array = Array(self.widen(array), array.type_name, None, array.mask)
             dtype = array.data.dtype
-            if dtype.itemsize <= (4 if dtype.kind == "f" else 2):
+            fits_float32 = dtype.itemsize <= 2 or (dtype.kind == "f" and dtype.itemsize == 4)
+            if fits_float32:
                 return _merge_blocks(array, "f4", lambda block: self.measure_floats(block, need))
             wide = f"{dtype.kind}8" if dtype.itemsize == 8 else "f8"
             return _merge_blocks(array, wide, lambda block: _measure_wide(block, need, self))
+
+
+def job_for_floats(need: Need, size: int, itemsize: int) -> Job:
+    """The compiled loops that `measure_floats` takes for such a vector."""
+    type_name = "float32" if itemsize == 4 else "float64"
+    if need == Need.RANGE:
+        return Job(RANGE, type_name)
+    if need == Need.MOMENTS:
+        return Job(MOMENTS, type_name)
+    if size <= SORTED:
+        return Job(SHORT_HISTOGRAM)
+    return Job(HISTOGRAM, type_name)
+
+
+def job_for_patterns(work: Work, elements: NDArray[Any]) -> Job:
+    """The compiled loop for work on the bit patterns of 8- or 16-bit elements."""
+    return Job(work, "uint8" if elements.itemsize == 1 else "uint16")
 
 
 def pieces(values: NDArray[Any], length: int) -> list[NDArray[Any]]:
@@ -93,19 +116,27 @@ def _blocks(array: Array, dtype: str) -> Iterator[NDArray[Any]]:
         if data.size <= SMALL or (data.flags.c_contiguous and data.dtype == dtype and dtype not in ("i8", "u8")):
             yield data.astype(dtype, order="C", copy=False).reshape(-1)
             return
-    operands: list[NDArray[Any]] = [data] if array.mask is None else [data, array.mask]
+    operands: list[NDArray[Any]] = [data]
+    types = [dtype]
+    if array.mask is not None:
+        operands.append(array.mask)
+        types.append("bool")
     flags: Any = [["readonly", "contig", "aligned"]] * len(operands)
     iterator = np.nditer(
         operands,
         ["external_loop", "buffered", "zerosize_ok"],
         flags,
-        [dtype, "?"][: len(operands)],
+        types,
         casting="unsafe",
         buffersize=min(_BUFFER_BYTES // 8, max(data.size, 1)),
     )
     block: Any
     for block in iterator:
-        yield block if array.mask is None else block[0][~block[1]]
+        if array.mask is None:
+            yield block
+        else:
+            values, is_masked = block
+            yield values[~is_masked]
 
 
 def _merge_blocks(array: Array, dtype: str, measure: Callable[[NDArray[Any]], Measurement]) -> Measurement:
@@ -178,7 +209,7 @@ def _measure_large_integers(values: NDArray[Any], need: Need, kernel: HostKernel
     moments = moments._replace(least=least, greatest=greatest)
     if need > Need.RANGE and greatest - least < _EXACT_INTEGERS:
         # The values are close together and far from zero, so float64 has rounded their differences away.
-        origin = least >> 11 << 11
+        origin = least >> 11 << 11  # At most 53 bits are left, so float64 holds it exactly.
         near = kernel.measure_floats((values - values.dtype.type(origin)).astype(np.float64), Need.MOMENTS).moments
         moments = moments._replace(origin=float(origin), offset=near.center, spread=near.spread)
     return Measurement(moments, histogram)
@@ -187,7 +218,9 @@ def _measure_large_integers(values: NDArray[Any], need: Need, kernel: HostKernel
 def spread_over_cores(work: Callable[[NDArray[Any]], Result], values: NDArray[Any]) -> list[Result]:
     """The results of `work` on consecutive pieces of `values`."""
     threads = min(len(values) // ELEMENTS_A_THREAD, _MOST_THREADS)
-    if threads < 2 or (threads := min(threads, own_cores())) < 2:
+    if threads > 1:
+        threads = min(threads, own_cores())
+    if threads < 2:
         return [work(values)]
 
     def work_quietly(piece: NDArray[Any]) -> Result:
@@ -195,7 +228,7 @@ def spread_over_cores(work: Callable[[NDArray[Any]], Result], values: NDArray[An
             return work(piece)
 
     first, *others = np.array_split(values, threads)
-    with ThreadPoolExecutor(len(others), "lbsummary") as pool:
+    with ThreadPoolExecutor(len(others), "lbsummary-kernel") as pool:
         try:
             futures = [pool.submit(work_quietly, piece) for piece in others]
         except RuntimeError:  # No thread can start: a process limit, or the interpreter is shutting down.
@@ -210,7 +243,9 @@ def own_cores() -> int:
         return 1
     cores = min(len(os.sched_getaffinity(0)), _cpu_quota()) // neighbours
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return max(min(cores, int(requested)) if requested.isdecimal() else cores, 1)
+    if requested.isdecimal():
+        cores = min(cores, int(requested))
+    return max(cores, 1)
 
 
 @functools.cache

@@ -21,15 +21,25 @@ Elements_contra = TypeVar("Elements_contra", contravariant=True)
 
 
 class Later(Generic[Value_co]):
-    """A result that is not ready yet. `fetch()` waits for it, on any thread and as often as wanted.
+    """A result that is not ready yet."""
 
-    `size` is about the bytes that are held until then.
-    """
+    __slots__ = ("_fetch", "_parts", "_size")
 
-    __slots__ = ("fetch", "size")
+    def __init__(self, fetch: Callable[[], Value_co], size: int = 0, parts: Sequence[Later[Any]] = ()) -> None:
+        """It holds `size` bytes of its own, and those of the `parts` that it is made from."""
+        self._fetch, self._size, self._parts = fetch, size, parts
 
-    def __init__(self, fetch: Callable[[], Value_co], size: int) -> None:
-        self.fetch, self.size = fetch, size
+    def fetch(self) -> Value_co:
+        """Wait for the result, on any thread and as often as wanted."""
+        return self._fetch()
+
+    @property
+    def size(self) -> int:
+        """About the bytes that are still held for it. They shrink as the `backlog` reads its parts."""
+        size = self._size
+        for part in self._parts:
+            size += part.size
+        return size
 
 
 Soon: TypeAlias = Value | Later[Value]
@@ -62,14 +72,16 @@ def resolved(soon: Soon[Value]) -> Value:
 def then(soon: Soon[Value], change: Callable[[Value], Other]) -> Soon[Other]:
     """`change` of the result: now if that is ready, else when it is fetched."""
     if isinstance(soon, Later):
-        return Later(lambda: change(soon.fetch()), soon.size)
+        return Later(lambda: change(soon.fetch()), parts=(soon,))
     return change(soon)
 
 
 def together(parts: Sequence[Soon[Any]]) -> Soon[Sequence[Any]]:
     """All these results, ready as soon as the last one is."""
-    sizes = [part.size for part in parts if isinstance(part, Later)]
-    return Later(lambda: [resolved(part) for part in parts], sum(sizes)) if sizes else parts
+    waiting = [part for part in parts if isinstance(part, Later)]
+    if not waiting:
+        return parts
+    return Later(lambda: [resolved(part) for part in parts], parts=waiting)
 
 
 class Array(NamedTuple):

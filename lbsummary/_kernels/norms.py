@@ -2,20 +2,38 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .choice import kernel_for_tensor, squares_loop
+from .choice import kernel_for_squares, kernel_for_tensor
 from .interface import Soon, then, together
-from .torch import hold
+from .payoff import SQUARES, Job
+from .streams import refuse_capture
+from .torch import blocks, hold
 
 Norm = float | Tensor  # On a device it stays a tensor, until it is `fetched` with the others.
 
 _CHUNK = 2**16  # A float32 sum of this many squares is right to about 1e-6. One of 2^25 may be off by 2e-3.
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, no square that matters has left float32's range.
+_MOST_GATHERED = 2**24  # The elements of a tensor with gaps that a device copies at a time.
 _ONE_THREADS_WORTH = 2**16  # Of more elements, torch's threads read a tensor sooner than one compiled loop does.
+_JOBS = {
+    torch.float32: Job(SQUARES, "float32"),
+    torch.bfloat16: Job(SQUARES, "bfloat16"),
+    torch.float16: Job(SQUARES, "float16"),
+}
+
+
+class _Span(NamedTuple):
+    """Floats that lie side by side in the host's memory."""
+
+    address: int
+    length: int
+    dtype: torch.dtype
 
 
 class _SharedReads(threading.local):
@@ -24,8 +42,8 @@ class _SharedReads(threading.local):
     depth = 0
 
     def __init__(self) -> None:
-        # By address and size. Each tensor is kept, so that no other can come to lie there.
-        self.norms: dict[tuple[int, int], tuple[Tensor, float]] = {}
+        # Each tensor is kept, so that no other can come to lie there.
+        self.norms: dict[_Span, tuple[Tensor, float]] = {}
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -44,14 +62,19 @@ shared_reads = _SharedReads()
 
 
 def quick_norm(tensor: Tensor) -> float | None:
-    """The exact norm of dense float32 on the host, or None if it would take torch's operations. It cannot overflow."""
+    """The exact norm of dense floats on the host, or None if it would take torch's operations. It cannot overflow."""
     if (span := _span_of(tensor)) is None:
         return None
-    if (known := shared_reads.norms.get(span)) is not None:
-        return known[1]
-    if (span[1] > _ONE_THREADS_WORTH and torch.get_num_threads() > 1) or (squares := squares_loop()) is None:
+    if span in shared_reads.norms:
+        _, norm = shared_reads.norms[span]
+        return norm
+    # Narrower floats always take the loop, since torch would have to widen them first.
+    if span.dtype == torch.float32 and span.length > _ONE_THREADS_WORTH and torch.get_num_threads() > 1:
         return None
-    norm = math.sqrt(squares(*span))
+    job = _JOBS[span.dtype]
+    if (kernel := kernel_for_squares(job, span.length)) is None:
+        return None
+    norm = math.sqrt(kernel.sum_squares(job, span.address, span.length))
     if shared_reads.depth:
         shared_reads.norms[span] = tensor, norm
     return norm
@@ -60,38 +83,28 @@ def quick_norm(tensor: Tensor) -> float | None:
 def norms_of(tensors: Sequence[Tensor], exact: bool) -> list[Norm]:
     """Of plain tensors of real numbers. On a device, all tensors of one type take a few launches together.
 
-    Unless they must be `exact` to 1e-6, the squares of narrow types are added up in float32 as they come.
+    Unless they must be `exact` to 1e-6, the host may add up all their squares in float32, which is quicker.
+    Raises ValueError during the capture of a CUDA graph.
     """
-    norms: list[Norm] = [0.0] * len(tensors)
-    alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    places_of: defaultdict[tuple[torch.device, torch.dtype, torch.layout], list[int]] = defaultdict(list)
     for place, tensor in enumerate(tensors):
-        if (quick := quick_norm(tensor)) is not None:
-            norms[place] = quick
-            continue
-        if tensor.layout != torch.strided:
-            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense()
-        if tensor.element_size() == 1:
-            tensor = tensor.float()
-        if not tensor.numel():
-            continue
-        if tensor.is_cpu and kernel_for_tensor(tensor) is None:
-            norms[place] = _on_host(tensor, exact)
-        else:
-            alike.setdefault((tensor.device, tensor.dtype), {})[place] = tensor
-    for (device, _), by_place in alike.items():
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        for place, norm in zip(by_place, _on_device(list(by_place.values()), wide), strict=True):
+        places_of[tensor.device, tensor.dtype, tensor.layout].append(place)
+    if len(places_of) == 1:
+        return _norms_of_alike(list(tensors), exact)
+    norms: list[Norm] = [0.0] * len(tensors)
+    for places in places_of.values():
+        for place, norm in zip(places, _norms_of_alike([tensors[place] for place in places], exact), strict=True):
             norms[place] = norm
     return norms
 
 
 def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
     """The numbers, by one copy from each device."""
-    alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    alike: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     numbers = [0.0] * len(norms)
     for place, norm in enumerate(norms):
         if isinstance(norm, Tensor):
-            alike.setdefault((norm.device, norm.dtype), {})[place] = norm
+            alike[norm.device, norm.dtype][place] = norm
         else:
             numbers[place] = norm
     places = [place for by_place in alike.values() for place in by_place]
@@ -101,44 +114,105 @@ def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
             numbers[place] = number
         return numbers
 
+    for device, _ in alike:
+        refuse_capture(device)
     return then(together([hold(torch.stack(list(by_place.values()))) for by_place in alike.values()]), filled)
 
 
-def _span_of(tensor: Tensor) -> tuple[int, int] | None:
-    """The address and size of float32 that lie side by side in the host's memory."""
-    if not (type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32):
+def _span_of(tensor: Tensor) -> _Span | None:
+    if not (tensor.is_cpu and tensor.dtype in _JOBS and type(tensor) in (Tensor, torch.nn.Parameter)):
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested:
         return None
     try:
-        if (
-            tensor.layout != torch.strided
-            or tensor.is_nested
-            or not tensor.is_contiguous()
-            or not (size := tensor.numel())
-        ):
+        length, storage = tensor.numel(), tensor.untyped_storage()
+        is_freed = not storage.data_ptr() or storage.nbytes() < tensor.nbytes
+        if is_freed or not length or not tensor.is_contiguous():
             return None
-        storage = tensor.untyped_storage()
-        return (tensor.data_ptr(), size) if storage.data_ptr() and storage.nbytes() >= 4 * size else None
+        return _Span(tensor.data_ptr(), length, tensor.dtype)
     except RuntimeError:  # Inside torch.vmap there is no storage.
         return None
 
 
-def _on_device(tensors: list[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
+def _norms_of_alike(tensors: list[Tensor], exact: bool) -> list[Norm]:
+    """Of tensors with one device, type and layout. Whatever can be is decided once for all of them."""
+    first = tensors[0]
+    is_on_host = first.is_cpu and kernel_for_tensor(first) is None
+    if not is_on_host:
+        refuse_capture(first.device)
+    if first.layout != torch.strided:
+        tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense() for tensor in tensors]
+    if is_on_host:
+        return [_on_host(tensor, exact) for tensor in tensors]
+    # One tensor with gaps would make torch copy each of the list to float64, in launches of its own.
+    if first.element_size() > 1 and all(map(Tensor.is_contiguous, tensors)) and all(map(Tensor.numel, tensors)):
+        return [*_together_on_device(tensors)]
+    tensors = [_in_memory_order(tensor) for tensor in tensors]
+    dense = {place: tensor for place, tensor in enumerate(tensors) if _is_read_in_place(tensor)}
+    found = dict(zip(dense, _together_on_device(list(dense.values())), strict=True))
+    return [found[place] if place in found else _in_blocks_on_device(tensor) for place, tensor in enumerate(tensors)]
+
+
+def _is_read_in_place(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.numel() > 0 and tensor.element_size() > 1
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """A view with the axes sorted by stride, in which a transposed tensor is contiguous."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _together_on_device(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Of contiguous tensors, none of which is empty. Each element is widened as it is read, so nothing is copied."""
+    if not tensors:
+        return []
+    wide = torch.float32 if tensors[0].is_mps else torch.float64
     if (each := getattr(torch, "_foreach_norm", None)) is not None:  # It is private. Without it, each is a launch.
         norms: Sequence[Tensor] = each(tensors, 2, dtype=wide)
         return norms
     return [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in tensors]
 
 
+def _in_blocks_on_device(tensor: Tensor) -> Norm:
+    """Of a tensor that has gaps, or whose type torch cannot add up. One block at a time is copied."""
+    norms: list[Tensor] = []
+    for block in blocks(tensor, _MOST_GATHERED):
+        copy = block.float() if block.element_size() == 1 else block.contiguous()
+        norms += _together_on_device([copy])
+    if not norms:
+        return 0.0
+    total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return total
+
+
 def _on_host(tensor: Tensor, exact: bool) -> float:
-    flat = tensor.reshape(-1)
-    if flat.element_size() < 4 and not exact:
-        return float(torch.linalg.vector_norm(flat, dtype=torch.float32))
-    chunks = [flat] if len(flat) <= _CHUNK or not exact else flat.split(_CHUNK)
-    wide = (chunk.double() if flat.element_size() < 4 else chunk for chunk in chunks)
-    squares = sum(float(torch.dot(chunk, chunk)) for chunk in wide)
-    if _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1] or math.isnan(squares) or not flat.any():
+    tensor = _in_memory_order(tensor)
+    if (quick := quick_norm(tensor)) is not None:
+        return quick
+    needs_no_copy = tensor.element_size() >= 4 and tensor.is_contiguous()
+    length = tensor.numel() if needs_no_copy and not exact else _CHUNK
+    # In float32, the squares of a narrow type all round the same way, so their error adds up.
+    wide = torch.float64 if exact else torch.float32
+    squares = 0.0
+    for block in blocks(tensor, length):
+        values = block.to(wide) if block.element_size() < 4 else block
+        squares += float(torch.dot(values, values))
+    least_safe, greatest_safe = _SAFE_SQUARES
+    if least_safe < squares < greatest_safe or math.isnan(squares):
         return math.sqrt(squares)
-    largest = float(flat.abs().max())
-    if math.isinf(largest):
-        return largest
-    return largest * math.hypot(*(float((chunk.double() / largest).norm()) for chunk in flat.split(_CHUNK)))
+    return _on_host_at_any_scale(tensor)
+
+
+def _on_host_at_any_scale(tensor: Tensor) -> float:
+    """Of a tensor without NaN whose squares may overflow or vanish. Each block is divided by its greatest magnitude."""
+    norms = []
+    for block in blocks(tensor, _CHUNK):
+        values = block.float() if block.element_size() == 1 else block
+        largest = float(values.abs().max())
+        if math.isinf(largest):
+            return largest
+        if largest:
+            norms.append(largest * float((values.double() / largest).norm()))
+    return math.hypot(*norms)

@@ -76,13 +76,20 @@ def current_queue(device: torch.device) -> Queue:
     """This thread's queue on the device. Raises ValueError while a CUDA graph is being captured on it."""
     if not has_streams(device):
         return Queue(device)
+    refuse_capture(device)
+    return Queue(device, torch.cuda.current_stream(device))
+
+
+def refuse_capture(device: torch.device) -> None:
+    """Raises ValueError while a CUDA graph is being captured on this thread's stream. Call it before queueing work."""
+    if not has_streams(device):
+        return
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "a tensor cannot be recorded during CUDA graph capture, as a replay would log nothing: "
                 "keep the tensor, and record it after graph.replay()"
             )
-        return Queue(device, torch.cuda.current_stream(device))
 
 
 def has_streams(device: torch.device) -> bool:
@@ -203,7 +210,7 @@ def start_copies() -> None:
     for device, waiting in list(_waiting_on.items()):
         with contextlib.suppress(RuntimeError, ValueError):
             if waiting.results:
-                current_queue(device)  # Refuses a graph capture.
+                refuse_capture(device)
                 waiting.start_copies()
 
 

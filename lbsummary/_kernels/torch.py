@@ -14,8 +14,9 @@ from torch import Tensor
 from .._base.internals import peaks_and_maxima
 from .._stats import MOST_BINS, Histogram, Measurement, Moments, Need
 from .._stats.keys import MAGNITUDE_BITS, reordered
+from .backlog import in_backlog
 from .interface import Later, Soon
-from .streams import current_queue, fetch_each_later, is_plain
+from .streams import current_queue, fetch_each_later, is_plain, refuse_capture
 
 _BLOCK = 2**21  # Bounds the scratch memory, at about 100 bytes an element.
 _EXPONENT_BITS = 0x7FF << 52
@@ -35,14 +36,14 @@ class TorchKernel:
     device_type: str | None = None
 
     def measure(self, tensor: Tensor, need: Need) -> Soon[Measurement]:
-        current_queue(tensor.device)  # Refuses a graph capture before anything is queued.
+        refuse_capture(tensor.device)
         return _start_measuring(tensor, need)
 
     def measure_each(self, tensors: Sequence[Tensor], need: Need) -> list[Soon[Measurement]]:
         return [self.measure(tensor, need) for tensor in tensors]
 
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
-        current_queue(tensors[0].device)
+        refuse_capture(tensors[0].device)
         # Torch has no multi-tensor minimum. The greatest magnitude tells as well whether all is finite.
         ends = hold(torch.stack(peaks_and_maxima(list(tensors))).view(2, -1))
         return Later(lambda: flaws_between(zip(*ends.fetch().tolist(), strict=True)), ends.size)
@@ -50,14 +51,22 @@ class TorchKernel:
 
 def flaws_between(ends: Iterable[Sequence[float]]) -> list[int]:
     """From each tensor's least value, or its greatest magnitude, and its greatest value. NaN must carry into both."""
-    return [
-        Flaw.NAN_OR_INF if not greatest < math.inf else Flaw.NONE if math.isfinite(other) else Flaw.NEGATIVE_INF
-        for other, greatest in ends
-    ]
+    return [_flaw_between(other, greatest) for other, greatest in ends]
+
+
+def _flaw_between(other: float, greatest: float) -> Flaw:
+    if math.isnan(greatest) or greatest == math.inf:
+        return Flaw.NAN_OR_INF
+    if not math.isfinite(other):
+        return Flaw.NEGATIVE_INF
+    return Flaw.NONE
 
 
 def hold(tensor: Tensor) -> Later[Tensor]:
     """Keep a tensor's present values on its device, and bring them to the host when they are asked for."""
+    if tensor.is_mps:  # Metal may abort the process if a second thread uses it, so this thread waits for the copy.
+        copy = tensor.cpu()
+        return Later(lambda: copy, copy.numel() * copy.element_size())
     queue, dtype, shape = current_queue(tensor.device), tensor.dtype, tensor.shape
     kept = tensor.to_dense().clone(memory_format=torch.contiguous_format)
     if not is_plain(kept):
@@ -77,7 +86,7 @@ def _after_all_work(tensor: Tensor) -> Tensor:
 def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
     rows: list[Tensor] = []
     histogram = _DeviceHistogram(tensor.device) if need == Need.HISTOGRAM else None
-    for part in _blocks(tensor):
+    for part in blocks(tensor, _BLOCK):
         # Only a copy is read twice, as another stream or process may be writing. Widening copies the narrower types.
         block = part.clone() if part.element_size() == 8 else part
         values = block.to(torch.float64)
@@ -88,6 +97,7 @@ def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
             histogram.add(values, finite, least)
     if not rows:
         return Measurement()
+    # One result: a row of moments for each block, and then the histogram's shift, keys and counts.
     fields, length = len(rows[0]), len(rows[0]) * len(rows)
     counted = () if histogram is None else (histogram.shift[None], histogram.keys, histogram.counts)
 
@@ -97,18 +107,22 @@ def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
         moments = Measurement.merge([Measurement(_moments_of(row)) for row in table.tolist()]).moments
         if need < Need.HISTOGRAM:
             return Measurement(moments)
-        shift, (keys, counts) = int(words[length]), words[length + 1 :].reshape(2, -1)
+        shift = int(words[length])
+        keys, counts = words[length + 1 :].reshape(2, -1)
         return Measurement(moments, Histogram(shift, keys[counts > 0] >> shift, counts[counts > 0]))
 
     held = hold(torch.cat((torch.cat(rows).view(torch.int64), *counted)))
-    return Later(lambda: read(held.fetch()), held.size)
+    measured = Later(lambda: read(held.fetch()), held.size)
+    return measured if histogram is None else in_backlog(measured)
 
 
-def _blocks(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() > _BLOCK:
-        rows = _BLOCK // (tensor.numel() // len(tensor))
-        for part in tensor.split(rows) if rows else tensor.unbind():
-            yield from _blocks(part)
+def blocks(tensor: Tensor, length: int) -> Iterator[Tensor]:
+    """Vectors of at most `length` that together hold the elements. Each is a view, or a copy if there are gaps."""
+    if tensor.numel() > length:
+        rows = length // (tensor.numel() // len(tensor))
+        parts = tensor.split(rows) if rows else tensor.unbind()
+        for part in parts:
+            yield from blocks(part, length)
     elif tensor.numel():
         yield tensor.reshape(-1)
 
@@ -139,8 +153,8 @@ def _moments_row(block: Tensor, values: Tensor, finite: Tensor, least: Tensor, n
 
 
 def _moments_of(row: list[float]) -> Moments:
-    size, origin, offset, spread, least, greatest, *counts, factor = row
-    return Moments(int(size), origin, offset, spread, least, greatest, *map(int, counts)).rescaled(factor)
+    *fields, factor = row
+    return Moments.of_floats(fields).rescaled(factor)
 
 
 def _keys_of(values: Tensor) -> Tensor:
@@ -164,6 +178,7 @@ class _DeviceHistogram:
         keys, order = torch.cat((self.keys, _keys_of(values))).where(counts > 0, _keys_of(self._least)).sort()
         differences = keys[1:] ^ keys[:-1]
         differences = differences.where(differences >= 0, MAGNITUDE_BITS)
+        # The least shift that leaves at most MOST_BINS bins is the one that wipes out this difference.
         one_too_many = differences.topk(MOST_BINS, sorted=False).values.amin()
         self.shift = torch.maximum(self.shift, ((one_too_many >> self._positions[:63]) != 0).sum())
         bin_after = ((differences >> self.shift) != 0).cumsum(0)

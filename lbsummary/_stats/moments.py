@@ -34,6 +34,12 @@ class Moments(NamedTuple):
         return cls(nans=int(number != number), positive_infs=int(number > 0), negative_infs=int(number < 0))
 
     @classmethod
+    def of_floats(cls, fields: Sequence[float]) -> Moments:
+        """From a kernel's row of results, in which the counts are floats too."""
+        finite, origin, offset, spread, least, greatest, *counts = fields
+        return cls(int(finite), origin, offset, spread, least, greatest, *map(int, counts))
+
+    @classmethod
     def pooled(cls, parts: Sequence[Moments]) -> Moments:
         """The merge of all, in one step."""
         if len(parts) > 2:

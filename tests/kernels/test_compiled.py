@@ -1,4 +1,4 @@
-"""The compiled loops against their NumPy forms, and when they are loaded."""
+"""The compiled loops against their NumPy forms."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +33,7 @@ SHAPES = KINDS | {
 
 @pytest.fixture(scope="module")
 def batches():
-    return NumbaKernel().prepare_batches()
+    return NumbaKernel().batches()
 
 
 def measured(values, kernel=NumpyKernel):
@@ -143,41 +143,6 @@ def test_a_histogram_that_was_not_counted_is_not_written(summary, written):
         assert not written().tags
 
 
-SWITCHING = """
-import atexit, sys, threading, numpy
-sys.modules["torch"] = None
-import lbsummary
-from lbsummary._kernels import choice
-
-values = numpy.random.default_rng(0).lognormal(size=(2, 300))
-summary = lbsummary.Summary("log")
-
-def log(tag, steps):
-    for step in range(steps):
-        for shard in values:
-            summary.reduce_histogram(tag, shard, step)
-    summary.flush()
-    print("numba" in sys.modules, choice.compiled_batches() is not None)
-
-log("few", 50)
-choice._MANY_HISTOGRAMS = 200
-if sys.argv[1] == "exit":
-    atexit.register(log, "many", 99)
-else:
-    ours = threading.Thread(target=log, args=("background", 99), name="lbsummary writer")
-    ours.start(), ours.join()
-    log("many", 1)
-"""
-
-
-@pytest.mark.parametrize(("ending", "loaded"), [("exit", "False False"), ("usual", "False False True True")])
-def test_only_a_running_program_with_many_histograms_loads_numba(tmp_path, batches, ending, loaded):
-    """The fixture has filled the cache, so nothing is put off."""
-    assert run(tmp_path, "-c", SWITCHING, ending).out.split() == ["False", "False", *loaded.split()]
-    few, many = (Log(tmp_path / "log").histogram(tag) for tag in ("few", "many"))
-    assert (few.bucket_limit, few.bucket) == (many.bucket_limit, many.bucket)
-
-
 DEVICE_IMAGES = """
 import sys, torch, lbsummary
 from lbsummary._kernels import choice
@@ -214,29 +179,3 @@ def test_many_tensors_in_one_call(kernel, need):
         base[6:99],
     ]
     assert [one.moments for one in measure_each(tensors, need)] == [measure(tensor, need).moments for tensor in tensors]
-
-
-COLD = """
-import sys, numpy
-sys.modules["torch"] = None
-import lbsummary
-from lbsummary._kernels.numba import compiler
-
-compiler._LONGEST_REST = compiler._rest_ends = 1e99
-values = numpy.arange(20000, dtype="f4")
-with lbsummary.Summary("log") as summary:
-    for step in range(int(sys.argv[1])):
-        summary.reduce_histogram("small", values[:9], step)
-        summary.reduce_max("max", values, step)
-        summary.reduce_mean("mean", values, step)
-        print(*(loop.__name__ for loop, _ in compiler._loops), end=";")
-"""
-
-
-def test_a_cold_cache_compiles_one_loop_a_step_and_a_warm_one_holds_none_back(tmp_path):
-    def loops(steps):
-        return run(tmp_path, "-c", COLD, steps, env={"NUMBA_CACHE_DIR": str(tmp_path / "cache")}).out
-
-    assert loops("3") == ";find_range;find_range find_moments;"
-    assert Log(tmp_path / "log").series("mean") == [(step, 9999.5) for step in range(3)]
-    assert loops("1") == "find_range find_moments;"

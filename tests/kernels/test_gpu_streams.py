@@ -5,16 +5,19 @@ import gc
 import math
 import threading
 import weakref
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lbsummary import SummaryWarning
-from lbsummary._kernels import choice, resolved, streams
+from lbsummary._kernels import backlog, choice, resolved, streams, together
+from lbsummary._kernels.norms import fetched, norms_of
 from lbsummary._kernels.screen import Screen
 from lbsummary._kernels.torch import TorchKernel, hold
 from lbsummary._stats import Need
+from lbsummary.torch import watch
 
 
 class FakeCuda:
@@ -68,6 +71,7 @@ def cuda(monkeypatch, accelerator):
     monkeypatch.setattr(streams, "has_streams", lambda _: True)
     monkeypatch.setattr(streams, "_side_queue", streams._side_queue.__wrapped__)
     monkeypatch.setattr(streams, "_waiting_on", {})
+    monkeypatch.setattr(backlog, "_generations", deque([[]]))
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
 
     def cat(parts):
@@ -169,6 +173,58 @@ def test_graph_capture_is_refused(cuda, summary):
         with pytest.raises(ValueError, match="graph capture"):
             Screen().add([torch.ones(3)] * count, 0)
     assert cuda.events == []
+
+
+def test_norms_queue_nothing_during_a_graph_capture(cuda, monkeypatch):
+    earlier, cuda.is_capturing = norms_of([torch.ones(3)], exact=True), True
+    for name in ("_foreach_norm", "stack"):
+        monkeypatch.setattr(torch, name, lambda *_, **__: pytest.fail("it would be captured"))
+    with pytest.raises(ValueError, match="graph capture"):
+        norms_of([torch.ones(3)], exact=True)
+    with pytest.raises(ValueError, match="graph capture"):
+        fetched(earlier)
+
+
+def test_only_the_calling_thread_touches_apples_gpu():
+    threads = []
+
+    class OnMps(torch.Tensor):
+        is_mps, is_cpu, device = True, False, torch.device("mps")
+
+        def cpu(self):
+            threads.append(threading.current_thread())
+            return self.as_subclass(torch.Tensor).clone()
+
+    held, found = hold(torch.ones(2).as_subclass(OnMps)), []
+    thread = threading.Thread(target=lambda: found.extend(held.fetch().tolist()))
+    thread.start()
+    thread.join()
+    assert found == [1, 1] and threads == [threading.current_thread()]
+
+
+def test_old_histograms_leave_the_device_with_no_wait_for_recent_work(cuda, monkeypatch):
+    monkeypatch.setattr(backlog, "_GENERATION", 2)
+    measured = [TorchKernel().measure(torch.full((3,), float(value)), Need.HISTOGRAM) for value in range(7)]
+    first_two, each = together(measured[:2]), measured[0].size
+    assert first_two.size == 2 * each and not any(entry[0] == "wait" for entry in cuda.log)
+    measured.append(TorchKernel().measure(torch.full((3,), 7.0), Need.HISTOGRAM))
+    assert first_two.size == 0 and together(measured).size == 6 * each
+    assert [entry for entry in cuda.log if entry[0] == "wait"] == [("wait", "default", 2)]  # The first copy's event.
+    assert [later.fetch().moments.total() for later in measured] == [3 * value for value in range(8)]
+    assert measured[0].fetch().histogram.counts.tolist() == [3]
+
+
+@pytest.mark.parametrize(("layers", "micro_batches"), [(1, 60), (40, 1)])
+def test_a_step_may_have_more_histograms_than_fit_the_limit(cuda, monkeypatch, summary, written, layers, micro_batches):
+    monkeypatch.setattr(backlog, "_GENERATION", 2)
+    monkeypatch.setattr("lbsummary._flushing.pending.MOST_BYTES", 2**20)  # 31 of them.
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+    with watch(model, summary, every=1) as watcher, watcher.step(0):
+        for _ in range(micro_batches):
+            model(torch.ones(2)).sum().backward()
+    log = written()
+    assert log.histogram("activations/0/histogram").num == 2 * micro_batches
+    assert log.histogram(f"gradients/{layers - 1}.weight/histogram").num == 4
 
 
 def test_a_refusal_is_no_fault_of_the_triton_kernel(cuda, interpreted):

@@ -114,7 +114,7 @@ def test_the_device_kernel_reads_no_value_and_works_in_blocks(monkeypatch, dtype
     monkeypatch.setattr(device, "_BLOCK", 2**12)
     with FakeTensorMode():
         tensor = torch.empty(2, 3000, 3, dtype=dtype).transpose(1, 2)
-        assert [block.numel() for block in device._blocks(tensor)] == [3000] * 6
+        assert [block.numel() for block in device.blocks(tensor, 2**12)] == [3000] * 6
         assert isinstance(device.TorchKernel().measure(tensor, Need.HISTOGRAM), Later)
 
 

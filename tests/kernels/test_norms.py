@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lbsummary._kernels import norms
-from lbsummary._kernels.norms import norms_of, quick_norm, shared_reads
+from lbsummary._kernels import norms, resolved
+from lbsummary._kernels.norms import fetched, norms_of, quick_norm, shared_reads
+from lbsummary._kernels.numba import NumbaKernel
 from lbsummary.torch import watch
 
 
@@ -14,9 +16,28 @@ from lbsummary.torch import watch
 def reads(monkeypatch):
     """The addresses that the compiled loop has read."""
     monkeypatch.setenv("LBSUMMARY_KERNEL", "numba")
-    loop, addresses = norms.squares_loop(), []
-    monkeypatch.setattr(norms, "squares_loop", lambda: lambda *span: addresses.append(span[0]) or loop(*span))
+    sum_squares, addresses = NumbaKernel.sum_squares, []
+
+    def noting(kernel, job, address, length):
+        addresses.append(address)
+        return sum_squares(kernel, job, address, length)
+
+    monkeypatch.setattr(NumbaKernel, "sum_squares", noting)
     return addresses
+
+
+class Operations(TorchDispatchMode):
+    """Notes each operation that is not a view, with the tensors that it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if not operation.is_view:
+            given = arguments[0] if isinstance(arguments[0], list) else [arguments[0]]
+            self.calls.append((operation.__name__, given))
+        return operation(*arguments, **(options or {}))
 
 
 @pytest.mark.parametrize("scale", [1, 1e-42, 5e37])
@@ -26,10 +47,53 @@ def test_a_norm_is_exact_at_any_scale_length_and_stride(kernel, scale):
     assert norms_of(tensors, exact=True) == pytest.approx([one.double().norm().item() for one in tensors], 1e-6, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_compiled_loop_knows_each_value_of_a_narrow_type(reads, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    alone = torch.tensor([quick_norm(value) for value in values], dtype=torch.float64)
+    torch.testing.assert_close(alone, values.double().abs(), rtol=0, atol=0, equal_nan=True)
+    lines = values.view(-1, 64)
+    in_lines = torch.tensor([quick_norm(line) for line in lines], dtype=torch.float64)
+    torch.testing.assert_close(in_lines, lines.double().norm(dim=1), rtol=1e-14, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["numpy", "numba", "torch"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_norms_of_mixed_tensors(monkeypatch, name, exact):
+    monkeypatch.setenv("LBSUMMARY_KERNEL", name)
+    monkeypatch.setattr(norms, "_MOST_GATHERED", 9999)
+    base = torch.randn(300, 400, generator=torch.Generator().manual_seed(0))
+    tensors = [base.relu().to_sparse(), base * 0, base.bfloat16() * 1e30, base.bfloat16()[:, 1:] * 1e-30]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float64):
+        typed = base.to(dtype)
+        tensors += [typed, typed.T, typed[:, :-1], typed[:0], typed[1, 2], typed[0].expand(9, 400)]
+    expected = [tensor.to_dense().double().norm().item() for tensor in tensors]
+    assert resolved(fetched(norms_of(tensors, exact))) == pytest.approx(expected, 1e-6 if exact else 1e-4, 0)
+
+
+def test_a_device_takes_one_operation_for_any_number_of_tensors(accelerator):
+    tensors = [torch.ones(3, 4), torch.ones(3, 4).T] * 150
+    with Operations() as seen:
+        norms_of(tensors, exact=True)
+    assert [(name, len(given)) for name, given in seen.calls] == [("_foreach_norm.Scalar", 300)]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_sliced_tensor_is_never_copied_whole(anywhere, monkeypatch, exact):
+    """A device would also copy to float64 whatever tensor with gaps it is given for a norm."""
+    monkeypatch.setattr(norms, "_MOST_GATHERED", 2**16)
+    sliced = torch.ones(64, 4097, dtype=torch.bfloat16)[:, 1:]
+    with Operations() as seen:
+        (norm,) = norms_of([sliced], exact)
+    assert norm == 512 and max(tensor.numel() for _, given in seen.calls for tensor in given) == 2**16
+    assert all(tensor.is_contiguous() for name, given in seen.calls if "norm" in name for tensor in given)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf])
-def test_no_element_escapes_the_compiled_loop(reads, odd):
+def test_no_element_escapes_the_compiled_loop(reads, odd, dtype):
     for place in range(37):
-        tensor = torch.ones(39).index_fill(0, torch.tensor([0, place + 1, 38]), odd)[1:38]
+        tensor = torch.ones(39, dtype=dtype).index_fill(0, torch.tensor([0, place + 1, 38]), odd)[1:38]
         assert not math.isfinite(quick_norm(tensor)) and quick_norm(tensor[place + 1 :]) in (None, (36 - place) ** 0.5)
 
 

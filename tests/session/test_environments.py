@@ -117,12 +117,15 @@ def test_a_forced_kernel_that_cannot_load_is_an_error(tmp_path):
 
 
 MEASURE = """
-import sys, numpy
+import os, sys, numpy
+os.environ["LBSUMMARY_KERNEL"] = "numba"
 from lbsummary._backends import measure
-from lbsummary._kernels.numba import kernel
+from lbsummary._kernels.host import job_for_floats
+from lbsummary._kernels.numba.kernel import loops_of
 from lbsummary._stats import Need
 values, need = numpy.arange(20000, dtype=sys.argv[1]), Need(int(sys.argv[2]))
-print(measure(values, need).moments.greatest, len(kernel._scan_loop(values.dtype, need).stats.cache_hits))
+(loop,) = loops_of(job_for_floats(need, len(values), values.itemsize))
+print(measure(values, need).moments.greatest, len(loop.stats.cache_hits))
 """
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -16,82 +16,86 @@ from ..._base import subnormals
 from ..._stats import Histogram, Measurement, Moments, Need
 from ..._stats.buckets import CORE_CELLS, MOST_BUCKETS, Buckets, tail_steps
 from ..._stats.keys import MANTISSA_BITS
-from ..host import HostKernel, is_one_plain_piece, pieces
+from .. import payoff
+from ..host import MOST_WIDENED, HostKernel, is_one_plain_piece, job_for_floats, job_for_patterns, pieces
 from ..interface import Array, values_by_pattern
-from ..numpy import NumpyKernel
+from ..payoff import Job
 from . import bins, buckets, counting, scanning
 from .bins import LONGEST_PACKED, ROOM
-from .compiler import compiled, end_rest, is_ready, vector
+from .compiler import compiled, is_cached, vector
 from .counting import MARK_BITS
 from .scanning import BLOCK, new_misses
 from .sweep import LANES, QUEUE, SLOTS
 
-SORTED = 4000  # Up to this many values, a sort of all is quicker than a sample and a table.
 _LONGEST_RUN = 2**31  # The counters have 32 bits.
 _COPIED = 2**18  # Values that are copied at a time from a tensor that is changing.
 _PADDING = 80  # Keeps the same counter of two tables out of one cache set.
-_WORK = numba.int64[:, ::1]
+_FREQUENT = 12  # Of 128 sampled values, more than this many equal their neighbour if one value is frequent.
 
 
 class NumbaKernel(HostKernel):
     """The HostKernel that sums the moments and counts the histogram in one compiled pass, without the GIL."""
 
     is_quiet = True
-    most_widened = 2**19
-    end_rest = staticmethod(end_rest)
 
-    def __init__(self, is_gradual: bool = False) -> None:
-        """If it `is_gradual`, NumPy stands in for the loops that are not compiled yet, instead of all waiting."""
-        self._is_ready = is_ready if is_gradual else lambda *_: True
+    def is_cached(self, job: Job) -> bool:
+        return all(is_cached(function, *signature) for function, signature in _signatures(job).items())
 
-    @functools.cached_property
-    def gradual(self) -> NumbaKernel:
-        return NumbaKernel(is_gradual=True)
+    def prepare(self, job: Job) -> None:
+        """Compile or load the job's loops now, instead of on first use."""
+        loops_of(job)
 
-    def prepare_batches(self) -> CompiledBatches | None:
-        """Compile the loops that do not depend on a tensor's type. None if that is put off."""
-        return CompiledBatches() if self._is_ready(CompiledBatches) else None
+    def batches(self) -> CompiledBatches:
+        return CompiledBatches()
 
-    def squares_loop(self) -> Callable[[int, int], float] | None:
-        """The compiled `scanning.sum_squares`, or None if that is put off."""
-        return _squares_loop() if self._is_ready(_squares_loop) else None
+    def sum_squares(self, job: Job, address: int, length: int) -> float:
+        """Of the floats at this address, which have the job's type."""
+        (loop,) = loops_of(job)
+        squares: float = loop(address, length)
+        return squares
+
+    def prefers_widening(self, size: int, need: Need) -> bool:
+        return size <= MOST_WIDENED
+
+    def measure_each(self, arrays: Sequence[Array], need: Need) -> list[Measurement]:
+        if need == Need.MOMENTS:
+            return self.measure_together(arrays, self)
+        return super().measure_each(arrays, need)
 
     @subnormals.keeping
-    def measure_each(self, arrays: Sequence[Array], need: Need) -> list[Measurement]:
-        plain = {
-            at: array.data for at, array in enumerate(arrays) if need == Need.MOMENTS and is_one_plain_piece(array)
-        }
-        found = _moments_of_each(plain) if len(plain) > 1 and self._is_ready(_each_loop) else {}
-        return [found.get(at) or self.measure(array, need) for at, array in enumerate(arrays)]
+    def measure_together(self, arrays: Sequence[Array], other: HostKernel) -> list[Measurement]:
+        """The moments of all plain float32 by one compiled call, and those of the rest by the `other` kernel."""
+        plain = {place: array.data for place, array in enumerate(arrays) if is_one_plain_piece(array)}
+        found = _moments_of_each(plain) if len(plain) > 1 else {}
+        return [found.get(place) or other.measure(array, Need.MOMENTS) for place, array in enumerate(arrays)]
 
     def measure_floats(self, values: NDArray[Any], need: Need) -> Measurement:
-        if need < Need.HISTOGRAM:
-            if self._is_ready(_scan_loop, values.dtype, need):
-                return Measurement(Moments._make(_scan_loop(values.dtype, need)(values)))
-        elif len(values) <= SORTED:
-            if self._is_ready(_sorted_loop):
-                return _measure_short(values)
-        elif self._is_ready(_counting_loops, values.dtype):
-            return _count_all(values)
-        with np.errstate(all="ignore"):
-            return NumpyKernel().measure_floats(values, need)
+        job = job_for_floats(need, len(values), values.itemsize)
+        if job.work is payoff.HISTOGRAM:
+            return _count_all(values, job)
+        (loop,) = loops_of(job)
+        if job.work is payoff.SHORT_HISTOGRAM:
+            return _measure_short(values, loop)
+        return Measurement(Moments._make(loop(values)))
 
     def widen(self, array: Array) -> NDArray[Any]:
         data, table = array.data, array.pattern_values
         if not (data.flags.c_contiguous and data.flags.aligned and data.dtype.isnative):
             return array.widen()
         patterns, values = data.reshape(-1).view(f"u{data.itemsize}"), np.empty(data.size, np.float32)
-        _widening_loop(patterns.dtype)(patterns, values_by_pattern(data.dtype) if table is None else table, values)
+        (loop,) = loops_of(job_for_patterns(payoff.WIDENING, patterns))
+        loop(patterns, values_by_pattern(data.dtype) if table is None else table, values)
         return values.reshape(data.shape)
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
         counts = np.zeros(256**patterns.itemsize, np.int64)
         # Two tables fit the first-level cache. Four are quicker only where one value is frequent, as after a ReLU.
         sample = patterns[:: len(patterns) // 128 | 1]
-        repeats = np.count_nonzero(sample[1:] == sample[:-1]) > 12
+        has_frequent_value = np.count_nonzero(sample[1:] == sample[:-1]) > _FREQUENT
+        (loop,) = loops_of(job_for_patterns(payoff.PATTERNS, patterns))
         for run in pieces(patterns, _LONGEST_RUN):
-            tables = np.zeros((4 if repeats else 2, len(counts) + _PADDING), np.uint32)
-            _pattern_loop(patterns.dtype)(run, tables)
+            tables = np.zeros((4 if has_frequent_value else 2, len(counts) + _PADDING), np.uint32)
+            loop(run, tables)
             counts += tables.sum(axis=0, dtype=np.uint32)[: len(counts)]
         return counts
 
@@ -99,90 +103,94 @@ class NumbaKernel(HostKernel):
 def _moments_of_each(arrays: dict[int, NDArray[Any]]) -> dict[int, Measurement]:
     """By one call, so that the GIL is given up only once."""
     spans = np.array([(data.ctypes.data, data.size) for data in arrays.values()], np.int64)
-    _each_loop()(spans, results := np.empty((len(spans), len(Moments._fields))))
-    return {
-        at: Measurement(Moments._make((int(row[0]), *row[1:6], *map(int, row[6:]))))
-        for at, row in zip(arrays, results.tolist(), strict=True)
-    }
+    results = np.empty((len(spans), len(Moments._fields)))
+    (loop,) = loops_of(Job(payoff.MOMENTS_OF_EACH))
+    loop(spans, results)
+    rows = zip(arrays, results.tolist(), strict=True)
+    return {place: Measurement(Moments.of_floats(row)) for place, row in rows}
 
 
-def _measure_short(values: NDArray[Any]) -> Measurement:
+def _measure_short(values: NDArray[Any], loop: Any) -> Measurement:
     ordered, space = values.copy(), _take_workspace()
     ordered.sort()
-    if math.isnan(ordered[-1] if len(ordered) else 0):
+    if len(ordered) and math.isnan(ordered[-1]):
         ordered[ordered.searchsorted(np.nan) :] = np.nan  # Widening a signalling NaN would make NumPy warn.
-    moments, size = _sorted_loop()(ordered.astype(np.float64, copy=False), space.work, space.packed)
+    moments, size = loop(ordered.astype(np.float64, copy=False), space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
     _idle.append(space)
     return Measurement(Moments._make(moments), histogram)
 
 
-def _count_all(values: NDArray[Any]) -> Measurement:
-    measured, read = _count_run(values[:_LONGEST_RUN], 0)
+def _count_all(values: NDArray[Any], job: Job) -> Measurement:
+    measured, read = _count_run(values[:_LONGEST_RUN], job, 0)
     while read < len(values):
-        part, more = _count_run(values[read : read + _LONGEST_RUN], measured.histogram.shift)
+        part, more = _count_run(values[read : read + _LONGEST_RUN], job, measured.histogram.shift)
         measured, read = Measurement.merge([measured, part]), read + more
     return measured
 
 
-def _count_run(values: NDArray[Any], known_shift: int) -> tuple[Measurement, int]:
+def _count_run(values: NDArray[Any], job: Job, known_shift: int) -> tuple[Measurement, int]:
     """The measurement of the first values, and how many those are."""
-    (place_window, count_run, pack_table), space = _counting_loops(values.dtype), _take_workspace()
+    place_window, count_run, pack_table = loops_of(job)
+    space = _take_workspace()
     copy = space.copies[values.dtype]
     shift, window = place_window(values, known_shift, copy, space.keys, space.marks)
     fields, read, missed_bins, used = count_run(values, window, shift, space.table, space.misses, copy, space.work)
-    moments, mantissa = Moments._make(fields), 23 if values.itemsize == 4 else MANTISSA_BITS
+    moments = Moments._make(fields)
+    mantissa = 23 if values.itemsize == 4 else MANTISSA_BITS
     size, counted = pack_table(space.table, window, shift, *used, moments.zeros, mantissa, space.work, space.packed)
     histogram = Histogram.of_packed(space.packed[:size].tobytes())
     if missed_bins:
-        counted += int(space.work[3, :missed_bins].sum())
-        misses = Histogram.of_unsorted(space.work[2, :missed_bins], space.work[3, :missed_bins], shift)
+        bins_missed, counts_missed = space.work[2:4, :missed_bins]
+        counted += int(counts_missed.sum())
+        misses = Histogram.of_unsorted(bins_missed, counts_missed, shift)
         histogram = Histogram.of_packed(Histogram.merge([histogram, misses]).packed())
     _idle.append(space)
     if counted != moments.finite:  # The tensor has changed between two reads of a block.
-        return Measurement.merge([_count_all(piece.copy()) for piece in pieces(values[:read], _COPIED)]), read
+        return Measurement.merge([_count_all(piece.copy(), job) for piece in pieces(values[:read], _COPIED)]), read
     return Measurement(moments, histogram), read
 
 
 @functools.cache
-def _scan_loop(dtype: np.dtype[Any], need: Need) -> Any:
-    return compiled(scanning.find_moments if need else scanning.find_range, vector(dtype))
+def loops_of(job: Job) -> list[Any]:
+    """The job's compiled functions, in the order of `_signatures`."""
+    return [compiled(function, *signature) for function, signature in _signatures(job).items()]
 
 
-@functools.cache
-def _squares_loop() -> Any:
-    return compiled(scanning.sum_squares, numba.int64, numba.int64)
-
-
-@functools.cache
-def _each_loop() -> Any:
-    return compiled(scanning.find_moments_of_each, numba.int64[:, ::1], numba.float64[:, ::1])
-
-
-@functools.cache
-def _sorted_loop() -> Any:
-    return compiled(counting.measure_sorted, vector("f8"), _WORK, vector("u1", True))
-
-
-@functools.cache
-def _counting_loops(dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
-    values, whole, window = vector(dtype), numba.int64, numba.types.UniTuple(numba.int64, 5)
-    table, words, data = vector("u4", True), vector("i8", True), vector("u1", True)
-    return (
-        compiled(counting.place_window, values, whole, vector(dtype, True), words, data),
-        compiled(counting.count_run, values, window, whole, table, words, vector(dtype, True), _WORK),
-        compiled(counting.pack_table, table, window, whole, whole, whole, whole, whole, _WORK, data),
-    )
-
-
-@functools.cache
-def _widening_loop(dtype: np.dtype[Any]) -> Any:
-    return compiled(scanning.widen, vector(dtype), vector("f4"), vector("f4", True))
-
-
-@functools.cache
-def _pattern_loop(dtype: np.dtype[Any]) -> Any:
-    return compiled(scanning.count_patterns, vector(dtype), numba.uint32[:, ::1])
+def _signatures(job: Job) -> dict[Any, tuple[Any, ...]]:
+    """The functions that do a job, each with the types of its arguments."""
+    whole, work = numba.int64, numba.int64[:, ::1]
+    bytes_out, words_out = vector("u1", writable=True), vector("i8", writable=True)
+    match job.work:
+        case payoff.RANGE:
+            return {scanning.find_range: (vector(job.type_name),)}
+        case payoff.MOMENTS:
+            return {scanning.find_moments: (vector(job.type_name),)}
+        case payoff.MOMENTS_OF_EACH:
+            return {scanning.find_moments_of_each: (numba.int64[:, ::1], numba.float64[:, ::1])}
+        case payoff.SHORT_HISTOGRAM:
+            return {counting.measure_sorted: (vector("f8"), work, bytes_out)}
+        case payoff.HISTOGRAM:
+            values, copy = vector(job.type_name), vector(job.type_name, writable=True)
+            window, table = numba.types.UniTuple(whole, 5), vector("u4", writable=True)
+            return {
+                counting.place_window: (values, whole, copy, words_out, bytes_out),
+                counting.count_run: (values, window, whole, table, words_out, copy, work),
+                counting.pack_table: (table, window, whole, whole, whole, whole, whole, work, bytes_out),
+            }
+        case payoff.WIDENING:
+            return {scanning.widen: (vector(job.type_name), vector("f4"), vector("f4", writable=True))}
+        case payoff.PATTERNS:
+            return {scanning.count_patterns: (vector(job.type_name), numba.uint32[:, ::1])}
+        case payoff.SQUARES:
+            return {scanning.SUM_SQUARES[job.type_name]: (whole, whole)}
+        case payoff.FLUSHING:
+            packed, words, floats, floats_out = vector("u1"), vector("i8"), vector("f8"), vector("f8", writable=True)
+            return {
+                bins.merge_groups: (packed, words, words, work, bytes_out, words_out),
+                buckets.join_all: (packed, words, floats, floats, work, words_out, floats_out, words_out),
+            }
+    raise LookupError(f"there are no loops for {job.work.name}")
 
 
 class CompiledBatches:
@@ -192,12 +200,7 @@ class CompiledBatches:
     """
 
     def __init__(self) -> None:
-        _sorted_loop()  # For the small tensors, which come to this kernel from now on.
-        data, numbers, floats, results = vector("u1"), vector("i8"), vector("f8"), vector("i8", True)
-        self._merge = compiled(bins.merge_groups, data, numbers, numbers, _WORK, vector("u1", True), results)
-        self._join = compiled(
-            buckets.join_all, data, numbers, floats, floats, _WORK, results, vector("f8", True), results
-        )
+        self._merge, self._join = loops_of(Job(payoff.FLUSHING))
         self._tail = tail_steps()
 
     def merge(self, groups: Sequence[Sequence[Histogram]]) -> list[Histogram]:
@@ -219,10 +222,11 @@ class CompiledBatches:
         space, edges = _take_workspace(), np.empty(2 * len(self._tail) + CORE_CELLS + 3, np.int64)
         self._join(packed, starts, ranges, self._tail, space.work, edges, results, sizes)
         _idle.append(space)
-        joined, end = [], 0
+        joined, start = [], 0
         for size in sizes.tolist():
-            middle, end = end + size, end + 2 * size
-            joined.append(Buckets(results[middle - size : middle], results[middle:end]))
+            middle, end = start + size, start + 2 * size
+            joined.append(Buckets(limits=results[start:middle], counts=results[middle:end]))
+            start = end
         return joined
 
 
@@ -241,7 +245,8 @@ class _Workspace:
 
     def __init__(self) -> None:
         table = np.zeros(SLOTS + QUEUE + LANES, np.uint32)
-        self.table = table[-table[SLOTS:].ctypes.data % 64 // 4 :]  # The queue, at its end, starts a cache line.
+        padding = -table[SLOTS:].ctypes.data % 64 // table.itemsize  # So that the queue starts a cache line.
+        self.table = table[padding:]
         self.misses = new_misses()
         self.work, self.packed = np.empty((6, ROOM + 72), np.int64), np.empty(LONGEST_PACKED, np.uint8)
         self.keys, self.marks = self.work[0], np.zeros(2**MARK_BITS, np.uint8)

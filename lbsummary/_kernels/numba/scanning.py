@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..._stats.keys import MAGNITUDE_BITS
 from .bins import hashed, key_of
 from .compiler import part_of_a_loop
-from .sweep import LANES, NEGATIVE, SLOTS, WIDTH, floats_at, squares_of_lines, sweep
+from .sweep import LANES, NEGATIVE, SLOTS, WIDTH, floats_at, squares_at, sweep
 
 NO_WINDOW = (0, 0, 0, 0, 0)
 BLOCK = 2**13  # Small enough to be read again from the cache, and for one origin to serve all of it.
@@ -107,12 +107,23 @@ def find_moments_of_each(spans: Any, results: Any) -> None:
             results[row, index] = field
 
 
-def sum_squares(address: int, length: int) -> Any:
-    """Of a vector of float32. In float64 it cannot overflow, so it is finite exactly if all elements are."""
-    squares, values = squares_of_lines(address, length // LANES), floats_at(address, length)
-    for index in range(length - length % LANES, length):
-        squares += np.float64(values[index]) * np.float64(values[index])
-    return squares
+def sum_squares_of_float32(address: int, length: int) -> Any:
+    return squares_at(address, length, "float32")
+
+
+def sum_squares_of_bfloat16(address: int, length: int) -> Any:
+    return squares_at(address, length, "bfloat16")
+
+
+def sum_squares_of_float16(address: int, length: int) -> Any:
+    return squares_at(address, length, "float16")
+
+
+SUM_SQUARES = {
+    "float32": sum_squares_of_float32,
+    "bfloat16": sum_squares_of_bfloat16,
+    "float16": sum_squares_of_float16,
+}
 
 
 @part_of_a_loop

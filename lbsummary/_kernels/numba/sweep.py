@@ -25,7 +25,7 @@ QUEUE = 128  # Slots wait this long for their increment, by when the vector stor
 _PREFETCH_BYTES = 4096
 # With wider vectors than the processor's, the running results would not fit its registers.
 _VECTOR_BITS = 512 if "+avx512f" in binding.get_host_cpu_features().flatten() else 256
-_I32, _I64, _F64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+_I32, _I64, _F32, _F64 = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 
 
 class _Lanes:
@@ -193,20 +193,56 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
     return types.Tuple([types.float64] * 4 + [types.int64] * 3)(values, origin, table, queue, window), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def squares_of_lines(_context: Any, address: Any, lines: Any) -> Any:
-    """The sum, in float64, of the squares of `lines` times LANES float32 at this address."""
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def squares_at(_context: Any, address: Any, length: Any, type_name: Any) -> Any:
+    """The sum of the squares of `length` floats of this type at this address.
+
+    It is taken in float64, where it cannot overflow. So it is finite exactly if all elements are.
+    """
+    name = type_name.literal_value
+    bits = 32 if name == "float32" else 16
+    stored = ir.IntType(bits)
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        lanes, first = _Lanes(builder, LANES), builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
-        squares = cgutils.alloca_once_value(builder, lanes.repeat(_F64(0)))
-        with cgutils.for_range(builder, arguments[1]) as loop:
-            lanes.prefetch(line := builder.gep(first, [builder.mul(loop.index, _I64(LANES))]))
-            vector = builder.load(builder.bitcast(line, lanes.of(ir.FloatType()).as_pointer()), align=1)
-            lanes.update(squares, lanes.add_square, builder.fpext(vector, lanes.of(_F64)))
-        return lanes.fold(builder.load(squares), builder.fadd)
+        first, count = builder.inttoptr(arguments[0], stored.as_pointer()), arguments[1]
 
-    return types.float64(address, lines), generate
+        def squares_between(start: Any, end: Any, lanes: _Lanes) -> Any:
+            squares = cgutils.alloca_once_value(builder, lanes.repeat(_F64(0)))
+            with cgutils.for_range_slice(builder, start, end, _I64(lanes.count)) as (index, _):
+                pointer = builder.gep(first, [index])
+                lanes.prefetch(pointer)
+                patterns = builder.load(builder.bitcast(pointer, lanes.of(stored).as_pointer()), align=1)
+                values = _as_float32(lanes, patterns, name)
+                lanes.update(squares, lanes.add_square, builder.fpext(values, lanes.of(_F64)))
+            return lanes.fold(builder.load(squares), builder.fadd)
+
+        per_line = 512 // bits
+        in_whole_lines = builder.and_(count, _I64(-per_line))
+        of_lines = squares_between(_I64(0), in_whole_lines, _Lanes(builder, per_line))
+        return builder.fadd(of_lines, squares_between(in_whole_lines, count, _Lanes(builder, 1)))
+
+    return types.float64(address, length, type_name), generate
+
+
+def _as_float32(lanes: _Lanes, patterns: Any, type_name: str) -> Any:
+    """The values of these bit patterns, though float16 loses its sign."""
+    builder, floats = lanes.builder, lanes.of(_F32)
+
+    def constant(number: int) -> Any:
+        return lanes.repeat(_I32(number))
+
+    if type_name == "float32":
+        return builder.bitcast(patterns, floats)
+    words = builder.zext(patterns, lanes.of(_I32))
+    if type_name == "bfloat16":  # It is the upper half of a float32.
+        return builder.bitcast(builder.shl(words, constant(16)), floats)
+    # By hand, since for some processors LLVM converts float16 by a library call that Numba may lack.
+    magnitude = builder.and_(words, constant(0x7FFF))
+    is_finite = builder.icmp_signed("<", magnitude, constant(0x7C00))
+    rebias = builder.select(is_finite, constant((127 - 15) << 23), constant((255 - 31) << 23))
+    normal = builder.bitcast(builder.add(builder.shl(magnitude, constant(23 - 10)), rebias), floats)
+    subnormal = builder.fmul(builder.sitofp(magnitude, floats), lanes.repeat(_F32(2.0**-24)))
+    return builder.select(builder.icmp_signed("<", magnitude, constant(0x0400)), subnormal, normal)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

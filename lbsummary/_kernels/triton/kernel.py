@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._stats import Measurement, Need
+from ..backlog import in_backlog
 from ..interface import Array, Later, Soon, resolved, warn_of_fallback
 from ..numpy import NumpyKernel
 from ..streams import Queue, current_queue, fetch_each_later, is_plain, polled
@@ -100,7 +101,8 @@ class TritonKernel:
                 started.append(one)
             else:
                 found[place] = self._portable.measure(tensor, need)
-        found |= _read_later(started, queue)
+        for place, later in _read_later(started, queue).items():
+            found[place] = in_backlog(later)
         return [found[place] for place in range(len(tensors))]
 
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
