@@ -9,7 +9,6 @@ from .choice import (
     kernel_for_tensor,
     merge_each,
     note_histogram,
-    note_step,
     start_copies,
 )
 from .interface import Array, Kernel, Later, Soon, resolved, then, together, values_by_pattern
@@ -29,7 +28,6 @@ __all__ = [
     "kernel_for_tensor",
     "merge_each",
     "note_histogram",
-    "note_step",
     "resolved",
     "start_copies",
     "then",

@@ -97,10 +97,6 @@ def host_kernel_status() -> tuple[str, str]:
     return ("numpy", cause) if isinstance(cause, str) else ("numba", "")
 
 
-def note_step(step: int) -> None:
-    """Does nothing, as compiling does not depend on the steps."""
-
-
 def start_copies() -> None:
     """Have the devices send their small results to the host, without waiting for them."""
     if (streams := sys.modules.get(f"{__package__}.streams")) is not None:

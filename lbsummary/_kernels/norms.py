@@ -1,6 +1,9 @@
 """The Euclidean norms of many torch tensors, at the cost of one read, and without waiting for their device."""
 
+import functools
+import itertools
 import math
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,20 +15,30 @@ from torch import Tensor
 from .choice import kernel_for_squares, kernel_for_tensor
 from .interface import Soon, then, together
 from .payoff import SQUARES, Job
-from .streams import refuse_capture
-from .torch import blocks, hold
-
-Norm = float | Tensor  # On a device it stays a tensor, until it is `fetched` with the others.
+from .streams import Queue, current_queue, is_plain, refuse_capture
+from .torch import blocks, fetch_later
 
 _CHUNK = 2**16  # A float32 sum of this many squares is right to about 1e-6. One of 2^25 may be off by 2e-3.
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, no square that matters has left float32's range.
 _MOST_GATHERED = 2**24  # The elements of a tensor with gaps that a device copies at a time.
+_FEWEST_JOINED, _MOST_JOINED_ELEMENTS = 16, 2**20  # For which one copy of all tensors beats a result for each.
 _ONE_THREADS_WORTH = 2**16  # Of more elements, torch's threads read a tensor sooner than one compiled loop does.
+_kind_of = operator.attrgetter("device", "dtype", "layout")
 _JOBS = {
     torch.float32: Job(SQUARES, "float32"),
     torch.bfloat16: Job(SQUARES, "bfloat16"),
     torch.float16: Job(SQUARES, "float16"),
 }
+
+
+class _Entry(NamedTuple):
+    """One of a vector of norms on a device. A tensor for each would cost the host more than computing them does."""
+
+    vector: Tensor
+    place: int
+
+
+Norm = float | Tensor | _Entry  # One on a device stays there, until it is `fetched` with the others.
 
 
 class _Span(NamedTuple):
@@ -86,11 +99,11 @@ def norms_of(tensors: Sequence[Tensor], exact: bool) -> list[Norm]:
     Unless they must be `exact` to 1e-6, the host may add up all their squares in float32, which is quicker.
     Raises ValueError during the capture of a CUDA graph.
     """
-    places_of: defaultdict[tuple[torch.device, torch.dtype, torch.layout], list[int]] = defaultdict(list)
-    for place, tensor in enumerate(tensors):
-        places_of[tensor.device, tensor.dtype, tensor.layout].append(place)
-    if len(places_of) == 1:
+    if len(set(map(_kind_of, tensors))) == 1:
         return _norms_of_alike(list(tensors), exact)
+    places_of: defaultdict[object, list[int]] = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        places_of[_kind_of(tensor)].append(place)
     norms: list[Norm] = [0.0] * len(tensors)
     for places in places_of.values():
         for place, norm in zip(places, _norms_of_alike([tensors[place] for place in places], exact), strict=True):
@@ -99,24 +112,33 @@ def norms_of(tensors: Sequence[Tensor], exact: bool) -> list[Norm]:
 
 
 def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
-    """The numbers, by one copy from each device."""
-    alike: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    """The numbers. Nothing waits for a device until they are asked for."""
     numbers = [0.0] * len(norms)
+    vectors: dict[int, Tensor] = {}  # By their ids.
+    wanted: defaultdict[int, dict[int, int]] = defaultdict(dict)  # For each, the places in `norms` and in itself.
+    singles: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for place, norm in enumerate(norms):
-        if isinstance(norm, Tensor):
-            alike[norm.device, norm.dtype][place] = norm
+        if isinstance(norm, _Entry):
+            vectors[id(norm.vector)] = norm.vector
+            wanted[id(norm.vector)][place] = norm.place
+        elif isinstance(norm, Tensor):
+            singles[norm.device, norm.dtype][place] = norm
         else:
             numbers[place] = norm
-    places = [place for by_place in alike.values() for place in by_place]
+    for (device, _), by_place in singles.items():
+        refuse_capture(device)
+        stack = torch.stack(list(by_place.values()))
+        vectors[id(stack)] = stack
+        wanted[id(stack)] = dict(zip(by_place, itertools.count()))
 
-    def filled(stacks: Sequence[Tensor]) -> list[float]:
-        for place, number in zip(places, (number for stack in stacks for number in stack.tolist()), strict=True):
-            numbers[place] = number
+    def filled(arrived: Sequence[Tensor]) -> list[float]:
+        for vector, places in zip(arrived, wanted.values(), strict=True):
+            values = vector.tolist()
+            for place, place_in_vector in places.items():
+                numbers[place] = values[place_in_vector]
         return numbers
 
-    for device, _ in alike:
-        refuse_capture(device)
-    return then(together([hold(torch.stack(list(by_place.values()))) for by_place in alike.values()]), filled)
+    return then(together([fetch_later(vectors[key]) for key in wanted]), filled)
 
 
 def _span_of(tensor: Tensor) -> _Span | None:
@@ -144,9 +166,9 @@ def _norms_of_alike(tensors: list[Tensor], exact: bool) -> list[Norm]:
         tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense() for tensor in tensors]
     if is_on_host:
         return [_on_host(tensor, exact) for tensor in tensors]
-    # One tensor with gaps would make torch copy each of the list to float64, in launches of its own.
+    # Given one tensor with gaps, torch would copy each of the list to float64, in launches of its own.
     if first.element_size() > 1 and all(map(Tensor.is_contiguous, tensors)) and all(map(Tensor.numel, tensors)):
-        return [*_together_on_device(tensors)]
+        return _together_on_device(tensors)
     tensors = [_in_memory_order(tensor) for tensor in tensors]
     dense = {place: tensor for place, tensor in enumerate(tensors) if _is_read_in_place(tensor)}
     found = dict(zip(dense, _together_on_device(list(dense.values())), strict=True))
@@ -164,7 +186,31 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
-def _together_on_device(tensors: list[Tensor]) -> Sequence[Tensor]:
+def _together_on_device(tensors: list[Tensor]) -> list[Norm]:
+    """Of contiguous tensors, none of which is empty."""
+    if len(tensors) >= _FEWEST_JOINED and is_plain(tensors[0]):
+        lengths = tuple(map(Tensor.numel, tensors))
+        if sum(lengths) <= _MOST_JOINED_ELEMENTS:
+            return _joined_on_device(tensors, lengths)
+    return [*_each_on_device(tensors)]
+
+
+def _joined_on_device(tensors: list[Tensor], lengths: tuple[int, ...]) -> list[Norm]:
+    """Of many small tensors, as the segments of one copy."""
+    offsets = _offsets_on(current_queue(tensors[0].device), lengths)
+    squares = torch.ops.aten.flatten_dense_tensors(tensors).to(torch.float64).square()
+    vector = torch.segment_reduce(squares, "sum", offsets=offsets, unsafe=True).sqrt()  # Its checks would wait.
+    return [_Entry(vector, place) for place in range(len(tensors))]
+
+
+@functools.lru_cache(64)
+def _offsets_on(queue: Queue, lengths: tuple[int, ...]) -> Tensor:
+    """Each stream has its own, since another might read them before they have arrived."""
+    with torch.inference_mode(False):  # They outlive the caller's mode.
+        return queue.upload(torch.tensor([0, *itertools.accumulate(lengths)], device="cpu"))
+
+
+def _each_on_device(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Of contiguous tensors, none of which is empty. Each element is widened as it is read, so nothing is copied."""
     if not tensors:
         return []
@@ -180,7 +226,7 @@ def _in_blocks_on_device(tensor: Tensor) -> Norm:
     norms: list[Tensor] = []
     for block in blocks(tensor, _MOST_GATHERED):
         copy = block.float() if block.element_size() == 1 else block.contiguous()
-        norms += _together_on_device([copy])
+        norms += _each_on_device([copy])
     if not norms:
         return 0.0
     total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))

@@ -9,7 +9,7 @@ from torch import Tensor
 from .choice import kernel_for_tensor
 from .interface import Soon, then, together
 from .streams import Queue, current_queue
-from .torch import Flaw, flaws_between, hold
+from .torch import Flaw, fetch_later, flaws_between
 
 # For each tensor that is not all finite, by its number: whether -inf is all that is wrong with it.
 Flagged = dict[int, bool]
@@ -54,7 +54,7 @@ class Screen:
         for (queue, _), (numbers, extremes) in singles.items():
             with queue.entered():  # Only on their own stream are they sure to be computed before they are read.
                 stack = torch.stack(extremes).view(-1, 2)
-                ends: Soon[Tensor] = stack if kernel_for_tensor(stack) is None else hold(stack)
+                ends: Soon[Tensor] = stack if kernel_for_tensor(stack) is None else fetch_later(stack)
             batches.append((numbers, then(ends, lambda pairs: flaws_between(pairs.tolist()))))
         all_numbers = [number for numbers, _ in batches for number in numbers]
 

@@ -45,7 +45,7 @@ class TorchKernel:
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
         refuse_capture(tensors[0].device)
         # Torch has no multi-tensor minimum. The greatest magnitude tells as well whether all is finite.
-        ends = hold(torch.stack(peaks_and_maxima(list(tensors))).view(2, -1))
+        ends = fetch_later(torch.stack(peaks_and_maxima(list(tensors))).view(2, -1))
         return Later(lambda: flaws_between(zip(*ends.fetch().tolist(), strict=True)), ends.size)
 
 
@@ -64,15 +64,20 @@ def _flaw_between(other: float, greatest: float) -> Flaw:
 
 def hold(tensor: Tensor) -> Later[Tensor]:
     """Keep a tensor's present values on its device, and bring them to the host when they are asked for."""
-    if tensor.is_mps:  # Metal may abort the process if a second thread uses it, so this thread waits for the copy.
-        copy = tensor.cpu()
-        return Later(lambda: copy, copy.numel() * copy.element_size())
-    queue, dtype, shape = current_queue(tensor.device), tensor.dtype, tensor.shape
-    kept = tensor.to_dense().clone(memory_format=torch.contiguous_format)
-    if not is_plain(kept):
-        return Later(lambda: _after_all_work(kept).cpu(), kept.numel() * kept.element_size())
-    (stored,) = fetch_each_later([kept], queue)
-    return Later(lambda: torch.from_numpy(stored.fetch()).view(dtype).view(shape), stored.size)
+    refuse_capture(tensor.device)
+    return fetch_later(tensor.to_dense().clone(memory_format=torch.contiguous_format))
+
+
+def fetch_later(result: Tensor) -> Later[Tensor]:
+    """The same without a copy, for a contiguous tensor that nothing will write again."""
+    dtype, shape, size = result.dtype, result.shape, result.numel() * result.element_size()
+    if result.is_mps:  # Metal may abort the process if a second thread uses it, so this thread waits for the copy.
+        copy = result.cpu()
+        return Later(lambda: copy, size)
+    if not is_plain(result):
+        return Later(lambda: _after_all_work(result).cpu(), size)
+    (stored,) = fetch_each_later([result], current_queue(result.device))
+    return Later(lambda: torch.from_numpy(stored.fetch()).view(dtype).view(shape), size)
 
 
 def _after_all_work(tensor: Tensor) -> Tensor:
@@ -111,7 +116,7 @@ def _start_measuring(tensor: Tensor, need: Need) -> Soon[Measurement]:
         keys, counts = words[length + 1 :].reshape(2, -1)
         return Measurement(moments, Histogram(shift, keys[counts > 0] >> shift, counts[counts > 0]))
 
-    held = hold(torch.cat((torch.cat(rows).view(torch.int64), *counted)))
+    held = fetch_later(torch.cat((torch.cat(rows).view(torch.int64), *counted)))
     measured = Later(lambda: read(held.fetch()), held.size)
     return measured if histogram is None else in_backlog(measured)
 

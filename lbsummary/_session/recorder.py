@@ -7,7 +7,7 @@ from typing import Any
 
 from .._base import dynamo, subnormals
 from .._base.display import printable
-from .._kernels import Soon, note_histogram, note_step, then
+from .._kernels import Soon, note_histogram, then
 from .._records import Key, Record
 from .._records.tensors import STATS, Copy, Shards
 from .._stats import USUAL, Measurement, Need, Selection
@@ -78,7 +78,6 @@ class Recorder:
         now = time.time()
         if key.call == "histogram" or (key.call == STATS and selection.need == Need.HISTOGRAM):
             note_histogram()
-        note_step(key.step)
 
         def to_record(measurement: Measurement) -> Record:
             shards = Shards.of_rank(now, measurement, self.rank, selection, pieces)

@@ -71,11 +71,25 @@ def test_norms_of_mixed_tensors(monkeypatch, name, exact):
     assert resolved(fetched(norms_of(tensors, exact))) == pytest.approx(expected, 1e-6 if exact else 1e-4, 0)
 
 
-def test_a_device_takes_one_operation_for_any_number_of_tensors(accelerator):
-    tensors = [torch.ones(3, 4), torch.ones(3, 4).T] * 150
-    with Operations() as seen:
-        norms_of(tensors, exact=True)
-    assert [(name, len(given)) for name, given in seen.calls] == [("_foreach_norm.Scalar", 300)]
+@pytest.mark.parametrize(("rows", "operations"), [(3, 5), (20000, 2)])
+def test_the_operations_on_a_device_do_not_grow_with_the_tensors(accelerator, rows, operations):
+    for pairs in (8, 150):
+        tensors = [torch.ones(rows, 4), torch.ones(rows, 4).T] * pairs
+        with Operations() as seen:
+            later = fetched(norms_of(tensors, exact=True))
+        assert len(seen.calls) == operations and resolved(later) == pytest.approx([(4 * rows) ** 0.5] * 2 * pairs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_small_tensors_that_are_joined_keep_their_own_norms(accelerator, dtype):
+    factors = [1e30, 1e-30, math.nan, 1, math.inf, 0] * 4
+    tensors = [(torch.arange(1.0, size) * factor).to(dtype) for size, factor in enumerate(factors, 2)]
+    expected = [tensor.double().norm().item() for tensor in tensors]
+    forward, backward = norms_of(tensors, exact=True), norms_of(tensors[::-1], exact=True)
+    for tensor in tensors:
+        tensor.zero_()
+    found = resolved(fetched([torch.tensor(7.0), *backward[::-2], 8.0, *forward, forward[3]]))
+    assert found == pytest.approx([7, *expected[::2], 8, *expected, expected[3]], 1e-14, 0, nan_ok=True)
 
 
 @pytest.mark.parametrize("exact", [True, False])

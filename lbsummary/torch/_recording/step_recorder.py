@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._backends.torch import TensorShard, measure_each
 from ..._flushing import Rekeyed
-from ..._kernels import Later, Soon, note_histogram, note_step, then, together
+from ..._kernels import Later, Soon, note_histogram, then, together
 from ..._kernels.norms import shared_reads
 from ..._records import Key
 from ..._records.tensors import Copy, Shards
@@ -114,7 +114,6 @@ class StepRecorder:
     def add(self, key: Key, record: Soon[Rekeyed]) -> None:
         if key.call == "stats" and self._stats.need == Need.HISTOGRAM:
             note_histogram()
-        note_step(key.step)
         if isinstance(record, Later):
             self.scene.add(key, record)
         else:
