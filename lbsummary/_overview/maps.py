@@ -5,36 +5,32 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-from .._records.pixels import CARD_HEIGHT, CARD_WIDTH
+from .._records.drawing import CARD_HEIGHT, CARD_WIDTH, MISSING, NOT_FINITE, TEXT_SIZE, lettering, ramp, text_width
+from .._records.drawing import INK as INK
+from .._records.drawing import RED as RED
+from .._records.drawing import WHITE as WHITE
+from .._records.drawing import draw_swatches as draw_swatches
+from .._records.drawing import put as put
 from .findings import on_rank
 from .history import Grid
 from .tags import ACTIVATION_GRADIENTS, ACTIVATIONS, ATTENTION, GRADIENTS, TENSORS, WEIGHTS, block_of
 
 WIDTH, HEIGHT = CARD_WIDTH, CARD_HEIGHT  # TensorBoard drops pixels from a larger picture, which ruins text.
-INK, RED, WHITE = (40, 40, 40), (205, 0, 30), (255, 255, 255)
 _TOP, _BOTTOM, _RIGHT, _WIDEST_LABEL = 20, 28, 48, 120
 _LINE = 11
 _MARKED_HEIGHT = 5
 _STANDING_OUT = 1.0  # Decades from a row's usual level.
 _MOST_NOTED = 3
 _SHADES = 48
-_RAMP = np.array([(70, 40, 150), (45, 120, 205), (70, 190, 160), (215, 230, 90), (255, 160, 30), (170, 60, 10)])
-_ZERO, _NONFINITE, _ABSENT = (0, 0, 0), (255, 0, 170), (232, 232, 232)
-_COLOURS = np.array(
-    [
-        *np.transpose([np.interp(np.linspace(0, 5, _SHADES), range(6), channel) for channel in _RAMP.T]),
-        *(_ZERO, _NONFINITE, _ABSENT),
-    ],
-    np.uint8,
-)
-_FEW_GREYS = [round(grey / 85) * 85 for grey in range(256)]  # Text is most of a picture's bytes.
+_ZERO = (0, 0, 0)
+_COLOURS = np.array([*ramp(_SHADES), _ZERO, NOT_FINITE, MISSING], np.uint8)
 _BEFORE_BLOCK = re.compile(r"^(.*/)?(?:[^./]+\.)*?(?=[^./]+\.\d+\b)")
 
 
@@ -87,10 +83,7 @@ def heat_map(
     width = WIDTH - left - _RIGHT
     picture.paste(cells_image(grid, edges, scale, width, height), (left, _TOP))
 
-    lead = f"Step {marks[0].step:,}, {marks[0].kind}{on_rank(marks[0].rank)}" if marks else ""
-    name = "" if not marks or scale is OF_RANKS else names[marks[0].row]
-    heading = text_mask(name if marks else title, WIDTH - 8, 13, lead + ": " * bool(name))
-    put(picture, heading, 4, 8, RED if marks else INK)
+    _draw_heading(picture, title, marks, None if scale is OF_RANKS else names)
     draw_labels(picture, labels, left, _TOP)
     onsets = [(max(bisect.bisect(grid.starts, mark.step) - 1, 0), mark) for mark in marks]
     for column, mark in onsets:
@@ -101,6 +94,17 @@ def heat_map(
     _draw_legend(picture, f"{scale.caption} to step {last_step:,}")
     _draw_scale(picture, left + width + 5, height, scale, grid.cells)
     return picture
+
+
+def _draw_heading(picture: Image.Image, title: str, marks: Sequence[Mark], names: Sequence[str] | None) -> None:
+    """The title, or else the first mark. Without `names`, the mark's row is not named."""
+    if not marks:
+        put(picture, text_mask(title, WIDTH - 8, 13), 4, 8)
+        return
+    first = marks[0]
+    name = names[first.row] if names else ""
+    lead = f"Step {first.step:,}, {first.kind}{on_rank(first.rank)}"
+    put(picture, text_mask(name, WIDTH - 8, 13, f"{lead}: " if name else lead), 4, 8, RED)
 
 
 def _rows_that_moved(grid: Grid, marked: Collection[int]) -> list[int]:
@@ -197,18 +201,10 @@ def draw_steps(
             put(picture, text, start, bottom + 10, colour)
 
 
-def draw_swatches(picture: Image.Image, left: int, swatches: Iterable[tuple[tuple[int, ...], str]]) -> None:
-    """Colours and their meanings, along the bottom of the card."""
-    for colour, meaning in swatches:
-        ImageDraw.Draw(picture).rectangle((left, HEIGHT - 11, left + 8, HEIGHT - 3), colour)
-        put(picture, text := text_mask(meaning, WIDTH), left + 12, HEIGHT - 7)
-        left += text.width + 18
-
-
 def _draw_legend(picture: Image.Image, caption: str) -> None:
     text = text_mask(caption, WIDTH)
     put(picture, text, WIDTH - 2 - text.width, HEIGHT - 7)
-    draw_swatches(picture, 4, [(_ZERO, "zeros"), (_NONFINITE, "NaN, Inf"), (_ABSENT, "no record")])
+    draw_swatches(picture, 4, [(_ZERO, "zeros"), (NOT_FINITE, "NaN, Inf"), (MISSING, "no record")])
 
 
 def _draw_scale(picture: Image.Image, left: int, height: int, scale: Scale, cells: NDArray[np.float32]) -> None:
@@ -216,31 +212,21 @@ def _draw_scale(picture: Image.Image, left: int, height: int, scale: Scale, cell
     bar = np.linspace(highest, lowest, height, dtype=np.float32)[:, None].repeat(8, 1)
     picture.paste(Image.fromarray(coloured(bar, scale)), (left, _TOP))
     finite = cells[np.isfinite(cells)]
-    beyond = {lowest: "<" * bool((finite < lowest).any()), highest: ">" * bool((finite > highest).any())}
+    beyond = {lowest: "<" if (finite < lowest).any() else "", highest: ">" if (finite > highest).any() else ""}
     for decade, label in scale.labels.items():
         y = _TOP + (highest - decade) / (highest - lowest) * (height - 1)
         picture.paste(INK, (left + 6, int(y), left + 9, int(y) + 1))
         put(picture, text_mask(beyond.get(decade, "") + label, _RIGHT), left + 10, y)
 
 
-def put(picture: Image.Image, text: Image.Image, left: float, middle: float, colour: tuple[int, ...] = INK) -> None:
-    picture.paste(colour, (int(left), int(middle - text.height / 2)), text)
-
-
 @functools.lru_cache(512)
-def text_mask(text: str, widest: int, size: int = 11, lead: str = "") -> Image.Image:
-    """A text's pixels. A name that is too wide keeps its prefix and its block's number. The font has only ASCII."""
-    font, text = _font(size), text[-300:].encode("unicode_escape").decode()
-    if font.getlength(lead + text) > widest:
+def text_mask(text: str, widest: int, size: int = TEXT_SIZE, lead: str = "") -> Image.Image:
+    """A user's text, in ASCII. A name that is too wide keeps its prefix and its block's number."""
+    text = text[-300:].encode("unicode_escape").decode()
+    if text_width(lead + text, size) > widest:
         text = _BEFORE_BLOCK.sub(r"\1", text)
-    if font.getlength(text := lead + text) > widest:
-        end = bisect.bisect_left(range(len(text)), True, key=lambda n: font.getlength(text[:n] + "...") > widest)
+    text = lead + text
+    if text_width(text, size) > widest:
+        end = bisect.bisect_left(range(len(text)), True, key=lambda n: text_width(text[:n] + "...", size) > widest)
         text = text[: end - 1] + "..."
-    mask = Image.new("L", (math.ceil(font.getlength(text)) + 1, size + 4))
-    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
-    return mask.point(_FEW_GREYS)
-
-
-@functools.cache
-def _font(size: int) -> Any:
-    return ImageFont.load_default(size)
+    return lettering(text, size)

@@ -13,7 +13,6 @@ from .base import Pixels
 
 MOST_PIXELS = 2**26
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, for each number of channels that an image may have.
-CARD_WIDTH, CARD_HEIGHT = 352, 215  # The room for a picture in one of TensorBoard's cards.
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 _BLOCK = 2**18
 
@@ -26,7 +25,7 @@ def resolve_layout(shape: tuple[int, ...], layout: object) -> str:
         ends = {2: ["HW"], 3: ["CHW", "HWC"], 4: ["NCHW", "NHWC"]}.get(len(shape), [])
         fitting = [name for name in ends if "C" not in name or shape[name.index("C")] in MODES]
         if len(fitting) != 1:
-            choices = " or ".join(fitting) or "one of " + ", ".join(_LAYOUTS) + ", with 1, 3 or 4 channels"
+            choices = " or ".join(fitting) if fitting else f"one of {', '.join(_LAYOUTS)}, with 1, 3 or 4 channels"
             raise ValueError(f"cannot tell the channels in shape {shape}: pass layout= as {choices}")
         return fitting[0]
     if not isinstance(layout, str) or layout.upper() not in _LAYOUTS:
@@ -97,7 +96,8 @@ def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: Va
     moments = None if value_range else _range_of(array)
     if moments is None or not moments.finite:
         return [Tile(_packed(image)) for image in as_nhwc(_levels(array, value_range or (0.0, 1.0)), layout)]
-    held, natural = look or (float(moments.least), float(moments.greatest)), _natural_range(array)
+    held = look or (float(moments.least), float(moments.greatest))
+    natural = _natural_range(array)
     stretched = held[0] < 0 or held[1] > natural[1]
     scale = Scale(held if stretched else natural, held, stretched)
     tiles = [Tile(_packed(image), tuple(scale)) for image in as_nhwc(_levels(array, scale.shown), layout)]
@@ -106,7 +106,9 @@ def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: Va
         details = as_nhwc(_levels(array, held), layout)
         tiles = [tile._replace(detail=image.tobytes()) for tile, image in zip(tiles, details, strict=True)]
     if moments.nonfinite or array.mask is not None:
-        fixed = ~np.isfinite(array.widen()) | (False if array.mask is None else array.mask)
+        fixed = ~np.isfinite(array.widen())
+        if array.mask is not None:
+            fixed |= array.mask
         marks = as_nhwc(fixed, layout)
         tiles = [tile._replace(fixed=np.packbits(mark).tobytes()) for tile, mark in zip(tiles, marks, strict=True)]
     return tiles
@@ -141,7 +143,7 @@ def _range_of(array: Array) -> Moments:
 
 
 def _natural_range(array: Array) -> ValueRange:
-    return 0.0, 255.0 if "int" in array.type_name else 1.0
+    return (0.0, 255.0) if "int" in array.type_name else (0.0, 1.0)
 
 
 def _levels(array: Array, shown: ValueRange) -> NDArray[np.uint8]:

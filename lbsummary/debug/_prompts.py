@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import select
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from .._base.launcher import place_in_job
 
 _lock = threading.Lock()
 _one_prompt_at_a_time = threading.RLock()
-_PATIENCE = 10.0
+_PATIENCE = 60.0  # In seconds.
 _has_given_up = False
 
 
@@ -69,8 +67,9 @@ def count_visit(counter: Counter[str], tag: str) -> int:
 def commands(title: str, menu: str, skip_switch: str) -> Iterator[str]:
     """The user's commands, up to `b`, `s` or the end of input."""
     manager = InspectorManager.get()
+    rank, _ = place_in_job()
     with _one_prompt_at_a_time:
-        if getattr(manager, skip_switch) or place_in_job()[0] != 0:
+        if getattr(manager, skip_switch) or rank != 0:
             return
         print(title)
         while (line := _ask(f"({menu}) > ")) is not None:
@@ -87,8 +86,8 @@ def commands(title: str, menu: str, skip_switch: str) -> Iterator[str]:
 def _ask(prompt: str) -> str | None:
     """None at the end of input."""
     try:
-        # Open MPI passes its input on to rank 0, but not the end of it.
-        if "OMPI_COMM_WORLD_RANK" in os.environ and not _launcher_has_terminal():
+        # Open MPI passes its input on to rank 0, but not the end of it. So a batch job would wait for ever.
+        if "OMPI_COMM_WORLD_RANK" in os.environ:
             print(prompt, end="", flush=True)
             return _read_line_in_time()
         return input(prompt)
@@ -97,24 +96,15 @@ def _ask(prompt: str) -> str | None:
 
 
 def _read_line_in_time() -> str | None:
-    """Byte by byte, as select() does not see what a buffer has read ahead."""
+    """None if no line comes. After that, later prompts take only what is typed already."""
     global _has_given_up
     line = b""
     while not line.endswith(b"\n"):
-        _has_given_up = not select.select([0], [], [], 0 if _has_given_up else _PATIENCE)[0]
-        if _has_given_up or not (byte := os.read(0, 1)):
+        is_readable, _, _ = select.select([0], [], [], 0 if _has_given_up else _PATIENCE)
+        _has_given_up = not is_readable
+        # Byte by byte, as select() does not see what a buffer has read ahead.
+        byte = os.read(0, 1) if is_readable else b""
+        if not byte:
             break
         line += byte
     return line.decode(errors="replace") or None
-
-
-@functools.cache
-def _launcher_has_terminal() -> bool:
-    """The launcher is the nearest ancestor whose input is not this process's own."""
-    try:
-        process, own = Path("/proc/self"), os.readlink("/proc/self/fd/0")
-        while (source := os.readlink(process / "fd/0")) == own and not os.isatty(0):
-            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
-    except OSError:
-        return os.isatty(0)
-    return source.startswith(("/dev/pts/", "/dev/tty"))

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,10 @@ def test_a_large_file_is_mapped_and_shows_progress(cli, monkeypatch):
         ),
         ("z.npz", lambda path: Path(path).write_bytes(b"PK\x03\x04..."), "zip"),
         ("p.npy", lambda path: Path(path).write_bytes(b"\x80\x04K\x01."), "not a NumPy file"),
+        ("two.npy", lambda path: save_all(path, [1], [2]), "136 bytes after its array"),
+        ("two.npz", lambda path: Path(path).write_bytes(archive(x=[1]) + archive(y=[2])), "appended to"),
+        ("twice.npz", lambda path: save_twice(path), "appended to"),
+        ("no_suffix", lambda path: save_all(path, [1]), "ends in .npy or .npz"),
         ("log", lambda path: Path(path).write_text("only text\n"), "holds no"),
         ("t", lambda path: Path(path).write_text('\n{"layerGuid": 1, "lay'), "line 2: the record is cut off"),
     ],
@@ -160,6 +165,17 @@ def save_all(path, *arrays):
             np.save(file, array)
 
 
+def archive(**arrays):
+    np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def save_twice(path):
+    np.savez(path, x=[1])
+    with zipfile.ZipFile(path, "a") as file, pytest.warns(UserWarning, match="Duplicate"):
+        file.writestr("x.npy", file.read("x.npy"))
+
+
 def mixed_folder(name, last):
     (folder := Path(name)).mkdir()
     np.save(folder / "a.npy", np.array([(1, (2, 3), "x")], [("n", "i4"), ("xy", "f4", 2), ("label", "U1")]))
@@ -180,13 +196,13 @@ def test_all_of_a_folder_is_read_or_named(cli):
         "a: xy": ("2", "3"),
         "b": ("4", "5"),
         "c: w": ("6", "6"),
-        "no_suffix": ("7", "7"),
         "t: fc": ("8", "9"),
     }
     unread = ["a.npy: 'label'", "broken.npy", "c.npz: 'z'", "c.npz: 'o'", "notes.txt: not read", "inner: not read"]
+    unread.append("no_suffix: not read")
     assert all(f"f/{name}" in err for name in unread) and err.count("\n") == len(unread)
     status, out, err = cli("diff", "f", "g")
-    assert status == 2 and out.startswith("First difference: t: fc: largest error 1 at [1]") and "1 of the 6" in out
+    assert status == 2 and out.startswith("First difference: t: fc: largest error 1 at [1]") and "1 of the 5" in out
     assert err.count("\n") == 2 * len(unread)
 
 
@@ -211,26 +227,14 @@ def test_arm_nn_writes_a_file_for_each_layer(cli):
     assert cli("diff", "armnn", "t")[:2] == (0, "No difference in 2 layers (rtol 0, atol 0).\n")
 
 
-def test_several_arrays_in_one_file(cli):
+def test_any_shape_and_order_is_mapped(cli):
     columns = np.asfortranarray([[3, 4], [np.inf, 5]])
-    save_all("a.npy", [1, 2], np.zeros(0), columns, 6)
-    save_all("b.npy", [1, 2], np.zeros(0), columns.copy("C"), 7)
-    status, out, err = cli("inspect", "a.npy")
-    assert (status, err) == (1, "") and "inf at [1, 0] in array 3" in out
-    assert rows_of(out) == {"a.npy": ("1", "2"), "array 2": ("-", "-"), "array 3": ("3", "5"), "array 4": ("6", "6")}
-    assert cli("diff", "a.npy", "b.npy")[1].startswith("First difference: array 4: largest error 1")
-    whole = Path("a.npy").read_bytes()
-    for content, words in ((whole[:-1], "array 4: is cut off"), (whole + b"more", "not read: the last 4 bytes")):
-        Path("a.npy").write_bytes(content)
-        _, out, err = cli("inspect", "a.npy")
-        assert "array 3" in out and words in err
-
-
-def test_two_archives_in_one_file(cli):
-    np.savez("x.npz", x=[1]), np.savez("y.npz", y=[2])
-    Path("a.npz").write_bytes(Path("x.npz").read_bytes() + Path("y.npz").read_bytes())
-    status, out, err = cli("inspect", "a.npz")
-    assert status == 2 and rows_of(out) == {"y": ("2", "2")} and "an earlier archive" in err
+    for name, array in {"columns": columns, "rows": columns.copy("C"), "empty": np.zeros((0, 2)), "one": 6}.items():
+        np.save(name, array)
+    status, out, err = cli("inspect", "columns.npy", "empty.npy", "one.npy")
+    assert (status, err) == (1, "") and "inf at [1, 0] in columns.npy" in out
+    assert rows_of(out) == {"columns.npy": ("3", "5"), "empty.npy": ("-", "-"), "one.npy": ("6", "6")}
+    assert cli("diff", "columns.npy", "rows.npy")[0] == 0
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

@@ -8,18 +8,21 @@ import select
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from launching import run
-from lbsummary.debug import Checker, InspectorManager, TensorInspector
+from lbsummary.debug import Checker, InspectorManager, TensorInspector, _prompts
 
 ODD = np.array([-2, -0.0, 3, np.nan, np.inf, -np.inf], np.float32)
 GRID = np.arange(6, dtype=np.int16).reshape(2, 3)
 PROMPTS = """
 from lbsummary.debug import *
+from lbsummary.debug import _prompts
+_prompts._PATIENCE = 5
 inspector = TensorInspector([[1, 2], [3, -4]])
 inspector.interactive_print("t")
 print("found", inspector.check_value(Checker.NEGATIVE, interactive=True).tolist(), inspector.dump_to_file("t"))
@@ -123,6 +126,25 @@ def test_the_check_prompt(manager, monkeypatch, capsys):
 def test_prompts_through_a_pipe_return_at_its_end(tmp_path):
     out = run(tmp_path, "-c", PROMPTS, stdin="1,1\n").out
     assert "\n-4\n" in out and "found [[1, 1]] t_1.npy" in out
+
+
+def test_under_open_mpi_prompts_give_up_on_an_input_that_never_ends(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.write(writing, b"1,1\n")
+    waits = []
+
+    def select_on_pipe(_readers, _writers, _others, timeout):
+        waits.append(timeout)
+        return select.select([reading], [], [], 0)
+
+    fake_os = SimpleNamespace(environ={"OMPI_COMM_WORLD_RANK": "0"}, read=lambda _, count: os.read(reading, count))
+    monkeypatch.setattr(_prompts, "os", fake_os)
+    monkeypatch.setattr(_prompts, "select", SimpleNamespace(select=select_on_pipe))
+    monkeypatch.setattr(_prompts, "_has_given_up", False)
+    for _ in range(2):
+        TensorInspector(GRID).interactive_print()
+    os.close(reading), os.close(writing)
+    assert "\n4\n" in capsys.readouterr().out and waits[-2:] == [_prompts._PATIENCE, 0]
 
 
 def test_prompts_in_a_terminal():

@@ -15,7 +15,8 @@ from PIL import Image
 from lbsummary import SummaryWarning
 from lbsummary._backends import as_array, measure
 from lbsummary._records import Key, field_picture, merge_records, wire
-from lbsummary._records.field_picture import MISSING, NOT_FINITE, ROUGH, SCALE
+from lbsummary._records.drawing import MISSING, NOT_FINITE, RED
+from lbsummary._records.field_picture import SCALE
 from lbsummary._records.fields import Field
 from lbsummary._records.ranks import Ranks
 from lbsummary._stats import Need
@@ -181,7 +182,7 @@ def test_each_cell_has_the_colour_of_its_mean(summary, written, anywhere):
     log, means = written(), values.reshape(100, 3, 700, 3).mean((1, 3), dtype=np.float64)
     for tag, (low, high) in {"own": (means.min(), means.max()), "given": (-5, 10)}.items():
         levels = ((means - low) / (high - low) * 256).clip(0, 255).astype(int)
-        errors = np.abs(cells_of(log.pixels(tag), 100, 700) - SCALE[levels])
+        errors = np.abs(cells_of(log.pixels(tag), 100, 700) - SCALE[levels].astype(int))
         assert errors.max() <= 4 and (errors > 0).mean() < 0.001
 
 
@@ -263,7 +264,7 @@ def test_means_that_hide_a_checkerboard_are_hatched(summary, written, amplitude)
         summary.reduce_field(tag, values, 0, offset=(0, 0), shape=values.shape)
     summary.reduce_field("beyond", ramp + board + 200, 0, offset=(0, 0), shape=ramp.shape, value_range=(0, 1))
     log = written()
-    hatched = {tag: np.flatnonzero((log.pixels(tag)[:64] == ROUGH).all(2).any(0)).tolist() for tag in log.tags}
+    hatched = {tag: np.flatnonzero((log.pixels(tag)[:64] == RED).all(2).any(0)).tolist() for tag in log.tags}
     assert hatched == {
         "ramp": [],
         "flat": [],

@@ -151,7 +151,6 @@ LOOKS = {
     "L": (filled("L", 9), 9),
     "L, transparent": (with_transparency(filled("L", 9), 9), [9, 9, 9, 0]),
     "LA": (filled("LA", (9, 7)), [9, 9, 9, 7]),
-    "La": (filled("La", (51, 51)), [255, 255, 255, 51]),
     "RGB": (filled("RGB", (1, 2, 3)), [1, 2, 3]),
     "RGB, transparent": (with_transparency(filled("RGB", (1, 2, 3)), (1, 2, 3)), [1, 2, 3, 0]),
     "RGBa": (filled("RGBa", (51, 0, 0, 51)), [255, 0, 0, 51]),
@@ -163,16 +162,18 @@ LOOKS = {
     "I": (filled("I", 200), 200),
     "I;16": (filled("I;16", 257 * 100), 100),
     "I;16B": (Image.frombytes("I;16B", (4, 3), b"\x64\x00" * 12), 100),
-    "I;16, from 8 bits": (filled("I;16", 200), 200),
-    "F": (filled("F", 100.0), 100),
-    "F, within 0..1": (filled("F", 0.2), 51),
+    "F": (filled("F", 0.2), 51),
 }
 
 
 def test_a_pillow_image_is_taken_as_it_looks(summary, written):
     for name, (image, _) in LOOKS.items():
         summary.reduce_image(name, image, 0)
-    summary.reduce_image("list", [LOOKS["P"][0], LOOKS["I;16"][0]], 0)
+    summary.reduce_image("list", [LOOKS["P"][0], filled("L", 100)], 0)
+    with pytest.raises(ValueError, match="mode I;16 would be clipped"):
+        summary.reduce_image("mixed", [LOOKS["P"][0], LOOKS["I;16"][0]], 0)
+    with pytest.raises(ValueError, match="conversion from La"):
+        summary.reduce_image("premultiplied", filled("La", (51, 51)), 0)
     log = written()
     for name, (_, colour) in LOOKS.items():
         np.testing.assert_allclose(log.pixels(name), np.full((3, 4, *np.shape(colour)), colour), atol=1, err_msg=name)
