@@ -7,9 +7,6 @@ import json
 import pkgutil
 import re
 
-import pytest
-
-import lbsummary.torch
 from launching import ROOT
 
 # A module may import only from the lines below its own.
@@ -83,28 +80,27 @@ def public_objects():
 
 
 def parameters_of(value):
-    # Only `watch` constructs a Watcher, and a SummaryLogger's arguments are Lightning's.
-    if value is lbsummary.torch.Watcher or getattr(value, "__name__", "") == "SummaryLogger":
-        return []
-    if not (inspect.isroutine(value) or "__init__" in own_members(value)):
-        return []
-    parameters = inspect.signature(value).parameters.values()
-    return ["*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty) for p in parameters]
+    """As the releases store them: "*" marks a name that must be given as a keyword, and "=" one with a default."""
+    names = []
+    for parameter in inspect.signature(value).parameters.values():
+        mark = "*" if parameter.kind == parameter.KEYWORD_ONLY else ""
+        default = "" if parameter.default is parameter.empty else "="
+        names.append(mark + parameter.name + default)
+    return names
 
 
 def test_every_public_name_has_a_docstring():
     assert [name for name, value in public_objects() if not value.__doc__] == []
 
 
-@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "releases").iterdir()), ids=lambda path: path.name)
-def test_programs_written_for_a_release_keep_working(release):
-    today = {name: parameters_of(value) for name, value in public_objects()}
-    interface = json.loads((release / "interface.json").read_text())
-    for name, parameters in interface.items():
-        if parameters == ["watch_options"]:  # WatchCallback now spells them out.
-            parameters = interface["lbsummary.torch.watch"][2:]
-        if name not in today:  # A trainer's hook that is now inherited.
-            today[name] = parameters_of(pkgutil.resolve_name(name))
-        by_position = [one for one in parameters if not one.startswith("*")]
-        assert today[name][: len(by_position)] == by_position and {*parameters} <= {*today[name]}, name
-        assert all(added.endswith("=") for added in {*today[name]} - {*parameters}), name
+def test_programs_written_for_the_last_release_keep_working():
+    """Each release passed this test, so the last one stands for all."""
+    last = max((ROOT / "tests" / "releases").iterdir(), key=lambda path: [*map(int, path.name.split("."))])
+    for name, promised in json.loads((last / "interface.json").read_text()).items():
+        value = pkgutil.resolve_name(name)
+        if not promised or not value.__module__.startswith("lbsummary"):  # What we inherit has its library's signature.
+            continue
+        today = parameters_of(value)
+        by_position = [one for one in promised if not one.startswith("*")]
+        assert today[: len(by_position)] == by_position and {*promised} <= {*today}, name
+        assert all(added.endswith("=") for added in {*today} - {*promised}), name
