@@ -14,8 +14,9 @@ PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint pytest test-gpu test-tritons test-openmpi test-wrappers test-install bench bench-gpu soak
 
+# One thread a rank: BLAS would start one for each core in each rank, and they would spin against each other.
 demo: $(VENV)/demo-installed
-	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
+	OMP_NUM_THREADS=1 $(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
 	@echo
 	@echo "Open it with:  $(BIN)/tensorboard --logdir runs --host 127.0.0.1"
 
