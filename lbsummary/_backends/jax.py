@@ -151,12 +151,16 @@ def _start_of(shard: Any) -> tuple[int, ...]:
 
 def _block_of(parts: Sequence[Any], dtype: Any, owned: bool, position: str = "") -> DeviceShard:
     """JAX's shards, side by side: what other processes hold between them is left out."""
-    places, shape = [], []
+    places = []  # For each axis, from a shard's start in the array to its start in the block.
+    shape = []
     for axis in range(parts[0].data.ndim):
         lengths = dict(sorted((_start_of(part)[axis], part.data.shape[axis]) for part in parts))
         places.append(dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False)))
         shape.append(sum(lengths.values()))
     if math.prod(map(len, places)) != len(parts):
         raise ValueError("this process's shards of the JAX array do not form one block: pass each shard's data")
-    pieces = [_Piece(tuple(map(dict.__getitem__, places, _start_of(part))), part.data) for part in parts]
+    pieces = []
+    for part in parts:
+        start_in_block = tuple(places[axis][start] for axis, start in enumerate(_start_of(part)))
+        pieces.append(_Piece(start_in_block, part.data))
     return DeviceShard(pieces, tuple(shape), dtype, owned, position)

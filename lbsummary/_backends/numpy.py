@@ -97,7 +97,9 @@ def _data_and_mask(value: Any, depth: int = 0) -> tuple[NDArray[Any], NDArray[np
     if mask is np.ma.nomask:  # A wrapper, such as a Pint quantity, converts to the bare data and offers the mask apart.
         mask = np.ma.getmask(value)
     is_mask = isinstance(mask, np.ndarray | np.bool_) and mask.dtype == bool and mask.shape in (data.shape, ())
-    return data, np.broadcast_to(mask, data.shape) if is_mask and mask.any() else None
+    if not (is_mask and mask.any()):
+        return data, None
+    return data, np.broadcast_to(mask, data.shape)
 
 
 def _stacked(items: Sequence[Any], depth: int) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:

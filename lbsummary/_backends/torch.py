@@ -54,8 +54,9 @@ class TensorShard(Shard):
 
     def kept(self) -> Callable[[], Array]:
         """The tensor's memory moves when it is resized, so it is viewed anew each time."""
-        once = super().kept()
-        return self.fetched if self.tensor.is_cpu and self.tensor.layout == sys.modules["torch"].strided else once
+        once = super().kept()  # Also for a view, so that a tensor without values is refused now.
+        is_viewed = self.tensor.is_cpu and self.tensor.layout == sys.modules["torch"].strided
+        return self.fetched if is_viewed else once
 
 
 def measure_each(tensors: Sequence[torch.Tensor], need: Need) -> list[Soon[Measurement]]:
@@ -118,7 +119,8 @@ def _spread_of(dtensor: Any) -> Spread:
     distributed = sys.modules["torch"].distributed
     if not distributed.is_initialized():  # A program may log its final weights after destroy_process_group().
         mesh, coordinate = dtensor.device_mesh.mesh, dtensor.device_mesh.get_coordinate()
-        return Spread(-1 if coordinate is None else int(mesh[tuple(coordinate)]), sys.maxsize, holders, pieces)
+        process = -1 if coordinate is None else int(mesh[tuple(coordinate)])
+        return Spread(process, sys.maxsize, holders, pieces)
     return Spread(distributed.get_rank(), distributed.get_world_size(), holders, pieces)
 
 

@@ -16,14 +16,34 @@ from .terminal import COULD_NOT_RUN, FINE, FOUND, InputError, Progress
 _BLOCK = 2**18
 _MOST_ROWS = 40
 
-_Layer = tuple[str, int]  # A name, and which of its visits.
-_Unmatched = tuple[dict[_Layer, tuple[int, Callable[[], Array]]], ...]  # For each run, with the layers' positions.
+
+class _Layer(NamedTuple):
+    """A tensor that is looked for in both runs."""
+
+    name: str
+    visit: int  # Counts the tensors of this name, from 1.
+
+    @property
+    def label(self) -> str:
+        name = self.name or "the array"
+        return f"{name} (visit {self.visit})" if self.visit > 1 else name
+
+
+class _Waiting(NamedTuple):
+    """A layer that the other run has not shown yet."""
+
+    position: int  # In its own run.
+    load: Callable[[], Array]
+
+
+_Unmatched = dict[_Layer, _Waiting]
 
 
 class _Difference(NamedTuple):
-    """A layer that differs, or that only one run has."""
+    """A layer that differs, or that only one run has. They sort in the order in which they are shown."""
 
-    position: tuple[int, int]  # In its run, then A before B.
+    position: int  # In its run.
+    side: int  # 0 for A, and 1 for B.
     layer: _Layer
     text: str
 
@@ -39,12 +59,13 @@ def diff(a: str, b: str, rtol: float, atol: float, common: bool) -> int:
 def _diff(sources: tuple[Source, Source], rtol: float, atol: float, common: bool) -> int:
     differences: list[_Difference] = []
     compared = 0
-    unmatched: _Unmatched = ({}, {})
+    only_in_a: _Unmatched = {}
+    only_in_b: _Unmatched = {}
     with Progress() as progress:
-        for position, layer, one, other in _matches(*sources, unmatched):
+        for position, layer, one, other in _matches(*sources, only_in_a, only_in_b):
             compared += 1
-            if text := _compare(one, other, rtol, atol, f"layer {compared}, {_label(layer)}", progress):
-                differences.append(_Difference((position, 0), layer, text))
+            if text := _compare(one, other, rtol, atol, f"layer {compared}, {layer.label}", progress):
+                differences.append(_Difference(position, 0, layer, text))
     if any(source.failures for source in sources):
         # A killed run's trace ends in a cut-off line. What was read still tells, but not which layers a side lacks.
         if differences:
@@ -55,52 +76,54 @@ def _diff(sources: tuple[Source, Source], rtol: float, atol: float, common: bool
     if common:
         if not compared:
             raise InputError(f"{sources[0].path} and {sources[1].path} have no layer in common")
-        unmatched = ({}, {})
-    if not differences and not any(unmatched):
+        only_in_a, only_in_b = {}, {}
+    if not (differences or only_in_a or only_in_b):
         print(f"No difference in {_count(compared)} (rtol {rtol:g}, atol {atol:g}).")
         return FINE
     first = min(differences, default=None)
     summary = f"{len(differences)} of {_count(compared)} in both runs differ (rtol {rtol:g}, atol {atol:g})"
-    for side, path in enumerate(source.path for source in sources):
-        lone = [_Difference((at, side), layer, f"only in {path}") for layer, (at, _) in unmatched[side].items()]
-        summary += f"; {len(lone)} only in {path}" if lone else ""
-        differences += lone
+    for side, (source, lone) in enumerate(zip(sources, (only_in_a, only_in_b), strict=True)):
+        text = f"only in {source.path}"
+        differences += [_Difference(waiting.position, side, layer, text) for layer, waiting in lone.items()]
+        if lone:
+            summary += f"; {len(lone)} {text}"
     _show(first or min(differences), differences)
     print(printable(summary + "."))
     return FOUND
 
 
 def _show(first: _Difference, differences: list[_Difference]) -> None:
-    print(printable(f"First difference: {_label(first.layer)}: {first.text}"), end="\n\n")
+    print(printable(f"First difference: {first.layer.label}: {first.text}"), end="\n\n")
     if len(differences) > 1:
-        rows = [(_label(difference.layer), difference.text) for difference in sorted(differences)[:_MOST_ROWS]]
+        rows = [(difference.layer.label, difference.text) for difference in sorted(differences)[:_MOST_ROWS]]
         print(table(("layer", "difference"), rows, "<<"))
         print(f"and {len(differences) - _MOST_ROWS} more\n" if len(differences) > _MOST_ROWS else "")
 
 
-def _matches(a: Source, b: Source, unmatched: _Unmatched) -> Iterator[tuple[int, _Layer, Array, Array]]:
-    """The layers of both runs. They are read in step, so that only those out of order wait in `unmatched`."""
-    for index, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
-        for side, (layer, entry) in ((side, found) for side, found in enumerate(pair) if found):
-            unmatched[side][layer] = (index, entry.set_aside())
-            if layer in unmatched[1 - side]:
-                (position, one), (_, other) = unmatched[0].pop(layer), unmatched[1].pop(layer)
-                yield position, layer, one(), other()
+def _matches(
+    a: Source, b: Source, only_in_a: _Unmatched, only_in_b: _Unmatched
+) -> Iterator[tuple[int, _Layer, Array, Array]]:
+    """The layers of both runs, with their positions in A. They are read in step, so only those out of order wait."""
+    for position, pair in enumerate(itertools.zip_longest(_layers(a), _layers(b))):
+        for found, unmatched in zip(pair, (only_in_a, only_in_b), strict=True):
+            if found is None:
+                continue
+            layer, entry = found
+            unmatched[layer] = _Waiting(position, entry.set_aside())
+            if layer in only_in_a and layer in only_in_b:
+                one, other = only_in_a.pop(layer), only_in_b.pop(layer)
+                yield one.position, layer, one.load(), other.load()
 
 
 def _layers(source: Source) -> Iterator[tuple[_Layer, Entry]]:
     visits: Counter[str] = Counter()
     for entry in source:
         visits[entry.name] += 1
-        yield (entry.name, visits[entry.name]), entry
-
-
-def _label(layer: _Layer) -> str:
-    return (layer[0] or "the array") + (f" (visit {layer[1]})" if layer[1] > 1 else "")
+        yield _Layer(entry.name, visits[entry.name]), entry
 
 
 def _count(layers: int) -> str:
-    return f"{layers} layer{'s' * (layers != 1)}"
+    return "1 layer" if layers == 1 else f"{layers} layers"
 
 
 def _compare(a: Array, b: Array, rtol: float, atol: float, label: str, progress: Progress) -> str:
@@ -136,5 +159,6 @@ def _errors(one: NDArray[Any], other: NDArray[Any], rtol: float, atol: float) ->
             errors = np.where(errors < 2.0**62, exact, errors)
         finite = np.isfinite(x) & np.isfinite(y)
         errors[finite & (errors <= atol + rtol * np.abs(y))] = 0
-        errors[~finite] = np.where((x == y) | ((x != x) & (y != y)), 0, np.inf)[~finite]
+        is_same = (x == y) | (np.isnan(x) & np.isnan(y))
+        errors[~finite] = np.where(is_same[~finite], 0, np.inf)
     return errors

@@ -32,11 +32,12 @@ _HEADER = (
 
 
 def inspect(paths: Sequence[str]) -> int:
-    rows, first, sources = [], "", [Source(path) for path in paths]
+    sources = [Source(path) for path in paths]
+    rows, first = [], ""
     with Progress() as progress:
         for source in sources:
             for name, array, _ in source:
-                label = source.path if not name else name if len(paths) == 1 else f"{source.path}: {name}"
+                label = _label(source.path, name, is_only_path=len(paths) == 1)
                 measured, nonfinite = _survey(array, label, progress)
                 rows.append([label, array.type_name, shape_text(array.shape), *_cells(measured), nonfinite])
                 if nonfinite and not first:
@@ -46,7 +47,15 @@ def inspect(paths: Sequence[str]) -> int:
     if first:
         print(f"\n{first}. The statistics are those of the finite values.")
     name_unread(sources)
-    return COULD_NOT_RUN if any(source.failures for source in sources) else FOUND if first else FINE
+    if any(source.failures for source in sources):
+        return COULD_NOT_RUN
+    return FOUND if first else FINE
+
+
+def _label(path: str, name: str, is_only_path: bool) -> str:
+    if not name:
+        return path
+    return name if is_only_path else f"{path}: {name}"
 
 
 def _survey(array: Array, label: str, progress: Progress) -> tuple[Measurement, str]:
@@ -85,6 +94,6 @@ def _sparkline(measured: Measurement) -> str:
     if not width:
         return f"|{bars[-1]:^{_CELLS}}|"
     edges = [(edge / 2 - least / 2) / width for edge in (least, *limits.tolist())]
-    cells = np.diff(np.interp(np.linspace(0, 1, _CELLS + 1), edges, np.cumsum([0, *counts])), prepend=0)
-    cells[1] += cells[0]  # A bucket too thin to have a width on this scale.
-    return "|" + "".join(bars[math.ceil(8 * (cell / cells[1:].max()))] for cell in cells[1:].clip(0)) + "|"
+    below_each_cell_end = np.interp(np.linspace(0, 1, _CELLS + 1)[1:], edges, np.cumsum([0, *counts]))
+    cells = np.diff(below_each_cell_end, prepend=0).clip(0)
+    return "|" + "".join(bars[math.ceil(8 * (cell / cells.max()))] for cell in cells) + "|"

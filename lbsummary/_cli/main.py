@@ -75,13 +75,18 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _diff(a: str, b: str, globs: Sequence[str], rtol: float | None, atol: float, common: bool) -> int:
-    # Two folders of dumps may have logs beside them.
-    if not globs and (not (is_log(a) or is_log(b)) or (holds_tensors(a) and holds_tensors(b))):
+    if not globs and _are_tensors(a, b):
         return diff(a, b, rtol or 0.0, atol, common)
     _import_protos()
     from .logs.diff import diff as diff_logs
 
     return diff_logs((a, b), globs, _RTOL_OF_LOGS if rtol is None else rtol, atol, common)
+
+
+def _are_tensors(a: str, b: str) -> bool:
+    if is_log(a) or is_log(b):
+        return holds_tensors(a) and holds_tensors(b)  # Two folders of dumps may have logs beside them.
+    return True
 
 
 def _import_protos() -> None:

@@ -54,7 +54,8 @@ class Progress:
     def show(self, text: str) -> None:
         if time.monotonic() >= self._due and sys.stderr.isatty():
             self._due, self._shown = time.monotonic() + 0.1, True
-            line = printable(text)[1 - shutil.get_terminal_size().columns :]
+            room = shutil.get_terminal_size().columns - 1
+            line = printable(text)[-room:]
             print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
 
     def __enter__(self) -> "Progress":

@@ -56,7 +56,14 @@ class WriterBase:
         step = None if purge_step is None else inputs.step_of(purge_step)
         self.scalar_dict: dict[str, list[list[Any]]] = {}
         settings = Settings(
-            folder, step, flush_secs, filename_suffix, append, write_to_disk, keep_secret(location), is_said_self(comm)
+            folder=folder,
+            purge_step=step,
+            flush_secs=flush_secs,
+            filename_suffix=filename_suffix,
+            append=append,
+            writes=write_to_disk,
+            secret=keep_secret(location),
+            said_self=is_said_self(comm),
         )
         self._handle = SummaryHandle(settings)
         self.purge_step, self.max_queue, self.filename_suffix = purge_step, max_queue, filename_suffix
@@ -107,8 +114,10 @@ class WriterBase:
     def use_metadata(self: _Self, *, global_step: Any = None, walltime: float | None = None) -> Iterator[_Self]:
         """The step and time for the calls in this block that give none."""
         outer = self._default_step, self._default_time
-        self._default_step = outer[0] if global_step is None else inputs.step_of(global_step)
-        self._default_time = outer[1] if walltime is None else float(walltime)
+        if global_step is not None:
+            self._default_step = inputs.step_of(global_step)
+        if walltime is not None:
+            self._default_time = float(walltime)
         try:
             yield self
         finally:
@@ -136,7 +145,8 @@ class WriterBase:
             self._close(error)
 
     def _close(self, error: BaseException | None = None) -> None:
-        added, self._all_writers, self._was_closed = self._added_writers(), None, True
+        added = self._added_writers()
+        self._all_writers, self._was_closed = None, True
         try:
             self._handle.close(error)
         finally:
@@ -162,7 +172,7 @@ class WriterBase:
             step = self._default_step if step is None else inputs.step_of(step)
         if walltime is None:
             walltime = self._default_time
-        return step, time.time() if walltime is None else float(walltime)
+        return (step, time.time()) if walltime is None else (step, float(walltime))
 
     def _is_rank_0(self) -> bool:
         recorder = self._handle.recorder()

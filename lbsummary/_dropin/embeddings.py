@@ -25,16 +25,19 @@ def write(logdir: str, tag: str, step: int, points: Any, labels: Any, header: An
     """tensorboardX needs a local folder that it can append to, so the files are made in one, then stored whole."""
     if images is not None:
         check_size(images, "NCHW")
-    points, images = array_of(points), None if images is None else levels_of(images) / 255
+        images = levels_of(images) / 255
+    points = array_of(points)
     _check(points, labels, images)
-    subfolder = f"{step:05d}/{tag.replace('.', '%2e') if tag in ('.', '..') else tag.translate(_IN_NAMES)}"
+    name = tag.replace(".", "%2e") if tag in (".", "..") else tag.translate(_IN_NAMES)
+    subfolder = f"{step:05d}/{name}"
     run = open_folder(logdir)
     own = run.subfolder(subfolder)
     with tempfile.TemporaryDirectory() as staging:
         make_mat(points, staging)
-        if labels is not None:
-            rows = [[*map(_cell, row)] for row in labels] if header else [*map(_cell, labels)]
-            make_tsv(rows, staging, header and [*map(_cell, header)])
+        if labels is not None and header:
+            make_tsv([[*map(_cell, row)] for row in labels], staging, [*map(_cell, header)])
+        elif labels is not None:
+            make_tsv([*map(_cell, labels)], staging)
         if images is not None:
             make_sprite(images, staging)
         for path in Path(staging).iterdir():

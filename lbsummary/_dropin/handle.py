@@ -34,7 +34,7 @@ _UNSEEN_BY_WANDB = (
     "values with wandb.log(), or keep tensorboardX's or torch's writer for them"
 )
 
-When = tuple[int, float]  # A step and a wall time.
+When = tuple[int, float]  # A step and a wall time. A NamedTuple would slow each `add_scalar`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,9 +136,7 @@ class SummaryHandle:
             if recorder.size == 1 or call == _EVENTS:
                 key = tuple.__new__(Key, (call, tag, step, None, run, 0, 0, next(self._serials)))  # Key() is slower.
             else:
-                lap, last, repeat = self._latest.get((call, tag, run), (0, step, -1))
-                key = Key(call, tag, step, None, run, lap + (step < last), repeat + 1 if step == last else 0)
-                self._latest[key.series] = key.position
+                key = self._next_key(call, tag, step, run)
             recorder.add(key, record)
         self._unawaited += size
         if recorder.size > 1:
@@ -153,10 +151,11 @@ class SummaryHandle:
 
     def add_events(self, events: list[Any], when: When, run: str = "") -> None:
         """Add protos that are written as they are."""
+        step, wall_time = when
         for event in events:
-            event.step, event.wall_time = when
-        record = Events(when[1], tuple(event.SerializeToString() for event in events))
-        self.add(_EVENTS, "", when[0], record, record.footprint(), run)
+            event.step, event.wall_time = step, wall_time
+        record = Events(wall_time, tuple(event.SerializeToString() for event in events))
+        self.add(_EVENTS, "", step, record, record.footprint(), run)
 
     def flush(self) -> None:
         summary = self._summary
@@ -172,12 +171,26 @@ class SummaryHandle:
 
     def close(self, error: BaseException | None = None) -> None:
         with self._lock:
-            summary, self._recorder, self.is_open = self._summary, None, False
+            summary = self._summary
+            self._recorder, self.is_open = None, False
         summary.__exit__(None if error is None else type(error), error, None)
 
     def after_fork(self) -> None:
         """A pool ends its workers by a signal, and another thread of the parent may have held the lock."""
-        self._lock, self._recorder, self.is_open, self._at_once = threading.RLock(), None, False, True
+        self._lock = threading.RLock()
+        self._recorder, self.is_open = None, False
+        self._at_once = True
+
+    def _next_key(self, call: str, tag: str, step: int, run: str) -> Key:
+        """The key under which this call meets those of the other ranks."""
+        key = Key(call, tag, step, run=run)
+        if key.series in self._latest:
+            lap, last_step, repeat = self._latest[key.series]
+            if step < last_step:
+                lap += 1
+            key = Key(call, tag, step, run=run, lap=lap, repeat=repeat + 1 if step == last_step else 0)
+        self._latest[key.series] = key.position
+        return key
 
     def _start(self, comm: Any, flush_secs: float | None) -> None:
         settings = self.settings
@@ -200,7 +213,7 @@ class SummaryHandle:
         if self.rank == 0:
             # The exit handler may have run already, and since Python 3.12 no thread can be started for the clock.
             is_exiting = not threading.main_thread().is_alive()
-            self._at_once |= is_exiting
+            self._at_once = self._at_once or is_exiting
             self._start("self", None if is_exiting else self.settings.period)
             return
         if self._summary.enabled:
@@ -222,7 +235,9 @@ def _this_process() -> tuple[str, int]:
 
 
 def _copy(settings: Settings, rank: int, is_single: bool, origin: tuple[str, int] | None) -> SummaryHandle:
-    return (SummaryHandle if origin == _this_process() else _in_a_worker)(settings, rank, is_single)
+    if origin == _this_process():
+        return SummaryHandle(settings, rank, is_single)
+    return _in_a_worker(settings, rank, is_single)
 
 
 @functools.lru_cache(8)

@@ -42,7 +42,9 @@ def plain_if_cheap(value: Any) -> Any:
     if isinstance(value, _NUMBERS):
         return float(value)
     is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    return value.item() + 0.0 if is_tensor and value.is_cpu and value.numel() == 1 else value
+    if is_tensor and value.is_cpu and value.numel() == 1:
+        return value.item() + 0.0  # Unlike float(), this leaves a complex number to be refused with its tag.
+    return value
 
 
 def run_of(main_tag: str, tag: str) -> str:
@@ -69,7 +71,8 @@ def unmasked(*values: Any) -> list[NDArray[Any]]:
     """Arrays whose elements belong together, as vectors without the places that any of them masks."""
     arrays = [*map(as_array, values)]
     columns = np.broadcast_arrays(*(array.widen() for array in arrays))
-    if not (masks := [np.broadcast_to(one.mask, columns[0].shape) for one in arrays if one.mask is not None]):
+    masks = [np.broadcast_to(one.mask, columns[0].shape) for one in arrays if one.mask is not None]
+    if not masks:
         return [column.ravel() for column in columns]
     return [column[~np.any(masks, 0)] for column in columns]
 

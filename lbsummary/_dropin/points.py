@@ -25,7 +25,8 @@ def add_number(tag: Any, handle: SummaryHandle, value: Any, when: When, run: str
     """Add the most common call, a single process's float under a plain tag, and say whether this was one."""
     is_plain = type(value) is float and abs(value) < _FLOAT32_MAX and type(tag) is str and tag.isascii()
     if is_plain and handle.is_single:
-        handle.add("scalar", tag, when[0], Number(when[1], value), OVERHEAD, run)
+        step, wall_time = when
+        handle.add("scalar", tag, step, Number(wall_time, value), OVERHEAD, run)
         return True
     return False
 
@@ -33,7 +34,8 @@ def add_number(tag: Any, handle: SummaryHandle, value: Any, when: When, run: str
 def scalar(
     recorder: Recorder, tag: Any, handle: SummaryHandle, value: Any, when: When, form: ScalarForm | None, run: str = ""
 ) -> None:
-    tag, (step, wall_time) = inputs.tag_of(tag), when
+    tag = inputs.tag_of(tag)
+    step, wall_time = when
     recorder.span.check_whole(value)
     value = inputs.plain_if_cheap(value)
     if form is not None or not add_number(tag, handle, value, when, run):
@@ -42,7 +44,8 @@ def scalar(
 
 
 def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, when: When) -> None:
-    tag, (step, wall_time), need = inputs.tag_of(tag), when, need_of("histogram")
+    tag = inputs.tag_of(tag)
+    step, wall_time = when
     recorder.span.check_whole(values)
     note_histogram()
 
@@ -54,16 +57,18 @@ def histogram(recorder: Recorder, tag: Any, handle: SummaryHandle, values: Any, 
         records = [Shards.of_rank(wall_time, one, recorder.rank, pieces=count) for one, count in parts]
         return records[0] if len(records) == 1 else Shards.merge(records)
 
-    measured = together([shard.measure(need) for shard in shards])
+    measured = together([shard.measure(need_of("histogram")) for shard in shards])
     handle.add("histogram", tag, step, then(measured, to_record), _HISTOGRAM_BYTES)
 
 
 def tiles(recorder: Recorder, tag: Any, handle: SummaryHandle, images: Any, when: When, dataformats: str) -> None:
     recorder.span.check_whole(images)
-    tag, (step, wall_time), batch = inputs.tag_of(tag), when, inputs.batch_of(images, dataformats)
-    own = [
-        ((recorder.rank, 0, index), tuple(pixels.Tile((*image.shape, image.tobytes()))))
-        for index, image in enumerate(batch if batch.size else ())
-    ]
+    tag, batch = inputs.tag_of(tag), inputs.batch_of(images, dataformats)
+    step, wall_time = when
+    own = []
+    if batch.size:
+        for index, image in enumerate(batch):
+            tile = pixels.Tile((*image.shape, image.tobytes()))
+            own.append(((recorder.rank, 0, index), tuple(tile)))
     record = Gallery(wall_time, _ALL_TILES, tuple(own))
     handle.add("images", tag, step, record, batch.size)

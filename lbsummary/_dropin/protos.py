@@ -46,17 +46,22 @@ def image(tag: str, images: Any, dataformats: str) -> Any:
 def drawn(figures: Any, close: bool) -> tuple[Any, str]:
     """The pixels of a figure or of a list of them, and their `dataformats`."""
     sizes = [one.get_size_inches() * one.dpi for one in (figures if isinstance(figures, list) else [figures])]
-    pixels.check_size((len(sizes), *map(int, np.max(sizes, 0)[::-1])), "NHW")
+    width, height = np.max(sizes, axis=0)
+    pixels.check_size((len(sizes), int(height), int(width)), "NHW")
     return figure_to_image(figures, close), "NCHW" if isinstance(figures, list) else "CHW"
 
 
 def image_with_boxes(
     tag: str, picture: Any, boxes: Any, rescale: float = 1, dataformats: str = "CHW", labels: Any = None
 ) -> Any:
-    boxes, labels = array_of(boxes), [labels] if isinstance(labels, str) else labels
-    labels = labels if labels is not None and len(labels) == len(boxes) else None
+    boxes = array_of(boxes)
+    if isinstance(labels, str):
+        labels = [labels]
+    if labels is not None and len(labels) != len(boxes):
+        labels = None
     batch = batch_of(picture, dataformats)
-    pixels.check_size((len(batch), int(batch.shape[1] * rescale), int(batch.shape[2] * rescale)), "NHW")
+    count, height, width, _ = batch.shape
+    pixels.check_size((count, int(height * rescale), int(width * rescale)), "NHW")
     return build.image_boxes(tag, batch, boxes, rescale, "NHWC", labels)
 
 
@@ -155,4 +160,5 @@ def _plain(value: Any) -> Any:
     """tensorboardX drops the value of anything but Python's own numbers, strings and functions."""
     if value is None or isinstance(value, str | int | float) or callable(value):
         return value
-    return value.item() if np.prod(getattr(value, "shape", 0)) == 1 and not np.ma.is_masked(value) else str(value)
+    has_one_element = hasattr(value, "shape") and np.prod(value.shape) == 1
+    return value.item() if has_one_element and not np.ma.is_masked(value) else str(value)

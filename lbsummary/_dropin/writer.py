@@ -52,7 +52,8 @@ class SummaryWriter(WriterBase):
             if not isinstance(display_name, str) or not isinstance(summary_description, str):  # In torch's order.
                 new_style, double_precision = bool(display_name), bool(summary_description) or double_precision
                 display_name = summary_description = ""
-            form = display_name, summary_description, (64 if double_precision else 32) if new_style else 0
+            bits = 64 if double_precision else 32
+            form = display_name, summary_description, bits if new_style else 0
         when = self._when(global_step, walltime)
         if type(scalar_value) is not float and not isinstance(scalar_value, str) and not subnormals.are_flushed():
             scalar_value = inputs.plain_if_cheap(scalar_value)
@@ -64,11 +65,12 @@ class SummaryWriter(WriterBase):
     ) -> None:
         """Several lines in the chart `main_tag`. Each is a run, in the folder `<main_tag>/<key>`."""
         recorder, when = self._handle.recorder(), self._when(global_step, walltime)
+        step, wall_time = when
         for tag, value in tag_scalar_dict.items():
             run = inputs.run_of(main_tag, tag)
             if recorder is not None:
                 self._record(recorder, points.scalar, main_tag, value, when, None, run)
-            row = [when[1], None if global_step is None else when[0], float(as_number(inputs.plain_if_cheap(value)))]
+            row = [wall_time, None if global_step is None else step, float(as_number(inputs.plain_if_cheap(value)))]
             self.scalar_dict.setdefault(os.path.join(self.get_logdir(), run), []).append(row)
 
     def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:

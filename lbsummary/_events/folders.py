@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import re
 import socket
 import time
@@ -71,7 +72,7 @@ class RemoteFolder:
             paths = _by_driver(lambda: self._system.ls(self._path, detail=False))
         except FileNotFoundError:
             return []
-        return sorted(name for path in paths if "tfevents" in (name := path.rpartition("/")[2]))
+        return sorted(name for name in map(posixpath.basename, paths) if "tfevents" in name)
 
     def open(self, name: str) -> BinaryIO:
         """Reading the file raises the driver's own errors."""
@@ -111,7 +112,8 @@ def _names_after(latest: str) -> Iterator[str]:
     host = re.sub(r"[^\w.-]", "_", socket.gethostname())
     moment = time.time_ns() // 1000
     if latest >= _stem(moment):
-        moment = (int(latest[len(_PREFIX) :][:10]) + 1) * 10**6 + moment % 10**6
+        latest_second = int(latest.removeprefix(_PREFIX)[:10])
+        moment = (latest_second + 1) * 10**6 + moment % 10**6
     while True:
         yield f"{_stem(moment)}.{host}"
         moment = max(moment + 1, time.time_ns() // 1000)

@@ -7,7 +7,8 @@ from typing import BinaryIO
 
 from google_crc32c import value as crc32c
 
-FRAME = 16  # The bytes that a record adds to its event.
+_HEADER = 12  # The bytes of a length and its checksum.
+FRAME = _HEADER + 4  # The bytes that a record adds to its event.
 _LONGEST_EVENT = 2**31  # Protobuf's limit.
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
@@ -18,19 +19,19 @@ def framed(event: bytes) -> bytes:
 
 def read_events(file: BinaryIO) -> Iterator[bytes]:
     """The serialised events up to the first damaged one."""
-    while len(header := file.read(12)) == 12 and (length := _length_in(header)) is not None:
+    while (length := _length_in(file.read(_HEADER))) is not None:
         event = file.read(length)
-        if file.read(4) != _checksum(event):
+        if file.read(_CHECKSUM.size) != _checksum(event):
             return
         yield event
 
 
 def is_damaged_at(file: BinaryIO, offset: int, size: int) -> bool:
     """Whether what could not be read is more than a torn last record, which a writer may yet finish."""
-    if size - offset < 12:
+    if size - offset < _HEADER:
         return False
     file.seek(offset)
-    length = _length_in(file.read(12))
+    length = _length_in(file.read(_HEADER))
     return length is None or offset + length + FRAME <= size
 
 
@@ -45,8 +46,8 @@ def first_boundary(records: bytearray, least: int) -> int:
 
 
 def _length_in(header: bytes) -> int | None:
-    """The length of the event that follows, or None if the header is damaged."""
-    if header[8:] != _checksum(header[:8]):
+    """The length of the event that follows, or None if the header is damaged or cut off."""
+    if header[_LENGTH.size :] != _checksum(header[: _LENGTH.size]):
         return None
     length: int = _LENGTH.unpack_from(header)[0]
     return length if length < _LONGEST_EVENT else None

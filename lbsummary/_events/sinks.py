@@ -45,8 +45,10 @@ class EventFile:
         self._notices = notices
         if isinstance(folder, RemoteFolder):
             self._sink: Sink = Objects(folder, append, notices)
+        elif append:
+            self._sink = GrowingFile(folder, stays_open, notices)
         else:
-            self._sink = GrowingFile(folder, stays_open, notices) if append else ClosedFiles(folder, notices)
+            self._sink = ClosedFiles(folder, notices)
         self._held = bytearray()  # Whole records.
         self._dropped = 0
         self._failure: OSError | None = None
@@ -147,7 +149,8 @@ class GrowingFile:
             while self._sent < len(held):
                 with memoryview(held)[self._sent :] as unsent:
                     count = os.pwrite(self._descriptor, unsent, self._size)
-                self._size, self._sent = self._size + count, self._sent + count
+                self._size += count
+                self._sent += count
         finally:
             if not self._stays_open:
                 self._release()
@@ -214,7 +217,8 @@ class ClosedFiles:
             return
         try:
             with open(self._unfinished, "rb") as file:
-                stored = sum([len(event) + FRAME for event in read_events(file)][1:])
+                sizes = [len(event) + FRAME for event in read_events(file)]
+            stored = sum(sizes[1:])  # The first record is the file's own.
         except (FileNotFoundError, NotADirectoryError):
             stored = 0
         if not stored:
@@ -256,7 +260,8 @@ class Objects:
 
     def _begin(self) -> None:
         self._name, self._stored, self._uploads = next(self._names), _first_record(), 0
-        self._files, self._replaceable_at = self._files + 1, -math.inf
+        self._files += 1
+        self._replaceable_at = -math.inf
         if not self._append or self._folder.seconds_between_puts:
             _warn_of_many(self._files, self.path, self._notices)
 

@@ -40,8 +40,14 @@ _KERNELS = {
 _ENCODED_VARIABLE = os.fsencode(VARIABLE) if os.supports_bytes_environ else VARIABLE
 AT_ONCE = 512  # Histograms in one compiled call. It bounds the call's memory, and the time that it shows no progress.
 
-_ledger: Ledger = Ledger(lambda: _load("numba"))
-_gradual: HostKernel = GradualKernel(_ledger)
+
+def _load_numba() -> NumbaKernel | str:
+    kernel_or_cause: NumbaKernel | str = _load("numba")
+    return kernel_or_cause
+
+
+_ledger = Ledger(_load_numba)
+_gradual = GradualKernel(_ledger)
 _batches: CompiledBatches | None = None
 
 
@@ -51,9 +57,11 @@ def forced_kernel() -> str:
     if _ENCODED_VARIABLE not in getattr(os.environ, "_data", [_ENCODED_VARIABLE]):
         return ""
     name = os.environ.get(VARIABLE, "").strip().lower()
-    if name and name not in _KERNELS:
+    if not name:
+        return ""
+    if name not in _KERNELS:
         raise SummaryError(f"{VARIABLE} must be one of {', '.join(_KERNELS)}, not {name!r}")
-    if name and isinstance(cause := _load(name), str):
+    if isinstance(cause := _load(name), str):
         raise SummaryError(f"{VARIABLE} asks for the {name} kernel, which cannot be loaded ({cause})")
     return name
 
@@ -70,8 +78,9 @@ def host_kernel() -> HostKernel:
 def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
     """None for a tensor that is to be measured on the host, as are those of MPS, which has no float64."""
     name = forced_kernel()
-    on_host = not _KERNELS[name].takes_tensors if name else tensor.is_cpu or tensor.is_mps
-    if on_host:
+    if name and not _KERNELS[name].takes_tensors:
+        return None
+    if not name and (tensor.is_cpu or tensor.is_mps):
         return None
     kernel: TensorKernel = _load(name or _best_for(tensor.device.type))
     if kernel.device_type not in (None, tensor.device.type):
@@ -86,7 +95,9 @@ def kernel_for_tensor(tensor: Tensor) -> TensorKernel | None:
 def kernel_for_squares(job: Job, length: int) -> NumbaKernel | None:
     """The kernel that adds up the squares of a torch tensor on the host, or None if torch's operations are to."""
     name = forced_kernel()
-    return None if name and _KERNELS[name].takes_tensors else _numba_for(name, job, length)
+    if name and _KERNELS[name].takes_tensors:
+        return None
+    return _numba_for(name, job, length)
 
 
 def host_kernel_status() -> tuple[str, str]:

@@ -27,7 +27,7 @@ MOST_WIDENED = 2**19  # The same against the table, if a compiled loop reads the
 _BUFFER_BYTES = 2**22  # For elements that must be gathered or converted first.
 _FLOAT32 = np.dtype(np.float32)
 _EXACT_INTEGERS = 2**53
-_SAFE_MAGNITUDES = (1e-130, 1e130)  # Between these, squared deviations neither overflow nor vanish.
+_LEAST_SAFE, _GREATEST_SAFE = 1e-130, 1e130  # Between these magnitudes, squared deviations neither overflow nor vanish.
 ELEMENTS_A_THREAD = 2**23  # Below this, starting a thread costs more than it saves.
 _MOST_THREADS = 4  # More would only share the same memory bus, and each has tables of its own.
 
@@ -184,10 +184,11 @@ def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measu
     measured = kernel.measure_floats(values.astype(np.float64, copy=False), need)
     peak = measured.moments.magnitude
     if values.dtype.kind == "f":
-        is_safe = need == Need.RANGE or peak <= 0 or _SAFE_MAGNITUDES[0] < peak < _SAFE_MAGNITUDES[1]
+        is_safe = need == Need.RANGE or peak <= 0 or _LEAST_SAFE < peak < _GREATEST_SAFE
         careful = _measure_extreme_floats
     else:
-        is_safe, careful = peak < _EXACT_INTEGERS, _measure_large_integers
+        is_safe = peak < _EXACT_INTEGERS
+        careful = _measure_large_integers
     if is_safe:
         return measured
     measured = Measurement()
@@ -198,7 +199,8 @@ def _measure_wide(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measu
 
 def _measure_extreme_floats(values: NDArray[Any], need: Need, kernel: HostKernel) -> Measurement:
     moments, histogram = kernel.measure_floats(values, need)
-    factor = math.ldexp(1.0, math.frexp(moments.magnitude)[1] - 1)
+    _, exponent = math.frexp(moments.magnitude)
+    factor = math.ldexp(1.0, exponent - 1)
     scaled = kernel.measure_floats(values / factor, Need.MOMENTS).moments.rescaled(factor)
     return Measurement(moments._replace(origin=scaled.origin, offset=scaled.offset, spread=scaled.spread), histogram)
 

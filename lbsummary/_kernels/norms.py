@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .choice import kernel_for_squares, kernel_for_tensor
 from .interface import Soon, then, together
-from .payoff import SQUARES, Job
+from .payoff import NARROW_SQUARES, SQUARES, Job
 from .streams import Queue, current_queue, is_plain, refuse_capture
 from .torch import blocks, fetch_later
 
@@ -26,8 +26,8 @@ _ONE_THREADS_WORTH = 2**16  # Of more elements, torch's threads read a tensor so
 _kind_of = operator.attrgetter("device", "dtype", "layout")
 _JOBS = {
     torch.float32: Job(SQUARES, "float32"),
-    torch.bfloat16: Job(SQUARES, "bfloat16"),
-    torch.float16: Job(SQUARES, "float16"),
+    torch.bfloat16: Job(NARROW_SQUARES, "bfloat16"),
+    torch.float16: Job(NARROW_SQUARES, "float16"),
 }
 
 

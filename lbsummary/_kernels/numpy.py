@@ -30,9 +30,12 @@ class NumpyKernel(HostKernel):
         if need < Need.HISTOGRAM:
             return Measurement.merge([_measure_block(block.copy(), need) for block in pieces(values, _BLOCK)])
         # An odd stride, so that the sample is not one column of a matrix.
-        seen, measured = _measure_block(values[:: len(values) // _SAMPLE | 1].copy(), need), Measurement()
+        sample = values[:: len(values) // _SAMPLE | 1].copy()
+        seen = _measure_block(sample, need).histogram
+        measured = Measurement()
         for run in pieces(values, _RUN):
-            seen = measured = Measurement.merge([measured, *_count_run(run, _place(seen.histogram, values.dtype))])
+            measured = Measurement.merge([measured, *_count_run(run, _place(seen, values.dtype))])
+            seen = measured.histogram
         return measured
 
     def count_patterns(self, patterns: NDArray[Any]) -> NDArray[np.int64]:
@@ -88,7 +91,8 @@ def _count_run(values: NDArray[Any], window: _Window) -> list[Measurement]:
     """Parts that merge into the measurement of the values."""
     table, moments, misses = np.zeros(2 * _WIDTH + 2, np.int64), Moments(), []
     for block in map(np.copy, pieces(values, _BLOCK)):
-        moments = moments.merge(of_block := _measure_block(block, Need.MOMENTS).moments)
+        of_block = _measure_block(block, Need.MOMENTS).moments
+        moments = moments.merge(of_block)
         slots = _slots_of(block, window)
         counts = np.bincount(slots)
         table[: len(counts)] += counts
@@ -110,10 +114,11 @@ def _slots_of(block: NDArray[Any], window: _Window) -> NDArray[Any]:
     places >>= window.shift + 1
     places -= places.dtype.type(window.start)
     if window.off_grid:
-        places |= (unsigned & places.dtype.type(window.off_grid) != 0) * places.dtype.type(_WIDTH)
+        is_off_grid = (unsigned & places.dtype.type(window.off_grid)) != 0
+        places |= is_off_grid * places.dtype.type(_WIDTH)  # Far quicker than an assignment through the mask.
     slots: NDArray[Any] = places.clip(places.dtype.type(0), places.dtype.type(_WIDTH), out=places).view(signed.dtype)
     slots += slots
-    slots -= signed >> (8 * block.itemsize - 1)
+    slots -= signed >> (8 * block.itemsize - 1)  # The shift gives -1 for a negative value, and else 0.
     return slots
 
 
@@ -126,7 +131,7 @@ def _place(seen: Histogram, dtype: np.dtype[Any]) -> _Window:
         shift = max(seen.shift - (MANTISSA_BITS - limits.nmant), 0)  # The same bins, in the type's own bits.
     else:  # Few distinct values, so far. Whole numbers and widened bfloat16 have low bits that are always 0.
         used = int(np.bitwise_or.reduce(magnitudes, initial=1 << limits.nmant))
-        shift = (used & -used).bit_length() - 1
+        shift = (used & -used).bit_length() - 1  # The place of the lowest bit that is set.
     shift = min(shift, limits.bits - 1 - _WIDTH.bit_length())  # The window must fit between zero and infinity.
     # Float32 subnormals are spaced unlike their float64 keys. They stay outside, as do Inf and NaN.
     first_normal, infinity = (1 << limits.nmant) >> shift, ((2 * limits.maxexp - 1) << limits.nmant) >> shift

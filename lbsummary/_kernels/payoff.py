@@ -44,6 +44,7 @@ HISTOGRAM = Work("histograms", compiling=13.0, loss_a_call=500e-6, loss_an_eleme
 WIDENING = Work("small tensors of narrow floats", compiling=0.2, loss_a_call=0.0, loss_an_element=3.5e-9)
 PATTERNS = Work("large tensors of narrow types", compiling=0.6, loss_a_call=0.0, loss_an_element=3e-9)
 SQUARES = Work("norms", compiling=0.2, loss_a_call=10e-6, loss_an_element=0.2e-9)
+NARROW_SQUARES = Work("norms of narrow floats", compiling=0.2, loss_a_call=15e-6, loss_an_element=1.2e-9)
 FLUSHING = Work("writing histograms", compiling=6.0, loss_a_call=400e-6)
 
 IMPORTING = 1.0  # The seconds that Numba takes to start.

@@ -50,7 +50,8 @@ class Screen:
 
     def take(self) -> Soon[Flagged]:
         """The result for the tensors that were added since the last call."""
-        batches, singles, self._batches, self._singles = self._batches, self._singles, [], {}
+        batches, singles = self._batches, self._singles
+        self._batches, self._singles = [], {}
         for (queue, _), (numbers, extremes) in singles.items():
             with queue.entered():  # Only on their own stream are they sure to be computed before they are read.
                 stack = torch.stack(extremes).view(-1, 2)
@@ -70,12 +71,13 @@ class Screen:
         if tensor.element_size() == 1:
             tensor = tensor.float()
         # On the host the result can be read at once, so a sum, which is three times quicker, clears most tensors.
-        if not (on_host and math.isfinite(tensor.sum())):
-            # aminmax would copy a tensor with gaps.
-            ends = torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
-            numbers, extremes = self._singles.setdefault((queue, tensor.dtype), ([], []))
-            numbers.append(number)
-            extremes.extend(ends)
+        if on_host and math.isfinite(tensor.sum()):
+            return
+        # aminmax would copy a tensor with gaps.
+        ends = torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+        numbers, extremes = self._singles.setdefault((queue, tensor.dtype), ([], []))
+        numbers.append(number)
+        extremes.extend(ends)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

@@ -152,7 +152,8 @@ class _Result:
         # follows the work of all lower ones, however the threads were interleaved.
         self.number = next(_numbers)
         self.event: Any = None
-        self.copy: tuple[_Copy, int] | None = None  # The one that brings it, and where it begins in that.
+        self.start = 0  # Where it begins in `copy`. It is set first, as another thread may be fetching.
+        self.copy: _Copy | None = None  # The one that brings it.
 
     @property
     def is_on_host(self) -> bool:
@@ -169,8 +170,7 @@ class _Waiting:
 
     def fetch(self, result: _Result) -> NDArray[np.uint8]:
         if result.copy is not None and not result.is_on_host:
-            copy, start = result.copy
-            result.content = copy.fetch()[start : start + result.size]
+            result.content = result.copy.fetch()[result.start : result.start + result.size]
         if not result.is_on_host:
             with self._lock:
                 if not result.is_on_host:
@@ -180,21 +180,24 @@ class _Waiting:
         return content
 
     def start_copies(self) -> None:
-        by_queue: dict[Queue, list[tuple[_Result, Tensor]]] = {}
+        by_queue: dict[Queue, dict[_Result, Tensor]] = {}
         room = _MOST_BYTES_AT_ONCE
         for result in list(self._take_waiting()):
             if not isinstance(content := result.content, Tensor):
                 continue
             if result.size <= min(room, _SMALL_RESULT):
-                by_queue.setdefault(result.queue, []).append((result, content))
+                by_queue.setdefault(result.queue, {})[result] = content
                 room -= result.size
             else:
                 self.results.append(weakref.ref(result))
-        for queue, results in by_queue.items():
-            results.sort(key=lambda pair: -pair[0].item_size)  # Each then starts aligned for its type.
-            copy, start = _Copy([content for _, content in results], queue), 0
-            for result, _ in results:
-                result.copy, start = (copy, start), start + result.size
+        for queue, contents in by_queue.items():
+            results = _widest_first(contents)
+            copy = _Copy([contents[result] for result in results], queue)
+            start = 0
+            for result in results:
+                result.start = start
+                result.copy = copy
+                start += result.size
 
     def _take_waiting(self) -> Iterator[_Result]:
         for _ in range(len(self.results)):
@@ -238,12 +241,18 @@ def is_plain(tensor: Tensor) -> bool:
 def _copy_to_host(results: set[_Result]) -> None:
     # Beside a busy thread, each call into torch may wait milliseconds for the GIL. So this makes none for each result.
     in_order = sorted(results, key=lambda result: result.number)
-    ordered = sorted(in_order, key=lambda result: -result.item_size)  # Each then starts aligned for its type.
     # Those that are here already were copied on their own, or by a signal handler that flushed just now.
-    contents = {result: content for result in ordered if isinstance(content := result.content, Tensor)}
+    contents = {result: content for result in _widest_first(in_order) if isinstance(content := result.content, Tensor)}
     if not contents:
         return
     last_events = {result.queue: result.event for result in in_order}.values()
-    joined, start = joined_on_host(list(contents.values()), last_events).numpy(), 0
-    for result, content in contents.items():
-        result.content = joined[start : (start := start + content.numel())]
+    joined = joined_on_host(list(contents.values()), last_events).numpy()
+    start = 0
+    for result in contents:
+        result.content = joined[start : start + result.size]
+        start += result.size
+
+
+def _widest_first(results: Iterable[_Result]) -> list[_Result]:
+    """End to end in this order, each starts aligned for its type."""
+    return sorted(results, key=lambda result: -result.item_size)

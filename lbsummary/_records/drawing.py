@@ -51,12 +51,14 @@ def put(picture: Image.Image, text: Image.Image, left: float, middle: float, col
     picture.paste(colour, (int(left), int(middle - text.height / 2)), text)
 
 
-def draw_swatches(picture: Image.Image, left: float, swatches: Iterable[tuple[Colour, str]], zoom: float = 1) -> None:
+def draw_swatches(
+    picture: Image.Image, left: float, swatches: Iterable[tuple[Colour, str]], size: float = TEXT_SIZE, zoom: float = 1
+) -> None:
     """Colours and their meanings, along the bottom of the picture."""
     middle = picture.height - 7 * zoom
     for colour, meaning in swatches:
         ImageDraw.Draw(picture).rectangle((left, middle - 4 * zoom, left + 8 * zoom, middle + 4 * zoom), colour)
-        text = lettering(meaning, zoom=zoom)
+        text = lettering(meaning, size, zoom)
         put(picture, text, left + 12 * zoom, middle)
         left += text.width + 18 * zoom
 

@@ -28,7 +28,7 @@ _SHADES = 256
 SCALE = ramp(_SHADES)
 _MIDDLE_SHADE = _SHADES // 2  # For a field that is constant.
 _LEAST_WIDTH, _LEAST_SIDE = 512, 64
-_EM, _LEGEND_HEIGHT = 14, 62  # In the card's pixels.
+_EM, _NOTE_EM, _LEGEND_HEIGHT = 14, 13, 62  # In the card's pixels.
 _STRIPE, _STRIPE_PERIOD = 2, 6  # Likewise.
 # Moves the borders between colours off round numbers, where the order of a cell's sum would decide the colour.
 _NUDGE = 1.2345e-4
@@ -99,9 +99,9 @@ def _legend(zoom: float, ends: tuple[float, float] | None, marks: list[tuple[Col
             text = lettering(label, size, zoom)
             put(legend, text, left + share * (room - text.width), 23 * zoom)
     if note:
-        _, size = _fitted({0.0: note}, 13, room / zoom)
+        _, size = _fitted({0.0: note}, _NOTE_EM, room / zoom)
         put(legend, lettering(note, size, zoom), left, 39 * zoom)
-    draw_swatches(legend, left, marks, zoom)
+    draw_swatches(legend, left, marks, _NOTE_EM, zoom)
     return legend
 
 

@@ -43,7 +43,7 @@ def join_bins(histogram: Histogram, least: float, greatest: float) -> Buckets:
     drawn = totals.searchsorted((DRAWN * int(totals[-1])).astype(np.int64), "right") - 1
     stride = 1
     with np.errstate(all="ignore"):
-        low, high = lower_edges(bins[drawn[::6]], shift).tolist()
+        low, high = lower_edges(bins[[drawn[0], drawn[-1]]], shift).tolist()
         low = max(low, least)
         if drawn[0] == drawn[-1]:
             width, cells, pins = max(_spike_width(shift, bins, int(drawn[0]), low), SMALLEST), 0, bins[:0]
@@ -65,11 +65,16 @@ def with_integers_apart(buckets: Buckets, histogram: Histogram, least: float, gr
     if not (1 < greatest - least < _MOST_CATEGORIES and least % 1 == 0 and greatest % 1 == 0):
         return buckets
     shift, bins, counts = histogram.arrays()
-    if shift or len(bins) > _MOST_CATEGORIES or ((values := lower_edges(bins, shift)) % 1).any():
+    if shift or len(bins) > _MOST_CATEGORIES:
+        return buckets
+    values = lower_edges(bins, shift)
+    if (values % 1).any():
         return buckets
     places = buckets.limits[:-1].searchsorted(values, "right")
-    lows, highs = np.r_[least, buckets.limits][places], np.r_[buckets.limits[:-1], greatest + 0.5][places]
-    limits = np.union1d(buckets.limits, np.r_[values[lows <= values - 1] - 0.5, values[highs > values + 1] + 0.5])
+    lows = np.append(least, buckets.limits)[places]  # The edges of each value's bucket.
+    highs = np.append(buckets.limits[:-1], greatest + 0.5)[places]
+    cuts_below, cuts_above = values[lows <= values - 1] - 0.5, values[highs > values + 1] + 0.5
+    limits = np.union1d(buckets.limits, np.append(cuts_below, cuts_above))
     counted = np.bincount(limits[:-1].searchsorted(values, "right"), counts, len(limits))
     return Buckets(limits, counted.astype(np.float64))
 

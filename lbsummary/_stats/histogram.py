@@ -21,6 +21,7 @@ from __future__ import annotations
 import bisect
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,14 @@ HEADER = struct.Struct("<BBHH")
 WIDE = 255
 
 
+class Arrays(NamedTuple):
+    """A histogram that is not packed."""
+
+    shift: int
+    bins: Integers
+    counts: Integers
+
+
 class Histogram:
     """A histogram is its occupied bins, in ascending order, and their counts. It is false if there are none.
 
@@ -42,7 +51,7 @@ class Histogram:
     __slots__ = ("_form",)
 
     def __init__(self, shift: int, bins: Integers, counts: Integers) -> None:
-        self._form: tuple[int, Integers, Integers] | bytes = (shift, bins, counts) if len(bins) else b""
+        self._form: Arrays | bytes = Arrays(shift, bins, counts) if len(bins) else b""
 
     @classmethod
     def of_packed(cls, packed: bytes) -> Histogram:
@@ -56,25 +65,24 @@ class Histogram:
     def packed(self) -> bytes:
         return self._form if isinstance(self._form, bytes) else _pack(*self._form)
 
-    def arrays(self) -> tuple[int, Integers, Integers]:
-        """The shift, the bins and the counts."""
+    def arrays(self) -> Arrays:
         return _unpack(self._form) if isinstance(self._form, bytes) else self._form
 
     @property
     def shift(self) -> int:
-        return self.arrays()[0]
+        return self.arrays().shift
 
     @property
     def bins(self) -> Integers:
-        return self.arrays()[1]
+        return self.arrays().bins
 
     @property
     def counts(self) -> Integers:
-        return self.arrays()[2]
+        return self.arrays().counts
 
     @property
     def nbytes(self) -> int:
-        return len(self._form) if isinstance(self._form, bytes) else 2 * self._form[1].nbytes
+        return len(self._form) if isinstance(self._form, bytes) else 2 * self._form.bins.nbytes
 
     @classmethod
     def of_sorted(cls, bins: Integers, counts: Integers | None, shift: int) -> Histogram:
@@ -133,16 +141,15 @@ def _pack(shift: int, bins: Integers, counts: Integers) -> bytes:
     return HEADER.pack(shift, planes, len(bins), len(wide)) + narrow + _planes(wide, 8) + _planes(counts, planes)
 
 
-def _unpack(packed: bytes) -> tuple[int, Integers, Integers]:
-    """The shift, the bins and the counts."""
+def _unpack(packed: bytes) -> Arrays:
     if not packed:
-        return 0, np.empty(0, np.int64), np.empty(0, np.int64)
+        return Arrays(0, np.empty(0, np.int64), np.empty(0, np.int64))
     shift, _, length, wide = HEADER.unpack_from(packed)
     data = np.frombuffer(packed, np.uint8, offset=HEADER.size)
     bins = data[:length].astype(np.int64)
     if wide:
         bins[bins == WIDE] = _numbers(data[length : length + 8 * wide].reshape(8, wide))
-    return shift, bins.cumsum(out=bins), _numbers(data[length + 8 * wide :].reshape(-1, length))
+    return Arrays(shift, bins.cumsum(out=bins), _numbers(data[length + 8 * wide :].reshape(-1, length)))
 
 
 def _planes(numbers: Integers, count: int) -> bytes:

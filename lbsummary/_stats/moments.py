@@ -30,8 +30,10 @@ class Moments(NamedTuple):
     @classmethod
     def of_number(cls, number: float) -> Moments:
         if math.isfinite(number):
-            return cls(1, number, 0.0, 0.0, number, number, 0, 0, 0, int(number == 0))
-        return cls(nans=int(number != number), positive_infs=int(number > 0), negative_infs=int(number < 0))
+            return cls(finite=1, origin=number, least=number, greatest=number, zeros=1 if number == 0 else 0)
+        if math.isnan(number):
+            return cls(nans=1)
+        return cls(positive_infs=1) if number > 0 else cls(negative_infs=1)
 
     @classmethod
     def of_floats(cls, fields: Sequence[float]) -> Moments:
@@ -57,7 +59,8 @@ class Moments(NamedTuple):
     def merge(self, other: Moments) -> Moments:
         finite = self.finite + other.finite
         if not (self.finite and other.finite):
-            origin, offset, spread = (self if self.finite else other)[1:4]
+            only = self if self.finite else other
+            origin, offset, spread = only.origin, only.offset, only.spread
         else:
             mine, theirs = self.finite / finite, other.finite / finite
             gap = (other.origin - self.origin) + (other.offset - self.offset)

@@ -148,8 +148,10 @@ def percentile(measurement: Measurement, percent: float) -> float | None:
     Each of the two elements that it lies between is placed within its own bin. docs/histograms.md has the accuracy.
     """
     moments = measurement.moments
-    if moments.nans or not moments.size:
-        return math.nan if moments.nans else None
+    if moments.nans:
+        return math.nan
+    if not moments.size:
+        return None
     measurement = Measurement(moments, Histogram(*measurement.histogram.arrays()))  # Unpacked once.
     place = percent * (moments.size - 1) / 100
     index, totals = math.floor(place), measurement.histogram.counts.cumsum()
@@ -162,11 +164,14 @@ def percentile(measurement: Measurement, percent: float) -> float | None:
 
 def _element(measurement: Measurement, totals: Integers, index: int) -> float:
     """About the value at `index` among the sorted finite elements."""
-    moments, (shift, bins, counts) = measurement.moments, measurement.histogram.arrays()
+    moments = measurement.moments
+    shift, bins, counts = measurement.histogram.arrays()
     if not 0 <= index < moments.finite:
         return math.copysign(math.inf, index)
-    if index in (0, moments.finite - 1):
-        return float(moments.greatest if index else moments.least)
+    if index == 0:
+        return float(moments.least)
+    if index == moments.finite - 1:
+        return float(moments.greatest)
     at = int(totals.searchsorted(index, "right"))
     count, first_key = int(counts[at]), int(bins[at]) << shift
     before = index - (int(totals[at]) - count)
@@ -193,13 +198,16 @@ def _share_above(measurement: Measurement, limit: float) -> float | None:
 
     A bin that the limit cuts is taken to be evenly filled. docs/calls.md has the accuracy.
     """
-    moments, (shift, bins, counts) = measurement.moments, measurement.histogram.arrays()
+    moments = measurement.moments
+    shift, bins, counts = measurement.histogram.arrays()
     if moments.finite == moments.zeros:
         return None
     # These are keys, of which ~highest is that of -limit. The outer bins end at the known range, and the counts are
     # rounded up, so the share is 0 exactly if no element exceeds the limit.
     least, greatest, highest = bins_of(np.array([moments.least, moments.greatest, limit], np.float64))
     first, last = np.maximum(bins << shift, least), np.minimum((bins << shift) + ((1 << shift) - 1), greatest)
-    width, within = last - first + 1, np.maximum(np.minimum(last, highest) - np.maximum(first, ~highest) + 1, 0)
-    above = np.ceil((counts - moments.zeros * (bins == 0)) * ((width - within) / width))
+    width = last - first + 1
+    within = np.maximum(np.minimum(last, highest) - np.maximum(first, ~highest) + 1, 0)
+    without_zeros = np.where(bins == 0, counts - moments.zeros, counts)
+    above = np.ceil(without_zeros * ((width - within) / width))
     return float(above.sum() / (moments.finite - moments.zeros))

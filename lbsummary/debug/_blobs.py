@@ -93,8 +93,8 @@ class BlobDebugInformation:
 
     def __str__(self) -> str:
         name, kind, location, size, *cells = self._cells()
-        data, diff = ("[{}, {}] nan={} inf={}".format(*part) for part in (cells[:4], cells[4:]))
-        return f"{printable(name)} ({kind}, {location}, {size}): data {data}; diff {diff}"
+        numbers = "data [{}, {}] nan={} inf={}; diff [{}, {}] nan={} inf={}".format(*cells)
+        return f"{printable(name)} ({kind}, {location}, {size}): {numbers}"
 
     def _agrees(self, other: BlobDebugInformation, fields: tuple[str, ...], rtol: float, atol: float) -> bool:
         if not (rtol >= 0 and atol >= 0):
@@ -107,10 +107,11 @@ class BlobDebugInformation:
         return True
 
     def _detect(self, *parts: str) -> Finding | None:
-        kinds = (
-            f"{part} {value}" for part in parts for value in ("nan", "inf") if getattr(self, f"{part}_{value}_count")
-        )
-        return next((Finding(self.name, kind) for kind in kinds), None)
+        for part in parts:
+            for value in ("nan", "inf"):
+                if getattr(self, f"{part}_{value}_count"):
+                    return Finding(self.name, f"{part} {value}")
+        return None
 
     def _cells(self) -> list[str]:
         cells = [self.name, self.blob_type.name, self.location.name, shape_text(self.size)]

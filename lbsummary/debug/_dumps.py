@@ -20,8 +20,9 @@ _BLOCK = 2**18
 
 
 def write_dump(array: Array, tag: str, directory: Path, next_visit: Callable[[], int]) -> Path:
-    visit, (rank, size) = next_visit(), place_in_job()
-    stem, ending = _stem(tag), f"_rank{rank}.npy" if size > 1 else ".npy"
+    visit, stem = next_visit(), _stem(tag)
+    rank, size = place_in_job()
+    ending = f"_rank{rank}.npy" if size > 1 else ".npy"
     directory.mkdir(parents=True, exist_ok=True)
     draft = directory / f".{uuid.uuid4().hex}.partial"
     try:
@@ -35,9 +36,11 @@ def write_dump(array: Array, tag: str, directory: Path, next_visit: Callable[[],
         # `lbsummary diff` orders dumps by time, and the file system's own clock ticks only every few milliseconds.
         with contextlib.suppress(OSError):
             os.utime(draft, ns=(time.time_ns(),) * 2)
-        while not _publish(draft, path := directory / f"{stem}_{visit}{ending}"):
+        while True:
+            path = directory / f"{stem}_{visit}{ending}"
+            if _publish(draft, path):
+                return path
             visit = next_visit()
-        return path
     finally:
         draft.unlink(missing_ok=True)
 

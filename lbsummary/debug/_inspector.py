@@ -18,6 +18,7 @@ from ._dumps import write_dump
 from ._prompts import InspectorManager, commands, count_visit
 
 _MOST_SHOWN = 1000
+_EDGE = 3  # The elements that are shown at each end of a long axis.
 
 
 class Checker(enum.Enum):
@@ -88,9 +89,11 @@ class TensorInspector:
         found = np.argwhere(holds if self._array.mask is None else np.logical_and(holds, ~self._array.mask))
         manager = InspectorManager.get()
         visit = count_visit(manager.check_value_tag_counter, tag)
+        if not interactive:
+            return found
         title = f"Check '{printable(tag)}', visit {visit}: {len(found)} of {values.size} values match."
         menu = "p: print coordinates, b: go on, s: skip all checks"
-        for command in commands(title, menu, "check_value_skip_all") if interactive else ():
+        for command in commands(title, menu, "check_value_skip_all"):
             if command == "p":
                 print("\n".join(map(position_text, found.tolist())) or "none")
             else:
@@ -134,21 +137,35 @@ class TensorInspector:
 
 
 def _render(array: Array, abbreviate: bool) -> str:
-    heading, shown = f"{array.type_name}, shape {array.shape}", array
-    edge = 3
     if abbreviate and array.data.size > _MOST_SHOWN:
-        # Cut out the middle first, so that only what is shown gets widened. NumPy then puts "..." for the one between.
-        edge = 3 if math.prod(min(length, 6) for length in array.shape) <= 2 * _MOST_SHOWN else 1
-        ends = [range(n) if n <= 2 * edge else [*range(edge + 1), *range(n - edge, n)] for n in array.shape]
-        if math.prod(map(len, ends)) > 8 * _MOST_SHOWN:  # Many short axes: show the ends of the flat sequence.
-            edge = 3
-            shown = array.view(
-                lambda data: data[np.unravel_index([0, 1, 2, 3, *range(data.size - 3, data.size)], data.shape)]
-            )
-        else:
-            shown = array.view(lambda data: data[np.ix_(*ends)])
+        shown, edge = _ends_of(array)
+        options: dict[str, Any] = {"threshold": 0, "edgeitems": edge}
+    else:
+        shown, options = array, {"threshold": sys.maxsize}
     values = shown.widen()
-    options: dict[str, Any] = {"floatmode": "unique", "threshold": sys.maxsize if shown is array else 0}
     if shown.mask is not None:
-        values, options["formatter"] = np.where(shown.mask, "--", values.astype(str)), {"all": str}
-    return f"{heading}\n{np.array2string(values, separator=', ', edgeitems=edge, **options)}"
+        values = np.where(shown.mask, "--", values.astype(str))
+        options["formatter"] = {"all": str}
+    text = np.array2string(values, separator=", ", floatmode="unique", **options)
+    return f"{array.type_name}, shape {array.shape}\n{text}"
+
+
+def _ends_of(array: Array) -> tuple[Array, int]:
+    """The array without its middle, so that only what is shown gets widened, and how long each end is.
+
+    One element stays between the ends, for which NumPy puts "...".
+    """
+    has_room = math.prod(min(length, 2 * _EDGE) for length in array.shape) <= 2 * _MOST_SHOWN
+    edge = _EDGE if has_room else 1
+    kept = [_places_at_the_ends(length, edge) for length in array.shape]
+    if math.prod(map(len, kept)) <= 8 * _MOST_SHOWN:
+        return array.view(lambda data: data[np.ix_(*kept)]), edge
+    # With many short axes, those of the flat sequence.
+    places = np.unravel_index(_places_at_the_ends(array.data.size, _EDGE), array.shape)
+    return array.view(lambda data: data[places]), _EDGE
+
+
+def _places_at_the_ends(length: int, edge: int) -> list[int]:
+    if length <= 2 * edge:
+        return list(range(length))
+    return [*range(edge + 1), *range(length - edge, length)]

@@ -54,10 +54,7 @@ def debug_tensor(
     array = as_array(value)
     moments = measure(array, Need.RANGE).moments
     integral = array.pattern_values is None and array.data.dtype.kind != "f"
-    least, greatest = (
-        "null" if end is None else _to_json(int(end) if integral else end)
-        for end in (moments.minimum(), moments.maximum())
-    )
+    least, greatest = _end_in_json(moments.minimum(), integral), _end_in_json(moments.maximum(), integral)
     head = (
         f'{{"layerGuid": {_identifier(guid, "guid")}, "layerName": {json.dumps(layer_name)}, '
         f'"outputSlot": {_identifier(slot, "slot")}, "shape": {list(array.shape)}, '
@@ -78,6 +75,12 @@ def _identifier(value: Any, name: str) -> int:
     return value if type(value) is int and value >= 0 else whole_number(value, name, 0)  # A guid may need all 64 bits.
 
 
+def _end_in_json(end: float | None, integral: bool) -> str:
+    if end is None:
+        return "null"
+    return _to_json(int(end) if integral else end)
+
+
 def _to_json(numbers: Any) -> str:
     text = repr(numbers)
     return _NONFINITE_WORD.sub(r'"\g<0>"', text) if "n" in text else text
@@ -85,20 +88,26 @@ def _to_json(numbers: Any) -> str:
 
 def _nested_lists(array: Array) -> Iterator[str]:
     if array.data.size <= _BLOCK:
-        values = array.widen()
-        # As float64, so that any JSON reader gets the very same number.
-        plain = np.float64 if values.dtype.kind == "f" else np.uint8 if values.dtype == bool else values.dtype
-        with np.errstate(all="ignore"):
-            yield _to_json(values.astype(plain).tolist())
+        yield _to_json(_python_numbers(array.widen()))
         return
-    rows = _BLOCK // (array.data.size // array.shape[0])
-    for start in range(0, array.shape[0], rows or 1):
+    rows = _BLOCK // (array.data.size // array.shape[0])  # That fit a block.
+    for start in range(0, array.shape[0], max(rows, 1)):
         yield ", " if start else "["
         if rows:
-            yield "".join(_nested_lists(array._replace(data=array.data[start : start + rows])))[1:-1]
+            text = _to_json(_python_numbers(array.widen(array.data[start : start + rows])))
+            yield text.removeprefix("[").removesuffix("]")
         else:
             yield from _nested_lists(array._replace(data=array.data[start]))
     yield "]"
+
+
+def _python_numbers(values: NDArray[Any]) -> Any:
+    if values.dtype == bool:
+        return values.astype(np.uint8).tolist()
+    if values.dtype.kind == "f":  # As float64, so that any JSON reader gets the very same number.
+        with np.errstate(all="ignore"):
+            return values.astype(np.float64).tolist()
+    return values.tolist()
 
 
 @contextlib.contextmanager
@@ -106,7 +115,8 @@ def _line_in(file: Any) -> Iterator[Any]:
     """A function that writes text."""
     if hasattr(file, "write"):
         yield file.write
-        getattr(file, "flush", lambda: None)()
+        if hasattr(file, "flush"):
+            file.flush()
         return
     with open(os.fspath(file), "ab", buffering=0) as raw:
 
@@ -160,22 +170,25 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceRecord]:
 
     Takes UTF-8 and UTF-16, with or without a byte order mark, any line ends, and Arm NN's bare `nan` and `inf`.
     """
-    with open(path, "rb") as raw:
-        yield from records_in(raw, os.fsdecode(path))
-
-
-def records_in(raw: io.BufferedReader, name: str) -> Iterator[TraceRecord]:
-    with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as lines:
+    name = os.fsdecode(path)
+    with open(path, "rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 if _IS_RECORD.search(line):
                     yield _parse(line)
-                elif not line.endswith("\n") and (stub := "".join(line.split())) and '{"layerGuid"'.startswith(stub):
+                elif _is_cut_before_its_first_key_ends(line):
                     raise ValueError("the record is cut off")
             except (ValueError, OverflowError, RecursionError) as error:
                 too_deep = isinstance(error, RecursionError) or _TOO_DEEP.search(line)
                 cause = f"lists are nested deeper than the limit of {_MOST_AXES}" if too_deep else error
                 raise TraceError(printable(f"{name}, line {number}: {cause}")) from None
+
+
+def _is_cut_before_its_first_key_ends(line: str) -> bool:
+    if line.endswith("\n"):
+        return False
+    stub = "".join(line.split())
+    return bool(stub) and '{"layerGuid"'.startswith(stub)
 
 
 def _parse(line: str) -> TraceRecord:
@@ -226,11 +239,17 @@ def _to_array(data: Any, shape: list[int]) -> NDArray[Any]:
         raise ValueError(f"the data disagrees with its shape {shape}: it has more axes")
     if not kinds <= {int, float}:
         items = [_number(item) for item in items]
-    dtype = "f8"
-    if kinds and kinds <= {int, bool}:
-        least, greatest = min(items), max(items)
-        dtype = "i8" if least >= -(2**63) and greatest < 2**63 else "u8" if least >= 0 and greatest < 2**64 else "f8"
+    is_integral = bool(kinds) and kinds <= {int, bool}
+    dtype = _type_for_integers(min(items), max(items)) if is_integral else "f8"
     return np.array(items, dtype).reshape(shape)
+
+
+def _type_for_integers(least: int, greatest: int) -> str:
+    if least >= -(2**63) and greatest < 2**63:
+        return "i8"
+    if least >= 0 and greatest < 2**64:
+        return "u8"
+    return "f8"
 
 
 def _number(item: Any) -> float:

@@ -56,7 +56,9 @@ def _join(
         for near in bins[max(drawn[0] - 1, 0) : drawn[0] + 2]:
             distance = abs(value_of(near << shift) - low)
             gap = distance if 0 < distance < gap else gap
-        width, cells, pins[0] = max(min(max(abs(low), gap) * THIN, gap), SMALLEST), 0, END
+        spike_width = min(max(abs(low), gap) * THIN, gap)
+        width, cells = max(spike_width, SMALLEST), 0
+        pins[0] = END
     else:
         width, cells = max(high / CORE_CELLS - low / CORE_CELLS, SMALLEST), CORE_CELLS
         _place_pins(shift, bins, drawn, width, least, greatest, pins)
@@ -81,7 +83,8 @@ def _place_pins(shift: int, bins: Any, drawn: Any, cell: float, least: float, gr
             if least + abs(least) * THIN / 4 < value_of(pin << shift) < greatest - abs(greatest) * THIN / 4:
                 at, length = length, length + 1
                 while at and pins[at - 1] > pin:
-                    pins[at], at = pins[at - 1], at - 1
+                    pins[at] = pins[at - 1]
+                    at -= 1
                 pins[at] = pin
 
 
@@ -94,7 +97,8 @@ def _place_cells(
     low, step, least, greatest = low / scale, max(width / scale, SMALLEST), least / scale, greatest / scale
     first, last = low + -0.5 * step, low + (cells + 0.5) * step
     left = _steps_within(tail, stride, (first - least) / step)
-    right, length = _steps_within(tail, stride, (greatest - last) / step), 0
+    right = _steps_within(tail, stride, (greatest - last) / step)
+    length = 0
     for index in range(-left, cells + 2 + right):
         if index < 0:
             edge = first - tail[-index * stride - 1] * step
@@ -103,7 +107,8 @@ def _place_cells(
         else:
             edge = last + tail[(index - cells - 1) * stride - 1] * step
         if least + step / 4 < edge < greatest - step / 4:
-            edges[length], length = key_of(edge * scale) >> shift, length + 1
+            edges[length] = key_of(edge * scale) >> shift
+            length += 1
     edges[length] = END
 
 
@@ -134,12 +139,15 @@ def _count_between(
             at += 8
         ahead = bins[at : at + 8]
         for index in range(len(ahead)):
-            at += ahead[index] < edge
-        count, below, last = totals[at] - below, totals[at], edge
-        size += not (was_empty and count == 0)  # An edge between two empty buckets says nothing.
+            at += ahead[index] < edge  # A branch here would be as good as random.
+        count = totals[at] - below
+        below, last = totals[at], edge
+        if count or not was_empty:  # An edge between two empty buckets says nothing.
+            size += 1
         if size > MOST_BUCKETS:
             return size
-        limits[size - 1], counts[size - 1] = greatest if edge == END else value_of(edge << shift), count
+        limits[size - 1] = greatest if edge == END else value_of(edge << shift)
+        counts[size - 1] = count
         was_empty = count == 0
         if edge == END:
             return size

@@ -3,6 +3,8 @@
 A window is (shift, start, width, off_grid, busiest slot). A value's place is (its bits without the sign >> shift) -
 start. It misses the window unless that is below the width and it has none of the bits in `off_grid`.
 A sample places the window. A poor one costs time, never accuracy.
+
+The inner loops add up the outcomes of comparisons, since a loop with a branch would not vectorise.
 """
 
 from typing import Any
@@ -13,7 +15,17 @@ from ..._stats import MOST_BINS
 from ..._stats.keys import MANTISSA_BITS
 from .bins import coarsen, coarsen_and_pack, hashed, key_of, pack, shift_needed
 from .compiler import part_of_a_loop
-from .scanning import find_moments, is_ordinary, keeps_bits, magnitude_at, place_of, scan, take_misses
+from .scanning import (
+    NO_WINDOW,
+    find_moments,
+    is_ordinary,
+    keeps_bits,
+    magnitude_at,
+    place_of,
+    scan,
+    take_misses,
+    width_of,
+)
 from .sweep import BUSIEST_SLOTS, LANES, MISSED_SLOTS, NEGATIVE, QUEUE, SLOTS, SPREAD, WIDTH
 
 SAMPLE = 2**12
@@ -40,11 +52,13 @@ def place_window(values: Any, known_shift: int, sample: Any, keys: Any, marks: A
     slack = WIDTH - 1 - ((high >> shift) - (low >> shift))
     # A bin that spans powers of two would mix zeros or infinities with other values.
     if low > high or shift > mantissa or (slack < 0 and not key_shift):
-        return key_shift, (0, 0, 0, 0, 0)
+        return key_shift, NO_WINDOW
     start = (low >> shift) - (slack - slack // 4)  # Unseen values are more often smaller than larger.
 
     # The first few values, one of each cache line, stand for the window's centre and for the busiest slot.
-    compared, most_near, most_equal, busiest = keys[:_COMPARED], 0, _COMPARED // 8, -1
+    compared = keys[:_COMPARED]
+    most_near, most_equal = 0, _COMPARED // 8
+    busiest = -1
     for candidate in range(0, min(len(keys), _CANDIDATES * LANES), LANES):
         own, near, equal = keys[candidate] >> key_shift, 0, 0
         for index in range(len(compared)):
@@ -58,10 +72,13 @@ def place_window(values: Any, known_shift: int, sample: Any, keys: Any, marks: A
     # Float32 subnormals are spaced unlike their float64 keys. They stay outside, as do Inf and NaN.
     first_normal, infinity = (1 << mantissa) >> shift, (exponents << mantissa) >> shift
     start = max(min(start, infinity - WIDTH), first_normal)
-    width, off_grid, slot = min(WIDTH, infinity - start), 0 if key_shift else (1 << shift) - 1, 0
+    width = min(WIDTH, infinity - start)
+    off_grid = 0 if key_shift else (1 << shift) - 1
+    slot = 0
     if busiest >= 0:
         place = place_of(magnitude_at(sample, busiest), (shift, start, width, off_grid, 0))
-        slot = 0 if place == WIDTH else place + (NEGATIVE if sample[busiest] < 0 else 0)
+        if place < WIDTH:
+            slot = NEGATIVE + place if sample[busiest] < 0 else place
     return key_shift, (shift, start, width, off_grid, slot)
 
 
@@ -82,13 +99,17 @@ def _take_sample(values: Any, sample: Any) -> int:
         for visit in range(visits):  # Only copies, so that many lines are on their way from memory at once.
             for index in range(LANES):
                 fresh[np.uint64(visit * LANES + index)] = values[np.uint64(line * LANES + index)]
-            line += stride - (lines if line + stride >= lines else 0)
-        useful, kept = 0, np.uint64(0)
+            line += stride
+            if line >= lines:
+                line -= lines
+        useful = 0
         for index in range(len(fresh)):
             useful += is_ordinary(fresh[index])
-        for index in range(len(fresh) if useful < len(fresh) else 0):
-            value = fresh[kept] = fresh[index]
-            kept += np.uint64(is_ordinary(value))
+        if useful < len(fresh):  # The useful ones move to the front.
+            kept = np.uint64(0)
+            for index in range(len(fresh)):
+                value = fresh[kept] = fresh[index]
+                kept += np.uint64(is_ordinary(value))
         found += useful
     return found
 
@@ -96,7 +117,9 @@ def _take_sample(values: Any, sample: Any) -> int:
 @part_of_a_loop
 def _sure_shift(keys: Any, known_shift: int, marks: Any) -> int:
     """Each bin sets the mark at its hash, which needs no sort. Two may share one, so the count is never too high."""
-    low, high = known_shift, 63 if len(keys) > MOST_BINS else 0
+    if len(keys) <= MOST_BINS:
+        return known_shift
+    low, high = known_shift, 63
     shift, reach = max(_USUAL_SHIFT, low), 1
     while low < high:
         for index in range(len(keys)):
@@ -118,7 +141,8 @@ def _sure_shift(keys: Any, known_shift: int, marks: Any) -> int:
 def measure_sorted(values: Any, work: Any, packed: Any) -> Any:
     """The fields of the Moments of ascending float64, and the number of bytes of their packed histogram."""
     moments = find_moments(values)
-    finite = values[moments[8] : moments[8] + moments[0]]  # After the negative infinities.
+    size, _, _, _, _, _, _, _, negative_infs, _ = moments
+    finite = values[negative_infs : negative_infs + size]
     bins, counts = work[0][: len(finite)], work[1][: len(finite)]
     for index in range(len(finite)):
         bins[index], counts[index] = key_of(finite[index]), 1
@@ -138,7 +162,7 @@ def count_run(values: Any, window: Any, key_shift: int, table: Any, misses: Any,
     moments, read, missed_bins, used = scan(values, 1.0, table, misses, copy, window, key_shift)
     for waiting in range(QUEUE):
         table[queue[waiting]] += 1
-    for missed in range(window[2], window[2] + SPREAD):  # The next window may be wider.
+    for missed in range(width_of(window), width_of(window) + SPREAD):  # The next window may be wider.
         table[missed] = table[NEGATIVE + missed] = 0
     take_misses(misses, work[2][:missed_bins], work[3], keeps_bits(values, window, key_shift))
     return moments, read, missed_bins, used
@@ -176,9 +200,12 @@ def pack_table(
     negatives = _take_bins(table[NEGATIVE + lowest : NEGATIVE + end], start + lowest, bins, counts)
     for index in range(negatives // 2):
         other = negatives - 1 - index
-        bins[index], bins[other], counts[index], counts[other] = bins[other], bins[index], counts[other], counts[index]
-    bins[negatives], counts[negatives] = 0, zeros
-    length = negatives + (zeros > 0)
+        bins[index], bins[other] = bins[other], bins[index]
+        counts[index], counts[other] = counts[other], counts[index]
+    length = negatives
+    if zeros:
+        bins[length], counts[length] = 0, zeros
+        length += 1
     length += _take_bins(table[lowest:end], start + lowest, bins[length:], counts[length:])
     counted = 0
     for index in range(length):

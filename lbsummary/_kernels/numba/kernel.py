@@ -182,7 +182,7 @@ def _signatures(job: Job) -> dict[Any, tuple[Any, ...]]:
             return {scanning.widen: (vector(job.type_name), vector("f4"), vector("f4", writable=True))}
         case payoff.PATTERNS:
             return {scanning.count_patterns: (vector(job.type_name), numba.uint32[:, ::1])}
-        case payoff.SQUARES:
+        case payoff.SQUARES | payoff.NARROW_SQUARES:
             return {scanning.SUM_SQUARES[job.type_name]: (whole, whole)}
         case payoff.FLUSHING:
             packed, words, floats, floats_out = vector("u1"), vector("i8"), vector("f8"), vector("f8", writable=True)

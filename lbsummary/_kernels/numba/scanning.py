@@ -41,20 +41,22 @@ def scan(values: Any, with_sums: Any, table: Any, misses: Any, copy: Any, window
     least, greatest, lowest, highest = math.inf, -math.inf, WIDTH, 0
     while done < len(values) and missed_bins < MOST_MISSES:
         left = len(values) - done
-        block = values[done : done + (left if left < LANES else min(left - left % LANES, BLOCK))]
+        length = left if left < LANES else min(left - left % LANES, BLOCK)
+        block = values[done : done + length]
         done += len(block)
         size, pivot = len(block), np.float64(block[0])
         swept = (math.nan, math.nan, math.nan, math.nan, 0, 0, 0)
         if size >= LANES:
             if with_sums is None:
                 swept = sweep(block, None, None, None, window)
-            elif table is None or not window[2]:
+            elif table is None or not width_of(window):
                 swept = sweep(block, pivot, None, None, window)
             else:
                 swept = sweep(block, pivot, table, table[SLOTS:], window)
         low, high, total, square, block_zeros, smallest, off_grid = swept
         if table is not None and block_zeros < size:
-            peak = _magnitude(max(high, -low) if math.isfinite(low) and math.isfinite(high) else math.inf, block)
+            is_finite = math.isfinite(low) and math.isfinite(high)
+            peak = _magnitude(max(high, -low) if is_finite else math.inf, block)
             if off_grid or max(place_of(smallest, window), place_of(peak, window)) == WIDTH:
                 for index in range(size):
                     copy[index] = block[index]
@@ -89,12 +91,14 @@ def scan(values: Any, with_sums: Any, table: Any, misses: Any, copy: Any, window
 
 
 def find_range(values: Any) -> Any:
-    return scan(values, None, None, None, None, NO_WINDOW, 0)[0]
+    moments, _, _, _ = scan(values, None, None, None, None, NO_WINDOW, 0)
+    return moments
 
 
 @part_of_a_loop
 def find_moments(values: Any) -> Any:
-    return scan(values, 1.0, None, None, None, NO_WINDOW, 0)[0]
+    moments, _, _, _ = scan(values, 1.0, None, None, None, NO_WINDOW, 0)
+    return moments
 
 
 def find_moments_of_each(spans: Any, results: Any) -> None:
@@ -144,7 +148,8 @@ def _sweep_one_by_one(block: Any) -> Any:
             if not size:
                 pivot = value
             size += 1
-            zeros += value == 0
+            if value == 0:
+                zeros += 1
             low, high = min(low, value), max(high, value)
             total += value - pivot
             square += (value - pivot) * (value - pivot)
@@ -194,6 +199,13 @@ def magnitude_at(values: Any, index: int) -> Any:
 
 
 @part_of_a_loop
+def width_of(window: Any) -> Any:
+    """0 if there is no window."""
+    _, _, width, _, _ = window
+    return width
+
+
+@part_of_a_loop
 def place_of(magnitude: Any, window: Any) -> Any:
     """WIDTH for a value that misses the window."""
     shift, start, width, off_grid, _ = window
@@ -222,7 +234,7 @@ def _count_one_by_one(block: Any, table: Any, window: Any) -> Any:
 @part_of_a_loop
 def keeps_bits(values: Any, window: Any, key_shift: int) -> bool:
     """Where each float32 is a miss and a bin of its own, its bits stand for its key, as they hash faster."""
-    return bool(values.itemsize == 4 and not key_shift and not window[2])
+    return bool(values.itemsize == 4 and not key_shift and not width_of(window))
 
 
 @part_of_a_loop
@@ -249,11 +261,14 @@ def add_misses(block: Any, window: Any, key_shift: int, misses: Any, in_use: int
                 pair = hashed(key, _PAIR_BITS)
                 places[index] = 2 * (np.int64(pair) if is_miss else _PAIRS + (index & (_IDLE_PAIRS - 1)))
                 found |= is_miss
-        for index in range(len(batch) if found else 0):
+        if not found:
+            continue
+        for index in range(len(batch)):
             key, at = keys[index], np.uint64(places[index])
             while misses[at] != key:
                 if misses[at] == _NO_BIN:
-                    misses[at], used[in_use], in_use = key, at, in_use + 1
+                    misses[at], used[in_use] = key, at
+                    in_use += 1
                 else:
                     at = (at + np.uint64(2)) & np.uint64(2 * _PAIRS - 2)
             totals[at] += 1

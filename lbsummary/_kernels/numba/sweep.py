@@ -167,6 +167,7 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
 
         lanes, source = _Lanes(builder, _VECTOR_BITS // bits), array(0)
         fields = cgutils.unpack_tuple(builder, arguments[4])
+        _, _, _, off_grid, busiest = fields
         least, greatest, total, squares, zeros, smallest, used = (
             cgutils.alloca_once_value(builder, lanes.repeat(first))
             for first in (integer(top), integer(-top - 1), _F64(0), _F64(0), integer(0), integer(top - 1), integer(0))
@@ -174,7 +175,8 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
         if table == types.none:
             loop(plain=True)
         else:  # Most windows have neither a grid nor a busiest slot, and get a loop without their cost.
-            with builder.if_else(builder.icmp_unsigned("==", builder.or_(*fields[3:]), _I64(0))) as (usual, other):
+            is_usual = builder.icmp_unsigned("==", builder.or_(off_grid, busiest), _I64(0))
+            with builder.if_else(is_usual) as (usual, other):
                 with usual:
                     loop(plain=True)
                 with other:
@@ -186,7 +188,7 @@ def sweep(_context: Any, values: Any, origin: Any, table: Any, queue: Any, windo
             folded(squares, builder.fadd),
             builder.sext(folded(zeros, builder.add), _I64),
             builder.add(builder.sext(folded(smallest, lanes.lesser), _I64), _I64(1)),
-            builder.and_(builder.sext(folded(used, builder.or_), _I64), fields[3]),
+            builder.and_(builder.sext(folded(used, builder.or_), _I64), off_grid),
         ]
         return context.make_tuple(builder, signature.return_type, results)
 

@@ -41,6 +41,7 @@ _NUMPY_TYPES = {torch.float64, torch.int64, torch.int32, torch.int16, torch.int8
 # Whether the programs were right, or None while the device has yet to say. Asking never waits.
 Trial = Callable[[], bool | None]
 
+_FIELDS_OF_A_RANGE = ("least", "greatest", "nans", "positive_infs", "negative_infs")
 _SHAPE = (7, 13, 99)
 _LENGTH = math.prod(_SHAPE)  # Several programs, and a last tile that is not full.
 
@@ -89,8 +90,10 @@ class TritonKernel:
         return self.measure_each([tensor], need)[0]
 
     def measure_each(self, tensors: Sequence[Tensor], need: Need) -> list[Soon[Measurement]]:
-        queue, waiting = current_queue(tensors[0].device), dict(enumerate(tensors))
-        started, found = [], dict[int, Soon[Measurement]]()
+        queue = current_queue(tensors[0].device)
+        waiting = dict(enumerate(tensors))
+        started: list[_Started] = []
+        found: dict[int, Soon[Measurement]] = {}
         if need < Need.HISTOGRAM and len(tensors) > 1:
             dense = {place: tensor for place, tensor in waiting.items() if _is_dense(tensor)}
             if len(dense) > 1 and (many := self._start(Variant(tensors[0].dtype, need, Layout.MANY), dense, queue)):
@@ -107,7 +110,8 @@ class TritonKernel:
 
     def screen(self, tensors: Sequence[Tensor]) -> Later[list[int]]:
         queue, variant = current_queue(tensors[0].device), Variant(tensors[0].dtype, Need.RANGE, Layout.MANY)
-        if not (all(map(_is_dense, tensors)) and (many := self._start(variant, dict(enumerate(tensors)), queue))):
+        many = self._start(variant, dict(enumerate(tensors)), queue) if all(map(_is_dense, tensors)) else None
+        if many is None:
             return self._portable.screen(tensors)
         parts = _read_later([many], queue).values()
 
@@ -131,7 +135,8 @@ class TritonKernel:
 
     def _start(self, variant: Variant, tensors: dict[int, Tensor], queue: Queue) -> _Started | None:
         """None unless the variant has passed its trial. So a failed trial leaves no record to take back."""
-        if self._verdicts.get(key := (queue.device, variant)) is False:
+        key = (queue.device, variant)
+        if self._verdicts.get(key) is False:
             return None
         with self._lock, queue.entered(), np.errstate(all="ignore"):  # The interpreter computes in NumPy.
             try:
@@ -142,16 +147,20 @@ class TritonKernel:
             except torch.cuda.OutOfMemoryError:  # No fault of the programs, and the portable kernel needs more.
                 raise
             except Exception as error:  # A missing C compiler, an old GPU and an old Triton each raise their own kind.
-                self._verdicts[key], has_warned, self._has_warned = False, self._has_warned, True
-                if not has_warned:
+                self._verdicts[key] = False
+                if not self._has_warned:
+                    self._has_warned = True
                     warn_of_fallback("triton", f"on {variant.layout.value} of {variant.dtype}, {error!r}")
                 return None
-        read = functools.partial(_read_row, variant.dtype, len(tensors))
-        sizes = enumerate((place, tensor.numel()) for place, tensor in tensors.items())
-        return _Started(result, {place: functools.partial(read, row, size) for row, (place, size) in sizes})
+        readers: dict[int, Callable[[NDArray[np.uint8]], Measurement]] = {
+            place: functools.partial(_read_row, variant.dtype, len(tensors), row, tensor.numel())
+            for row, (place, tensor) in enumerate(tensors.items())
+        }
+        return _Started(result, readers)
 
     def _has_passed(self, variant: Variant, queue: Queue, scratch: Scratch) -> bool:
-        if (key := (queue.device, variant)) not in self._trials:
+        key = (queue.device, variant)
+        if key not in self._trials:
             self._trials[key] = start_trial(variant, queue, scratch)
         if (outcome := self._trials[key]()) is None:
             return False
@@ -184,8 +193,11 @@ def _read_later(started: Sequence[_Started], queue: Queue) -> dict[int, Later[Me
     def later(stored: Later[NDArray[np.uint8]], read: Callable[..., Measurement], shares: int) -> Later[Measurement]:
         return Later(lambda: read(stored.fetch()), stored.size // shares)
 
-    results = zip(fetch_each_later([result for result, _ in started], queue), started, strict=True)
-    return {at: later(stored, read, len(readers)) for stored, (_, readers) in results for at, read in readers.items()}
+    found = {}
+    for one, stored in zip(started, fetch_each_later([one.result for one in started], queue), strict=True):
+        for place, read in one.readers.items():
+            found[place] = later(stored, read, shares=len(one.readers))
+    return found
 
 
 def _read_row(dtype: torch.dtype, rows: int, row: int, size: int, result: NDArray[np.uint8]) -> Measurement:
@@ -213,13 +225,13 @@ def start_trial(variant: Variant, queue: Queue, scratch: Scratch) -> Trial:
         pending.append((polled(queue, result), expected))
 
     def outcome() -> bool | None:
-        is_right = True
         for arrived, expected in pending:
             if (copy := arrived()) is None:
                 return None
             for words, one in zip(copy.numpy().reshape(len(expected), -1), expected, strict=True):
-                is_right &= _agree(measurement_of(words, dtype, int(one.moments.size)), one, need)
-        return is_right
+                if not _agree(measurement_of(words, dtype, int(one.moments.size)), one, need):
+                    return False
+        return True
 
     return outcome
 
@@ -248,7 +260,7 @@ def _samples(dtype: torch.dtype) -> list[Tensor]:
 def _agree(found: Measurement, expected: Measurement, need: Need) -> bool:
     mine, theirs = found.moments, expected.moments
     if need == Need.RANGE:
-        return mine[4:9] == theirs[4:9]
+        return all(getattr(mine, field) == getattr(theirs, field) for field in _FIELDS_OF_A_RANGE)
     return (
         mine._replace(origin=theirs.origin, offset=theirs.offset, spread=theirs.spread) == theirs
         and abs(mine.center - theirs.center) <= 1e-9 * theirs.root_mean_square

@@ -45,6 +45,29 @@ ON_GPU = Geometry(1024, tables.MOST_PARTIALS.value - _COARSE // 1024, 1024)
 GEOMETRY = Geometry(8192, 3, 2**17) if INTERPRETED else ON_GPU
 
 
+class Axis(NamedTuple):
+    """One axis of a tensor with gaps."""
+
+    length: int
+    stride: int
+
+
+class _Span(NamedTuple):
+    """A tensor's elements, by an address and their places after it."""
+
+    address: int
+    first: int
+    end: int
+
+
+class _Reading(NamedTuple):
+    """The way in which the programs read a type."""
+
+    stored: str  # Their name for it.
+    group: int  # The elements that a thread loads at once.
+    options: dict[str, Any]  # Of the launch.
+
+
 class Scratch:
     """The tables for one tensor at a time. Work on one stream runs in order, so a stream can keep using them."""
 
@@ -70,47 +93,58 @@ class Scratch:
 
 def start_measuring(tensor: Tensor, counting: bool, scratch: Scratch) -> Tensor:
     """The result, which the current stream will fill. Without `counting`, it has no histogram."""
-    dtype, axes, (tile, most_programs, chunk) = tensor.dtype, axes_of(tensor), GEOMETRY
-    programs = partials = min(math.ceil(tensor.numel() / (4 * tile)), most_programs)
-    (length0, stride0), (length1, stride1), (_, stride2) = (*axes, *[(1, 0)] * (MOST_AXES - len(axes)))
-    span = (tensor.data_ptr(), 0, tensor.numel()) if axes else _aligned_span(tensor)
-    source = (*span, length0, length1, stride0, stride1, stride2, programs)
+    dtype, axes = tensor.dtype, axes_of(tensor)
+    programs = min(math.ceil(tensor.numel() / (4 * GEOMETRY.tile)), GEOMETRY.programs)
+    span = _Span(tensor.data_ptr(), 0, tensor.numel()) if axes else _aligned_span(tensor)
+    fine, middle, coarse = axes + [Axis(1, 0)] * (MOST_AXES - len(axes))
+    source = (*span, fine.length, middle.length, fine.stride, middle.stride, coarse.stride, programs)
     state, counts, rows, row_codes = scratch.state, scratch.counts, scratch.rows, scratch.row_codes
-    is_wide, (mantissa, least_exponent) = dtype == torch.float32, coding_of(dtype)
+    mantissa, least_exponent = coding_of(dtype)
     coding = {"MANTISSA": mantissa, "LEAST_EXPONENT": least_exponent}
-    stored, group, reading = _way_to_read(dtype, bool(axes))
-    reading |= {"GAPS": bool(axes), **coding}
-    binning = {"CHUNK": chunk, "num_warps": 8, **OPTIONS}
+    stored, group, options = _way_to_read(dtype, has_gaps=bool(axes))
+    reading = {"GAPS": bool(axes), **coding, **options}
+    binning = {"CHUNK": GEOMETRY.chunk, "num_warps": 8, **OPTIONS}
     words = tables.RESULT_WORDS if counting else tables.FIELDS.value
     result = torch.empty(words, dtype=torch.int64, device=tensor.device)
+
+    is_wide = dtype == torch.float32
+    summing = is_wide or not counting  # Else the exact counts give the moments.
     if counting:
         (scratch.all_levels if is_wide else scratch.first_level).zero_()
-    summing = is_wide or not counting  # Else the exact counts give the moments.
     outputs = (scratch.byte_values(dtype), state, counts, scratch.partials)
     sweep[(programs,)](*source, *outputs, STORED=stored, SUMMING=summing, COUNTING=counting, GROUP=group, **reading)
-    chunks = 1
-    for level in range((tables.LEVELS.value if is_wide else 1) if counting else 0):
-        if level:
-            refine[(programs,)](*source, state, counts, rows, level, **reading)
-        chunks = math.ceil((_FINE if level else _COARSE) / chunk)
+
+    def survey_level(level: int, slots: int) -> int:
+        """Returns the number of programs that share the slots."""
+        chunks = math.ceil(slots / GEOMETRY.chunk)
         survey[(chunks,)](
             state, counts, rows, row_codes, level, scratch.partials, programs, SUMMING=not summing, **coding, **binning
         )
-        partials += 0 if summing else chunks
+        return chunks
+
+    chunks = survey_level(0, _COARSE) if counting else 1
+    partials = programs if summing else programs + chunks
+    if counting and is_wide:
+        for level in range(1, tables.LEVELS.value):
+            refine[(programs,)](*source, state, counts, rows, level, **reading)
+            chunks = survey_level(level, _FINE)
     finish[(chunks,)](state, counts, row_codes, scratch.partials, partials, result, COUNTING=counting, **binning)
     return result
 
 
 def start_measuring_each(tensors: Sequence[Tensor], need: Need, queue: Queue, scratch: Scratch) -> Tensor:
     """A row of moments for each, by one upload and two launches. They are of one type, not empty, and have no gaps."""
-    spans, dtype = np.array([_aligned_span(tensor) for tensor in tensors], np.int64), tensors[0].dtype
-    share = max(int(spans[:, 2].sum()) // _PROGRAMS_FOR_MANY, 4 * GEOMETRY.tile)
-    programs = np.minimum(-(-spans[:, 2] // share), GEOMETRY.programs)
-    table = queue.upload(torch.from_numpy(np.column_stack((programs.cumsum() - programs, programs, spans))))
-    total, (stored, group, reading) = int(programs.sum()), _way_to_read(dtype, has_gaps=False)
+    dtype = tensors[0].dtype
+    addresses, firsts, ends = np.array([_aligned_span(tensor) for tensor in tensors], np.int64).T
+    share = max(int(ends.sum()) // _PROGRAMS_FOR_MANY, 4 * GEOMETRY.tile)
+    programs = np.minimum((ends + share - 1) // share, GEOMETRY.programs)
+    first_programs = programs.cumsum() - programs
+    table = queue.upload(torch.from_numpy(np.column_stack((first_programs, programs, addresses, firsts, ends))))
+    total = int(programs.sum())
     partials = _new_partials(total, queue.device)
     results = torch.empty(len(tensors), tables.FIELDS.value, dtype=torch.int64, device=queue.device)
-    reading |= {"STORED": stored, "SUMMING": need > Need.RANGE, "GROUP": group}
+    stored, group, options = _way_to_read(dtype, has_gaps=False)
+    reading = {"STORED": stored, "SUMMING": need > Need.RANGE, "GROUP": group, **options}
     sweep_each[(total,)](table, len(tensors), scratch.byte_values(dtype), partials, **reading)
     finish_each[(len(tensors),)](table, partials, results, num_warps=8, **OPTIONS)
     return results
@@ -139,33 +173,36 @@ def coding_of(dtype: torch.dtype) -> tables.Coding:
     return tables.FLOAT16_CODING if dtype == torch.float16 else tables.FLOAT32_CODING
 
 
-def axes_of(tensor: Tensor) -> list[tuple[int, int]]:
-    """The length and stride of as few axes as reach all elements, the finest first. Empty if there are no gaps."""
-    axes: list[tuple[int, int]] = []
+def axes_of(tensor: Tensor) -> list[Axis]:
+    """As few axes as reach all elements, the finest first. Empty if there are no gaps."""
+    axes: list[Axis] = []
     if tensor.is_contiguous():
         return axes
     # Axes that only repeat come last, so that neighbouring lanes still read neighbouring elements.
-    for length, stride in sorted(zip(tensor.shape, tensor.stride(), strict=True), key=lambda axis: axis[1] or math.inf):
-        if axes and stride == math.prod(axes[-1]):
-            axes[-1] = (axes[-1][0] * length, axes[-1][1])
-        elif length > 1:
-            axes.append((length, stride))
-    return [] if axes == [(tensor.numel(), 1)] else axes
+    for axis in sorted(map(Axis, tensor.shape, tensor.stride()), key=lambda axis: axis.stride or math.inf):
+        if axes and axis.stride == axes[-1].length * axes[-1].stride:
+            axes[-1] = Axis(axes[-1].length * axis.length, axes[-1].stride)
+        elif axis.length > 1:
+            axes.append(axis)
+    return [] if axes == [Axis(tensor.numel(), 1)] else axes
 
 
-def _aligned_span(tensor: Tensor) -> tuple[int, int, int]:
-    """The start rounded down to a multiple of 16, and the places after it of the first and the end."""
+def _aligned_span(tensor: Tensor) -> _Span:
+    """From the tensor's address rounded down to a multiple of 16."""
     address = tensor.data_ptr()
     first = address % 16 // tensor.element_size()
-    return address - address % 16, first, first + tensor.numel()
+    return _Span(address - address % 16, first, first + tensor.numel())
 
 
-def _way_to_read(dtype: torch.dtype, has_gaps: bool) -> tuple[str, int, dict[str, Any]]:
-    """The programs' name for the type, the elements that a thread loads at once, and the options of the launch."""
+def _way_to_read(dtype: torch.dtype, has_gaps: bool) -> _Reading:
     # A thread's share of a tile. Without gaps it is one load: of 16 bytes, or 8 of float8.
     share = 4 if dtype == torch.float32 or has_gaps else 8
-    options = {"TILE": GEOMETRY.tile, "num_warps": ON_GPU.tile // share // (64 if torch.version.hip else 32), **OPTIONS}
-    return "float8" if dtype.itemsize == 1 else str(dtype).removeprefix("torch."), 1 if has_gaps else share, options
+    threads_a_warp = 64 if torch.version.hip else 32
+    return _Reading(
+        stored="float8" if dtype.itemsize == 1 else str(dtype).removeprefix("torch."),
+        group=1 if has_gaps else share,
+        options={"TILE": GEOMETRY.tile, "num_warps": ON_GPU.tile // share // threads_a_warp, **OPTIONS},
+    )
 
 
 def _new_partials(rows: int, device: torch.device) -> Tensor:
@@ -173,7 +210,8 @@ def _new_partials(rows: int, device: torch.device) -> Tensor:
 
 
 def _histogram_of(words: NDArray[np.int64], dtype: torch.dtype, zeros: int) -> Histogram:
-    coding, unused_bits = coding_of(dtype), 0 if dtype == torch.float32 else tables.LOW_BITS.value
+    coding = coding_of(dtype)
+    unused_bits = 0 if dtype == torch.float32 else tables.LOW_BITS.value
     length, span_bits = int(words[tables.BIN_COUNT.value]), int(words[tables.SPAN_BITS.value])
     values, counts = coding.values(words[tables.CODES.value :][:length]), words[tables.COUNTS.value :][:length]
     if zeros:
