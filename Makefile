@@ -4,8 +4,8 @@ BIN = $(VENV)/bin
 OPENMPI_VENV = .venv-openmpi
 WRAPPERS_VENV = .venv-wrappers
 OLD_TORCH_VENV = .venv-old-torch
-# The Tritons that torch 2.4, 2.7 and 2.13 pin. They compile for NVIDIA only, as the first two need ROCm's linker for AMD.
-TRITONS = $(addprefix .venv-triton-,3.0.0 3.3.1 3.7.1)
+# The Tritons that torch 2.4, 2.7, 2.13 and 2.14 pin. They compile for NVIDIA only, as the first two need ROCm's linker for AMD.
+TRITONS = $(addprefix .venv-triton-,3.0.0 3.3.1 3.7.1 3.8.0)
 # The Pythons for `make test-install`: the oldest and the newest that are supported.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
@@ -14,8 +14,9 @@ PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint pytest test-gpu test-tritons test-openmpi test-wrappers test-install bench bench-gpu soak
 
+# One thread a rank: BLAS would start one for each core in each rank, and they would spin against each other.
 demo: $(VENV)/demo-installed
-	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
+	OMP_NUM_THREADS=1 $(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
 	@echo
 	@echo "Open it with:  $(BIN)/tensorboard --logdir runs --host 127.0.0.1"
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._kernels import Array, kernel_for_array, values_by_pattern
+from .._kernels import Array, host_kernel, values_by_pattern
 from .._stats import Measurement, Need
 from .interface import COMPLEX_REMEDY, Shard, Spread
 
@@ -29,7 +29,7 @@ class HostShard(Shard):
         self.shape, self.type_name = array.data.shape, array.type_name
 
     def measure(self, need: Need) -> Measurement:
-        return kernel_for_array(self._array).measure(self._array, need)
+        return host_kernel().measure(self._array, need)
 
     def on_host(self) -> Array:
         return self._array
@@ -97,7 +97,9 @@ def _data_and_mask(value: Any, depth: int = 0) -> tuple[NDArray[Any], NDArray[np
     if mask is np.ma.nomask:  # A wrapper, such as a Pint quantity, converts to the bare data and offers the mask apart.
         mask = np.ma.getmask(value)
     is_mask = isinstance(mask, np.ndarray | np.bool_) and mask.dtype == bool and mask.shape in (data.shape, ())
-    return data, np.broadcast_to(mask, data.shape) if is_mask and mask.any() else None
+    if not (is_mask and mask.any()):
+        return data, None
+    return data, np.broadcast_to(mask, data.shape)
 
 
 def _stacked(items: Sequence[Any], depth: int) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
