@@ -79,7 +79,6 @@ def main() -> None:
                 summary.reduce_mean("test/accuracy", right, step)
                 wrong = images[test[mine]][~right].reshape(-1, 8, 8)
                 summary.reduce_image("test/misclassified", wrong, step, layout="NHW")
-                summary.flush()
                 if step % 50 == 0:
                     accuracy = comm.allreduce(int(right.sum())) / len(test)
                     if comm.rank == 0:

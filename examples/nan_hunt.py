@@ -33,9 +33,9 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            summary.flush()
             if summary.rank == 0:
                 print(f"step {step}  rank 0's loss {loss.item():.3f}", flush=True)
+        summary.flush()  # The finding is known once it is written.
         if summary.rank == 0:
             print(repr(watcher.first_nonfinite))
     dist.barrier()

@@ -124,14 +124,16 @@ def test_the_code_in_a_page_runs(tmp_path, page):
     assert "SummaryWarning" not in finished.err and len(list(tmp_path.iterdir())) > 1
 
 
+@pytest.mark.mpi
 def test_the_guide_shows_what_its_program_gives(tmp_path, capsys, monkeypatch):
     """Only the names, as the figures depend on the machine and on Python's version."""
     (tmp_path / "guide.py").write_text("\n".join(code_in(GUIDE)))
-    (line,) = run(tmp_path, "guide.py", launcher="torchrun", ranks=2, preload="torch._dynamo").out.splitlines()
-    assert line in GUIDE.read_text()
+    finished = run(tmp_path, "-m", "mpi4py", "guide.py", launcher="mpirun", ranks=2, check=False)
+    assert finished.status and "hang  on rank 1" in finished.err and "Empty" in finished.err, finished.err
+    assert finished.out.splitlines()[0] in GUIDE.read_text()
     monkeypatch.chdir(tmp_path)
     shown = re.findall(r"^\$ lbsummary (.*)\n(?:Anomalies\n|\.\.\.\ntag .*\n)?(.*)", GUIDE.read_text(), re.MULTILINE)
-    assert len(shown) == 4
+    assert len(shown) == 8
     for command, first in shown:
         main(shlex.split(command))
-        assert re.search(r"straggler.*?:|step .*?:|activation\S+", first)[0] in capsys.readouterr().out
+        assert re.search(r"(?<=  )[a-z]+  .*?:|step 0, .*?:|activation\S+", first)[0] in capsys.readouterr().out

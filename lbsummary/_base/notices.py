@@ -58,6 +58,10 @@ class Notices:
         self._topics.add(topic)
         return new
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unshown)
+
     def show(self) -> None:
         """If a filter raises a warning instead, that is put off until the end of `delivered()`."""
         for message in drained(self._unshown):

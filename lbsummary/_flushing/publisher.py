@@ -147,18 +147,25 @@ class Publisher:
         broken: Batch = {key: record for key, record in own.items() if isinstance(record, Broken)}
         own = {key: record for key, record in own.items() if key not in broken}
         news: Reply = {}
+        if points:
+            self._begin(writer)
         writer.add(merge_batches([self._plugins.process(own, points, last, news), broken]))
         if news:  # Under a number of its own, which is no flush's.
             replies[min([0, *replies]) - 1] = news
+
+    def _begin(self, writer: Writer) -> None:
+        """Before the first points, so that a reader knows whose they are."""
+        if self.keeps_notes and not self._has_begun:
+            self._has_begun = True
+            writer.add_note(Note(self.author, BEGAN).to_text())
 
     def _add_notes(self, writer: Writer, warnings: Record | None, write: Write) -> None:
         texts = [*self._notices.take_kept(), *(sorted(warnings.names) if isinstance(warnings, Names) else ())]
         if not self.keeps_notes:
             return
         notes = []
-        if not self._has_begun and (writer.points or texts or write.last):
-            self._has_begun = True
-            notes.append(Note(self.author, BEGAN))
+        if writer.points or texts or write.last:
+            self._begin(writer)
         for text in texts:
             if text not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
                 self._warnings.add(text)

@@ -18,6 +18,7 @@ from .payoff import NARROW_SQUARES, SQUARES, Job
 from .streams import Queue, current_queue, is_plain, refuse_capture
 from .torch import blocks, fetch_later
 
+GREATEST_ROUGH = 1e19
 _CHUNK = 2**16  # A float32 sum of this many squares is right to about 1e-6. One of 2^25 may be off by 2e-3.
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, no square that matters has left float32's range.
 _MOST_GATHERED = 2**24  # The elements of a tensor with gaps that a device copies at a time.
@@ -93,22 +94,32 @@ def quick_norm(tensor: Tensor) -> float | None:
     return norm
 
 
-def norms_of(tensors: Sequence[Tensor], exact: bool) -> list[Norm]:
+def norms_of(tensors: Sequence[Tensor]) -> list[Norm]:
     """Of plain tensors of real numbers. On a device, all tensors of one type take a few launches together.
 
-    Unless they must be `exact` to 1e-6, the host may add up all their squares in float32, which is quicker.
-    Raises ValueError during the capture of a CUDA graph.
+    They are exact to 1e-6. Raises ValueError during the capture of a CUDA graph.
     """
-    if len(set(map(_kind_of, tensors))) == 1:
-        return _norms_of_alike(list(tensors), exact)
+    if len(tensors) == 1 or len(set(map(_kind_of, tensors))) == 1:
+        return _norms_of_alike(list(tensors))
     places_of: defaultdict[object, list[int]] = defaultdict(list)
     for place, tensor in enumerate(tensors):
         places_of[_kind_of(tensor)].append(place)
     norms: list[Norm] = [0.0] * len(tensors)
     for places in places_of.values():
-        for place, norm in zip(places, _norms_of_alike([tensors[place] for place in places], exact), strict=True):
+        for place, norm in zip(places, _norms_of_alike([tensors[place] for place in places]), strict=True):
             norms[place] = norm
     return norms
+
+
+def rough_norm(tensor: Tensor) -> Norm:
+    """Of dense floats, in one launch. A device adds up in float32, so there a norm beyond `GREATEST_ROUGH` is Inf."""
+    if tensor.is_cpu and kernel_for_tensor(tensor) is None:
+        return _on_host(tensor, exact=False)
+    refuse_capture(tensor.device)
+    if tensor.element_size() == 1:
+        return _in_blocks_on_device(tensor)
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norm
 
 
 def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
@@ -156,7 +167,7 @@ def _span_of(tensor: Tensor) -> _Span | None:
         return None
 
 
-def _norms_of_alike(tensors: list[Tensor], exact: bool) -> list[Norm]:
+def _norms_of_alike(tensors: list[Tensor]) -> list[Norm]:
     """Of tensors with one device, type and layout. Whatever can be is decided once for all of them."""
     first = tensors[0]
     is_on_host = first.is_cpu and kernel_for_tensor(first) is None
@@ -165,7 +176,7 @@ def _norms_of_alike(tensors: list[Tensor], exact: bool) -> list[Norm]:
     if first.layout != torch.strided:
         tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense() for tensor in tensors]
     if is_on_host:
-        return [_on_host(tensor, exact) for tensor in tensors]
+        return [_on_host(tensor, exact=True) for tensor in tensors]
     # Given one tensor with gaps, torch would copy each of the list to float64, in launches of its own.
     if first.element_size() > 1 and all(map(Tensor.is_contiguous, tensors)) and all(map(Tensor.numel, tensors)):
         return _together_on_device(tensors)

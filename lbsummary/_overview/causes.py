@@ -153,7 +153,9 @@ def _is_apart(finding: Finding, causes: list[Finding]) -> bool:
 def _explains(cause: Finding, effect: Finding) -> bool:
     """Whether a line is only an effect of one that another rule has found."""
     delay = effect.step - cause.step
-    if effect.is_exact or effect.kind in (NONFINITE, STRAGGLER) or (cause.is_provisional and cause.kind != SPIKE):
+    if effect.kind == NONFINITE:  # One that may be harmless by itself is no news after one that is not.
+        return effect.is_provisional and cause.kind == NONFINITE and not cause.is_provisional and delay >= 0
+    if effect.is_exact or effect.kind == STRAGGLER or (cause.is_provisional and cause.kind != SPIKE):
         return False
     if cause.tensor.is_of_a_layer and effect.tensor.is_of_a_layer and cause.tensor.prefix != effect.tensor.prefix:
         return False

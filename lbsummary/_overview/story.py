@@ -1,11 +1,14 @@
 """What a log has stored of its runs: their anomalies, their warnings, and how the last one ended."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .._flushing.endings import CRASH, HANG
 from .._records.notes import BEGAN, ENDED, IGNORED, TOO_LARGE, WARNING, Note
+from .cards import is_card
 from .findings import Anomaly, Expected
 from .listing import ANOMALIES, DamagedCard, Stored, stored_in
+from .tags import GRADIENT_NORM, LOSS, split_statistic, tensor_of
 
 _START = 1  # The status of a restart marker.
 
@@ -21,6 +24,9 @@ class Story:
         self.damage = ""  # Why a list of anomalies cannot be read.
         self._lists: dict[str, Stored] = {}  # The latest of each process that has written to the log.
         self._author = ""
+        self._tags: set[str] = set()
+        self._last_time = 0.0  # That of the latest point.
+        self._earlier_tags: set[str] = set()  # Those of the runs before, until the present one has written them too.
 
     @property
     def anomalies(self) -> list[Anomaly]:
@@ -41,8 +47,9 @@ class Story:
         for value in event.summary.value:
             if value.tag == ANOMALIES and value.tensor.string_val:
                 self.read_card(event.step, b"".join(value.tensor.string_val))
+            self.read_point(value.tag, event.step, event.wall_time)
         if event.log_message.message:
-            self.read_note(event.log_message.message)
+            self.read_note(event.log_message.message, event.wall_time)
         elif event.session_log.status == _START and self._lists:
             self.resume(event.step)
 
@@ -53,11 +60,22 @@ class Story:
         except DamagedCard:
             self.damage = f"the list of anomalies at step {step} is damaged, or is of a later version of lbsummary"
 
-    def read_note(self, text: str) -> None:
+    def read_point(self, tag: str, step: int, wall_time: float) -> None:
+        """A run that is started again in its folder replaces the points, and with them what was found in them."""
+        self._tags.add(tag)
+        self._last_time = max(self._last_time, wall_time)
+        if tag in self._earlier_tags:
+            self._earlier_tags.remove(tag)
+            for author in self._lists.keys() - {self._author}:
+                self._keep(author, lambda anomaly: anomaly.step < step or not _is_found_in(anomaly, tag))
+
+    def read_note(self, text: str, wall_time: float) -> None:
         if (note := Note.from_text(text)) is None:
             return
         if note.kind == BEGAN:
             self._author, self.is_ended = note.author, False
+            is_later = wall_time >= self._last_time  # Otherwise two writers take turns.
+            self._earlier_tags = {tag for tag in self._tags if is_later and self._lists and not is_card(tag)}
         elif note.kind == WARNING:
             self.warnings[note.text] = None
         elif note.kind == IGNORED:
@@ -70,6 +88,19 @@ class Story:
 
     def resume(self, step: int) -> None:
         """A run begins at this step. It gets over the crash or hang that has ended the one before."""
-        for author, stored in self._lists.items():
-            standing = [one for one in stored.anomalies if one.step < step and one.kind not in (CRASH, HANG)]
-            self._lists[author] = stored._replace(anomalies=standing)
+        for author in self._lists:
+            self._keep(author, lambda anomaly: anomaly.step < step)
+
+    def _keep(self, author: str, stands: Callable[[Anomaly], bool]) -> None:
+        stored = self._lists[author]
+        standing = [one for one in stored.anomalies if stands(one) and one.kind not in (CRASH, HANG)]
+        self._lists[author] = stored._replace(anomalies=standing)
+
+
+def _is_found_in(anomaly: Anomaly, tag: str) -> bool:
+    """A watcher's vital signs stand for all its layers, as not each of those has a chart."""
+    if tag.endswith(GRADIENT_NORM):
+        prefix = tag.removesuffix(GRADIENT_NORM)
+        tensor = tensor_of(anomaly.name, prefix)
+        return anomaly.name in (tag, prefix + LOSS) or (anomaly.name.startswith(prefix) and tensor.is_of_a_layer)
+    return anomaly.name in (tag, split_statistic(tag)[0])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -64,6 +64,11 @@ def outer_call(module: torch.nn.Module) -> Any:
     If torch stops looking there, no pass is seen, and the watcher says so.
     """
     return vars(module).get("_compiled_call_impl")
+
+
+def outer_calls_in(attributes: Iterable[dict[str, Any]]) -> list[Any]:
+    """Those that some modules have, given the `vars` of each."""
+    return [its["_compiled_call_impl"] for its in attributes if "_compiled_call_impl" in its]
 
 
 def set_outer_call(module: torch.nn.Module, call: Any) -> None:

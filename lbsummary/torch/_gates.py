@@ -8,7 +8,7 @@ kernel.
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -89,6 +89,12 @@ def compiled_call(module: nn.Module) -> Any:
     """What `module.compile()` has made, or None."""
     call = _compat.outer_call(module)
     return call.compiled if type(call) is Gate else call
+
+
+def compiled_calls_in(attributes: Iterable[dict[str, Any]]) -> list[Any]:
+    """Those that some modules have, given the `vars` of each."""
+    calls = [call.compiled if type(call) is Gate else call for call in _compat.outer_calls_in(attributes)]
+    return [call for call in calls if call is not None]
 
 
 class Gates:

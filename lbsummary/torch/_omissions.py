@@ -39,6 +39,10 @@ class Omissions(Plugin[Findings]):
         if cause not in self._said and len(self._said) < _MOST_CAUSES:
             self._unsaid.setdefault(cause, (error, {}))[1][subject] = None
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsaid)
+
     def guard(self, subject: str) -> "Guard":
         return Guard(self, subject)
 

@@ -31,7 +31,7 @@ from ._layer_calls import LayerCalls, Sight
 from ._model import UNSCALED, Engine, Holding, Model, Scale, Wrappers, tensors_in, zero
 from ._model.identities import Identities
 from ._model.optimizers import Optimizers, count_of, identity_of, is_torchs_own
-from ._omissions import Omissions
+from ._omissions import FAILURES, Omissions
 from ._options import Options, is_usual_record
 from ._probes import Instrument, Probe, Scene
 from ._steps import Pass, Phase, Step, Writing
@@ -85,6 +85,7 @@ class Runner:
         self._evaluated: dict[int, list[Pass]] = {}  # Passes in eval() that the latest backward pass has reached.
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
+        self._is_model_checked = False  # By a backward pass of the latest step.
         self._entries: set[nn.Module] = set()  # The modules that have gates between steps.
         self._covers: dict[bool, _Cover] = {}  # Those that have them in a step, with a full record or without.
         recorder.plugins.add(_FlushHook(self._before_flush))
@@ -294,7 +295,7 @@ class Runner:
         if self._recorder.closed or _is_capturing():
             return
         if track.steps.step is not None:  # Lazy modules come about in a pass, and torch.func swaps parameters for one.
-            track.scene.model = self._current_model()
+            track.scene.model, self._is_model_checked = self._current_model(), True
         scaler, scale = self._present_scaling()
         if not track.begin_backward(scale):
             return
@@ -430,7 +431,10 @@ class Runner:
                 other.steps.close()
         self._first = self._first or step
         self._choose_stance(step.number)
-        model, options = self._current_model(), self._options
+        options = self._options
+        is_recorded = track.steps.is_number_open or options.records(step.number, self._first.number)
+        model = self._current_model(may_trust=self._is_model_checked and not (is_recorded or options.find_nan))
+        self._is_model_checked = False
         scene = Scene(
             step=step,
             prefix=track.prefix + options.prefix,
@@ -438,7 +442,7 @@ class Runner:
             model=model,
             recorder=self._recorder,
             identities=self._identities,
-            is_recorded=track.steps.is_number_open or options.records(step.number, self._first.number),
+            is_recorded=is_recorded,
             is_compared=is_usual_record(step.number, self._first.number),
             own_prefix=self._own_prefix(model),
             current_pass=functools.partial(self._current_pass, track),
@@ -468,9 +472,10 @@ class Runner:
 
     # The model.
 
-    def _current_model(self) -> Model:
-        sees_all = self._is_eager or self._graph is not None
-        if self._model is None or self._model.sees_all != sees_all or not self._model.is_current:
+    def _current_model(self, may_trust: bool = False) -> Model:
+        """A walk over a deep model costs as much as all else in a step. It `may_trust` that one will come in time."""
+        sees_all, known = self._is_eager or self._graph is not None, self._model
+        if known is None or known.sees_all != sees_all or known.has_new_wrappers or not (may_trust or known.is_current):
             model = Model(self.root, self._wrappers, self._recorder.size, self._options.replicated, sees_all)
             self._entries = model.entries | {module for module in self._entries if module in model.layer_at}
             self._model, self._covers = model, {}
@@ -480,6 +485,7 @@ class Runner:
                 sights = [instrument.sight(model) for instrument in self._instruments]
                 self._graph.install(model.layers, lambda layer: Sight.union(sight(layer) for sight in sights))
         dynamo.announce()
+        assert self._model is not None
         return self._model
 
     def _cover(self, scene: Scene) -> None:
@@ -544,14 +550,17 @@ class Runner:
         """A block in which this thread alone changes the watcher, and a failure costs only a warning."""
         with self._lock:
             was_busy, self._is_busy = self._is_busy, True
-            self._track.steps.updates_by_hand |= _signals.process.updates_in_compiled_code
-            self._track.steps.clips_unseen |= _signals.process.clips_in_compiled_code
+            if _signals.process.updates_in_compiled_code:
+                self._track.steps.updates_by_hand = True
+            if _signals.process.clips_in_compiled_code:
+                self._track.steps.clips_unseen = True
             try:
-                with self.omissions.guard(_EVERYTHING):
-                    yield
+                yield
+            except FAILURES as error:
+                self.omissions.add(_EVERYTHING, error)
             finally:
                 self._is_busy = was_busy
-            if not was_busy:
+            if not was_busy and (self.omissions.has_news or _compat.gone or self._notices.has_news):
                 self._say()
 
     def _say(self) -> None:

@@ -68,7 +68,7 @@ class _Process:
 
 
 process = _Process()
-_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_listeners: list[weakref.ref[Listener]] = []  # A WeakSet takes longer to walk than most events take.
 _originals: dict[tuple[Any, str], Any] = {}
 _handles: list[RemovableHandle] = []
 _lock = threading.RLock()
@@ -77,7 +77,8 @@ _lock = threading.RLock()
 def listen(listener: Listener) -> None:
     """Call it again whenever a library may have been imported since."""
     with _lock:
-        _listeners.add(listener)
+        if weakref.ref(listener) not in _listeners:
+            _listeners.append(weakref.ref(listener))
         if not _handles:
             _handles.append(register_optimizer_step_pre_hook(_before_optimizer))
             _handles.append(register_optimizer_step_post_hook(_after_optimizer))
@@ -89,7 +90,7 @@ def listen(listener: Listener) -> None:
 
 def stop_listening(listener: Listener) -> None:
     with _lock:
-        _listeners.discard(listener)
+        _listeners[:] = [reference for reference in _listeners if reference() not in (None, listener)]
         if _listeners:
             return
         while _handles:
@@ -128,8 +129,9 @@ def _wrapped(wrapper: _Wrapper, original: Callable[..., Any]) -> Callable[..., A
 
 def _tell(event: Callable[..., None], *arguments: Any) -> None:
     """`event` is a method of `Listener`."""
-    for listener in list(_listeners):
-        getattr(listener, event.__name__)(*arguments)
+    for reference in _listeners.copy():
+        if (listener := reference()) is not None:
+            getattr(listener, event.__name__)(*arguments)
 
 
 def _before_optimizer(optimizer: Optimizer, arguments: Any, options: Any) -> Any:

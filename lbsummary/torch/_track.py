@@ -11,8 +11,8 @@ from .._kernels.norms import shared_reads
 from . import _compat
 from ._changes import Changes
 from ._layer_calls import LayerCalls
-from ._model import UNSCALED, Holding, Layer, Output, Part, Scale
-from ._omissions import FAILURES, Guard, LeftOutError, Omissions
+from ._model import UNSCALED, Holding, Layer, Output, Part, Scale, Sharing
+from ._omissions import FAILURES, LeftOutError, Omissions
 from ._probes import Probe, Scene
 from ._steps import Moment, Pass, Reading, Step, Steps, Writing
 
@@ -46,7 +46,7 @@ class Track:
         self.prefix, self._host = prefix, host
         self.steps = Steps(self, first_number)
         self.probes: list[Probe] = []
-        self._listeners: dict[object, list[tuple[Guard, Callable[..., None]]]] = {}  # By event.
+        self._listeners: dict[object, list[tuple[str, Callable[..., None]]]] = {}  # By event.
         self.is_plainly_applied = False  # Whether the optimizer that is stepping takes the gradients as they are.
         self.ran: set[str] = set()  # The layers that were seen to run in this step.
         self._calls: dict[nn.Module, LayerCalls | None] = {}
@@ -59,9 +59,11 @@ class Track:
         if (listeners := self._listeners.get(event)) is None:
             listeners = self._listeners[event] = self._listeners_to(event)
         with shared_reads:
-            for guard, listener in listeners:
-                with guard:
+            for subject, listener in listeners:
+                try:
                     listener(*arguments)
+                except FAILURES as error:
+                    self._host.omissions.add(subject, error)
 
     def calls_at(self, module: nn.Module) -> LayerCalls | None:
         """What the probes want done around a module's calls."""
@@ -134,20 +136,22 @@ class Track:
         self.tell(Probe.on_weights)
 
     def read_gradients(self, reading: Reading, names: Collection[str]) -> None:
-        model, parts = self.scene.model, dict[str, Part]()
-        has_optimizer = reading.moment in (Moment.CLIPPING, Moment.UPDATE)
-        is_synced = model.is_synced
+        scene, parts = self.scene, dict[str, Part]()
+        model, sharing, is_synced = scene.model, scene.model.sharing, scene.model.is_synced
         reading.is_applied = reading.moment is Moment.UPDATE and self.is_plainly_applied
+        is_alone, is_scaled = sharing.ranks == 1 and not scene.own_prefix, bool(scene.scales) or not scene.scale.is_one
         with _compat.unobserved():
             for name in names:
                 holding = model.holding_named[name]
                 try:
-                    if (part := self._gradient_of(holding)) is None:
+                    if (part := holding.gradient(sharing)) is None:
                         continue
-                    if self._is_whole(holding, part, is_synced):
+                    if is_alone or _is_whole(holding, part, sharing, is_synced):
                         reading.whole.add(name)
-                    elif self.scene.own_prefix and not has_optimizer:
+                    elif scene.own_prefix and reading.moment not in (Moment.CLIPPING, Moment.UPDATE):
                         raise LeftOutError(_MAY_BE_PARTIAL)
+                    if is_scaled and not holding.knows_scale:
+                        part = part._replace(scale=scene.scales.get(name, scene.scale))
                     parts[name] = part
                 except FAILURES as error:
                     reading.errors[name] = error.with_traceback(None)
@@ -183,29 +187,21 @@ class Track:
     def is_cleared(self, may_wait: bool) -> bool:
         return self._changes.is_cleared(self.scene.model.holdings, may_wait)
 
-    def _listeners_to(self, event: Callable[..., None]) -> list[tuple[Guard, Callable[..., None]]]:
-        name, guard = event.__name__, self._host.omissions.guard
+    def _listeners_to(self, event: Callable[..., None]) -> list[tuple[str, Callable[..., None]]]:
+        name = event.__name__
         probes = [probe for probe in self.probes if getattr(type(probe), name) is not event]
-        return [(guard(probe.subject), getattr(probe, name)) for probe in probes]
+        return [(probe.subject, getattr(probe, name)) for probe in probes]
 
     def _calls_for(self, layer: Layer) -> LayerCalls:
         guard = self._host.omissions.guard
         wanted = [(guard(probe.subject), calls) for probe in self.probes for calls in probe.calls_for(layer)]
         return LayerCalls(layer, wanted, self.tap)
 
-    def _gradient_of(self, holding: Holding) -> Part | None:
-        scene = self.scene
-        part = holding.gradient(scene.model.sharing)
-        if part is None or holding.knows_scale:
-            return part
-        scale = scene.scales.get(holding.name, scene.scale)
-        return part if scale.is_one else part._replace(scale=scale)
 
-    def _is_whole(self, holding: Holding, part: Part, is_synced: bool) -> bool:
-        """Whether the program has no need to average it. Otherwise only a comparison of the ranks' copies can tell."""
-        sharing = self.scene.model.sharing
-        if holding.is_sharded or holding.knows_scale or (sharing.ranks == 1 and not self.scene.own_prefix):
-            return True
-        if (claim := sharing.claims.get(holding.parameter)) is not None and claim.is_copy:
-            return is_synced
-        return part.piece is None and not sharing.is_unknown
+def _is_whole(holding: Holding, part: Part, sharing: Sharing, is_synced: bool) -> bool:
+    """Whether the program has no need to average it. Otherwise only a comparison of the ranks' copies can tell."""
+    if holding.is_sharded or holding.knows_scale:
+        return True
+    if (claim := sharing.claims.get(id(holding.parameter))) is not None and claim.is_copy:
+        return is_synced
+    return part.piece is None and not sharing.is_unknown

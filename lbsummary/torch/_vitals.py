@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._backends.torch import is_dtensor, local_tensor, wraps_others
 from .._base import dynamo
 from .._kernels import Soon, then, together
-from .._kernels.norms import Norm, fetched, norms_of
+from .._kernels.norms import GREATEST_ROUGH, Norm, fetched, norms_of, rough_norm
 from .._overview.tags import ACTIVATION_GRADIENTS, ACTIVATIONS, BATCH, GRADIENTS, LOSS
 from .._records.vitals import ABSENT, VITALS, Layout, Leaders, Norms, Slot, Vitals
 from . import _compat
@@ -30,12 +31,13 @@ from ._changes import spread
 from ._layer_calls import Calls, Sight
 from ._model import Layer, Model, Output, Part, Role, class_of, is_container
 from ._model.identities import is_in_doubt
+from ._model.parameters import tolerance_for
 from ._omissions import Guard
 from ._probes import Probe, Scene
-from ._steps import Pass, Reading, Writing, are_applied
+from ._steps import Pass, Reading, Writing
 
 SUBJECT = "a vital sign"
-_MOST_BOUNDARIES = 16
+_MOST_BOUNDARIES, _MOST_FOLLOWED = 16, 8  # Each sample is a launch.
 _MOST_OWN_GRADIENTS = 6
 _MOST_CALLS = 4  # Of one boundary before a backward pass, as a recurrent cell may run thousands of times.
 
@@ -65,8 +67,9 @@ LOSS_NOTES = _Spot(Source.LOSS)
 class _Plan(NamedTuple):
     """Where a model's samples are taken, in the order of the forward pass."""
 
-    boundaries: list[str]
-    weights: list[str]
+    boundaries: tuple[str, ...]
+    followed: tuple[str, ...]  # The boundaries whose outputs' gradients are taken too.
+    weights: tuple[str, ...]
 
 
 _Samples = Sequence[tuple[float, float]]
@@ -106,38 +109,34 @@ SIGNS = (  # In the order of computing.
     Sign(BATCH, Source.OUTPUT, lambda plan: plan.boundaries[:1], lambda samples, _: 1 / _size(samples)),
     Sign(ACTIVATIONS + "/", Source.OUTPUT, lambda plan: plan.boundaries, _root_mean_square),
     Sign(LOSS, Source.LOSS, lambda _: [""], _mean),
-    Sign(ACTIVATION_GRADIENTS + "/", Source.OUTPUT_GRADIENT, lambda plan: plan.boundaries[::-1], _unscaled_norm),
+    Sign(ACTIVATION_GRADIENTS + "/", Source.OUTPUT_GRADIENT, lambda plan: plan.followed[::-1], _unscaled_norm),
     Sign(GRADIENTS + "/", Source.OWN_GRADIENT, lambda plan: plan.weights[::-1], _unscaled_norm),
 )
 
 
-class _Gradient(NamedTuple):
-    """The norm of this rank's part of a gradient, which still holds the loss scale."""
+class _Gradients(NamedTuple):
+    """This rank's parts of some gradients, in columns. A loop over a model's thousands of parameters must be short."""
 
-    norm: Norm
-    scale: Norm
-    piece: Soon[str | None]
-    tolerance: float
+    names: list[str]
+    norms: list[Norm]  # They still hold the loss scales.
+    scales: list[Norm]
+    pieces: list[Soon[str | None]]
+
+    def extend(self, other: _Gradients, places: list[int]) -> None:
+        self.names.extend([other.names[place] for place in places])
+        self.norms.extend([other.norms[place] for place in places])
+        self.scales.extend([other.scales[place] for place in places])
+        self.pieces.extend([other.pieces[place] for place in places])
 
 
-class _Row(NamedTuple):
-    """One reading of one gradient that is sent."""
+class _Selection(NamedTuple):
+    """The gradients whose norms travel in one vector."""
 
-    name: str
-    moment: int  # 0 if it is the only one.
+    slot: Slot
+    names: tuple[str, ...]
+    places: list[int]
+    marks: NDArray[np.int64]
     is_applied: bool
-    gradient: _Gradient
-
-
-class _Group(NamedTuple):
-    """What the norms in one vector have in common."""
-
-    moment: int
-    is_copy: bool
-    is_applied: bool
-
-
-_Member = tuple[str, float, str | None, float]  # A gradient's name, norm, piece and tolerance.
 
 
 class _Vector(NamedTuple):
@@ -153,11 +152,13 @@ class VitalSigns:
         self.guard = guard
         self.sent_layouts: dict[str, set[Layout]] = {}  # By tag: those whose names rank 0 has from the last step.
         self._model: Model | None = None
-        self._plan = _Plan([], [])
+        self._plan = _Plan((), (), ())
 
     def sight(self, model: Model) -> Callable[[Layer], Sight]:
-        boundaries = self._plan_for(model).boundaries
-        return lambda layer: Sight.OUTPUTS | Sight.GRADIENTS if layer.name in boundaries else Sight.NOTHING
+        plan = self._plan_for(model)
+        sights = dict.fromkeys(plan.boundaries, Sight.OUTPUTS)
+        sights |= dict.fromkeys(plan.followed, Sight.OUTPUTS | Sight.GRADIENTS)
+        return lambda layer: sights.get(layer.name, Sight.NOTHING)
 
     def sees_each_step(self) -> bool:
         return True
@@ -170,7 +171,9 @@ class VitalSigns:
 
     def _plan_for(self, model: Model) -> _Plan:
         if model is not self._model:
-            self._model, self._plan = model, _Plan(_boundaries_of(model), _own_gradients_of(model))
+            boundaries = _boundaries_of(model)
+            followed = [*spread(boundaries[:-2], _MOST_FOLLOWED - 2), *boundaries[-2:]]
+            self._model, self._plan = model, _Plan(tuple(boundaries), tuple(followed), tuple(_own_gradients_of(model)))
         return self._plan
 
 
@@ -180,6 +183,7 @@ class _StepSigns(Probe):
     def __init__(self, vitals: VitalSigns, scene: Scene, plan: _Plan) -> None:
         self._vitals, self._scene, self._plan = vitals, scene, plan
         self._calls: Counter[tuple[str, bool]] = Counter()
+        self._dtypes: set[torch.dtype] = set()  # Of the gradients.
         self._batch = Batch() if has_a_batch_of_its_own(scene) else None
         parameters = {name: scene.model.holding_named[name].parameter for name in plan.weights}
         self._handles = [
@@ -202,12 +206,15 @@ class _StepSigns(Probe):
 
     def on_gradients(self, reading: Reading, parts: Mapping[str, Part]) -> None:
         counted = {name: part for name, part in parts.items() if part.counts}
+        values = [part.values for part in counted.values()]
         with _compat.unobserved():
-            norms = norms_of([part.values for part in counted.values()], exact=True)
-        reading.notes[VITALS] = {
-            name: _Gradient(norm, part.scale.factor, self._scene.piece_of(name, part), part.tolerance)
-            for (name, part), norm in zip(counted.items(), norms, strict=True)
-        }
+            norms = norms_of(values)
+        scales: list[Norm] = [part.scale.factor for part in counted.values()]
+        pieces = [
+            self._scene.piece_of(name, part) if part.is_presumed else part.piece for name, part in counted.items()
+        ]
+        reading.notes[VITALS] = _Gradients(list(counted), norms, scales, pieces)
+        self._dtypes.update([tensor.dtype for tensor in values])
 
     def write(self, writing: Writing) -> None:
         if not (writing.passes or writing.strays or writing.gradients):
@@ -233,7 +240,7 @@ class _StepSigns(Probe):
         self._calls[name, current.is_in_eval_mode] += 1
         if self._calls[name, current.is_in_eval_mode] > _MOST_CALLS or not output.tensor.dim():
             return
-        if _take_sample(current, _Spot(Source.OUTPUT, name), output.tensor):
+        if _take_sample(current, _Spot(Source.OUTPUT, name), output.tensor) and name in self._plan.followed:
             output.follow(functools.partial(self._take_gradient, _Spot(Source.OUTPUT_GRADIENT, name), current))
 
     def _take_gradient(self, spot: _Spot, of_pass: Pass | None, gradient: Tensor | None) -> None:
@@ -262,33 +269,27 @@ class _StepSigns(Probe):
         return then(together([numbers, *(together(pair) for pair in notes.get(LOSS_NOTES, ()))]), to_signs)
 
     def _norms_from(self, writing: Writing) -> Soon[list[_Vector]]:
-        rows: list[_Row] = []
-        for name, readings in writing.gradients.items():
-            is_applied = are_applied(readings, name)
-            for reading in readings:
-                if (gradient := reading.notes.get(VITALS, {}).get(name)) is None:
-                    continue
-                is_final = gradient.piece is None or (len(readings) == 1 and name in reading.whole)
-                rows.append(_Row(name, 0 if is_final else int(reading.moment), is_applied, gradient))
-                if is_final:
-                    break
-        scales = {id(row.gradient.scale): row.gradient.scale for row in rows}
+        sent, moments = _to_be_sent(writing)
+        if not sent.names:
+            return []
+        scales = {id(scale): scale for scale in sent.scales}
         with _compat.unobserved():
-            numbers = fetched([*scales.values(), *(row.gradient.norm for row in rows)])
-        rank = self._scene.recorder.rank
+            numbers = fetched([*scales.values(), *sent.norms])
+        names, scale_ids, applied = tuple(sent.names), list(map(id, sent.scales)), frozenset(writing.applied)
+        rank, tolerance = self._scene.recorder.rank, max(map(tolerance_for, self._dtypes))
 
         def to_vectors(ready: Sequence[Any]) -> list[_Vector]:
-            found, *pieces = ready
+            found, pieces = ready
             factors = dict(zip(scales, found, strict=False))
-            groups: dict[_Group, list[_Member]] = {}
-            for row, norm, piece in zip(rows, found[len(scales) :], pieces, strict=True):
-                is_copy = piece is not None
-                group = _Group(row.moment, is_copy, is_applied=is_copy and row.is_applied and not is_in_doubt(piece))
-                unscaled = norm / (factors[id(row.gradient.scale)] or 1.0)
-                groups.setdefault(group, []).append((row.name, unscaled, piece, row.gradient.tolerance))
-            return [_vector_of(group, members, rank) for group, members in groups.items()]
+            norms = np.array(found[len(scales) :]) / np.array([factors[key] or 1.0 for key in scale_ids])
+            return [
+                _Vector(
+                    one.slot, one.names, Norms.of_rank(norms[one.places], rank, one.marks, tolerance, one.is_applied)
+                )
+                for one in _selections(names, tuple(pieces), tuple(moments), applied)
+            ]
 
-        return then(together([numbers, *(row.gradient.piece for row in rows)]), to_vectors)
+        return then(together([numbers, together(sent.pieces)]), to_vectors)
 
     def _send(self, writing: Writing, signs: Soon[Any], losses: Soon[Any], norms: Soon[Any], is_own: bool) -> None:
         scene, sent = self._scene, self._vitals.sent_layouts
@@ -301,6 +302,8 @@ class _StepSigns(Probe):
             local, told, vectors, checksum = ready
             if not (local or vectors):
                 return None
+            if vectors and all(np.isfinite(vector.norms.values).all() for vector in vectors):
+                local = _without_overflow(local)
             layouts = {_layout_of(names): names for names in (sign_names, *(vector.names for vector in vectors))}
             known, sent[key.tag] = sent.get(key.tag, set()), set(layouts)
             return blank._replace(
@@ -314,6 +317,7 @@ class _StepSigns(Probe):
         scene.add(key, then(together([signs, losses, norms, batch]), to_record))
 
 
+@functools.lru_cache(16)
 def _rows(plan: _Plan) -> list[tuple[str, Sign, _Spot]]:
     """Each sign of a model, with its name."""
     return [
@@ -328,10 +332,10 @@ def _take_sample(current: Pass, spot: _Spot, tensor: Tensor) -> bool:
     if _compat.is_transformed(tensor) or tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         return False
     with _compat.unobserved():
-        values = local_tensor(tensor) if is_dtensor(tensor) else tensor.detach()
+        values = tensor.detach() if type(tensor) is Tensor else local_tensor(tensor)
         if wraps_others(values) or not (values.numel() and values.is_floating_point()):
             return False
-        current.note(spot, (norms_of([values], exact=False)[0], values.numel()))
+        current.note(spot, (rough_norm(values), values.numel()))
     return True
 
 
@@ -341,6 +345,12 @@ def _with_nan_of_strays(ready: Sequence[dict[str, float]]) -> dict[str, float]:
     return counted | {name: value for name, value in strays.items() if math.isnan(value)}
 
 
+def _without_overflow(signs: dict[str, float]) -> dict[str, float]:
+    """If the parameters' gradients are finite, a gradient on the way to them was only too large for a rough norm."""
+    overflows = [name for name, value in signs.items() if value == math.inf]
+    return signs | {name: GREATEST_ROUGH for name in overflows if name.startswith((ACTIVATION_GRADIENTS, GRADIENTS))}
+
+
 def _weighted_sum(losses: _Samples) -> tuple[float, float]:
     """A rank's losses are averaged, and so are their weights."""
     if not losses:
@@ -348,18 +358,44 @@ def _weighted_sum(losses: _Samples) -> tuple[float, float]:
     return sum(loss * weight for loss, weight in losses) / len(losses), _size(losses) / len(losses)
 
 
-def _vector_of(group: _Group, members: list[_Member], rank: int) -> _Vector:
-    names, norms, pieces, tolerances = zip(*members, strict=True)
-    marks = _marks_of(names, pieces)
-    slot = Slot(zlib.crc32(marks.tobytes()) if group.is_copy else None, _layout_of(names), group.moment)
-    return _Vector(slot, names, Norms.of_rank(np.array(norms), rank, marks, max(tolerances), group.is_applied))
+def _to_be_sent(writing: Writing) -> tuple[_Gradients, list[int]]:
+    """Each reading of each gradient, with its moment, which is 0 if it is final. A shard's first reading always is."""
+    chosen, sent, moments = writing.gradients, _Gradients([], [], [], []), list[int]()
+    for reading in writing.readings:
+        if (read := reading.notes.get(VITALS)) is None:
+            continue
+        places, moment = [], int(reading.moment)
+        for place, name in enumerate(read.names):
+            readings, is_shard = chosen.get(name, []), read.pieces[place] is None
+            if reading in readings and not (is_shard and readings[0] is not reading):
+                places.append(place)
+                moments.append(0 if is_shard or (len(readings) == 1 and name in reading.whole) else moment)
+        sent.extend(read, places)
+    return sent, moments
 
 
-@functools.lru_cache(64)
-def _marks_of(names: tuple[str, ...], pieces: tuple[str | None, ...]) -> Any:
+@functools.lru_cache(16)
+def _selections(
+    names: tuple[str, ...], pieces: tuple[str | None, ...], moments: tuple[int, ...], applied: frozenset[str]
+) -> list[_Selection]:
+    """A vector has one moment. Its norms are all those of shards, or of copies that must agree, or of other copies."""
+    groups: dict[tuple[int, bool, bool], list[int]] = {}
+    for place, (name, piece, moment) in enumerate(zip(names, pieces, moments, strict=True)):
+        must_agree = piece is not None and name in applied and not is_in_doubt(piece)
+        groups.setdefault((moment, piece is not None, must_agree), []).append(place)
+    found = []
+    for (moment, is_copy, must_agree), places in groups.items():
+        its_names = tuple(names[place] for place in places)
+        marks = np.array([_mark_of(names[place], pieces[place]) for place in places if is_copy], np.int64)
+        slot = Slot(zlib.crc32(marks.tobytes()) if is_copy else None, _layout_of(its_names), moment)
+        found.append(_Selection(slot, its_names, places, marks, must_agree))
+    return found
+
+
+def _mark_of(name: str, piece: str | None) -> int:
     """Of 63 bits, so that no two of a large model's collide."""
-    copies = [ascii(pair).encode() for pair in zip(names, pieces, strict=True) if pair[1] is not None]
-    return np.array([zlib.crc32(text) << 31 ^ zlib.crc32(text[::-1]) for text in copies], np.int64)
+    text = ascii((name, piece)).encode()
+    return zlib.crc32(text) << 31 ^ zlib.crc32(text[::-1])
 
 
 @functools.lru_cache(64)

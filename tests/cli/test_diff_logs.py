@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import tensorboardX
 import torch
-from lbsummary._cli.logs.order import in_order_of_computing
 from tensorboardX.proto.event_pb2 import Event
 
 from launching import run
@@ -18,6 +17,7 @@ from lbsummary import Summary, SummaryWriter
 from lbsummary._cli import main
 from lbsummary._cli.logs import run as reader
 from lbsummary._events.framing import framed
+from lbsummary._overview.order import in_order_of_computing
 from lbsummary.torch import watch
 from reading import without_ending
 

@@ -137,7 +137,7 @@ def test_anomalies_from_any_statistics(show, stats):
     for kind, times in {"dead": 0, "vanishing": 1e-4, "exploding": 1e4, "nonfinite": math.nan, None: 1}.items():
         log_layers(str(kind), lambda step, times=times: times if step >= 12 else 1, stats=stats)
         status, out, _ = show(kind)
-        if kind is None or (kind, stats) == ("nonfinite", ["histogram"]):  # A histogram is of the finite elements.
+        if kind is None:
             assert status == 0 and "Anomalies" not in out
         else:
             assert status == 1 and re.match(
@@ -173,7 +173,14 @@ def test_a_restart_without_a_marker_replaces_later_points(show):
     log("run", range(300), lambda step: math.nan if step > 200 else step)
     log("run", range(150, 160))
     status, out, _ = show("run")
-    assert status == 0 and latest(out) == ("159", "159") and "!" not in out
+    assert status == 0 and latest(out) == ("159", "159") and "!" not in out.replace("!verdict", "")
+
+
+def test_a_later_run_with_other_tags_or_steps_replaces_no_anomaly(show):
+    log("run", range(30), lambda step: math.nan if step == 20 else step)
+    log("run", range(30), tag="accuracy")
+    log("run", range(30, 40))
+    assert show("run")[0] == 1
 
 
 def test_torn_and_damaged_files(show):
@@ -195,7 +202,7 @@ def test_damage_is_never_fine(show):
     log("run", function=lambda step: math.nan if step == 5 else 1)
     (path,) = Path("run").iterdir()
     whole = path.read_bytes()
-    for place, expected in ((0, 2), (len(whole) // 3, 2), (len(whole) - 10, 1)):
+    for place, expected in ((0, 2), (whole.index(b"loss") + 200, 2), (len(whole) - 10, 1)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         status, out, err = show("run")
         assert status == expected and "is damaged" in out and "damaged at byte" in err
@@ -203,7 +210,7 @@ def test_damage_is_never_fine(show):
     path.write_bytes(endless + _checksum(endless) + whole)
     assert show("run")[::2] == (
         2,
-        f"lbsummary: run: {path.name}: damaged at byte 0; the last {len(whole) + 12} bytes are not read\n",
+        f"lbsummary: run: {path.name}: damaged at byte 0; the last {len(whole) + 12:,} bytes are not read\n",
     )
     path.unlink()
     log("run")

@@ -104,7 +104,7 @@ def test_a_stalled_device_does_not_hold_up_an_exception(tmp_path, monkeypatch):
         summary.reduce_scalar("s", 1, 0)
         raise Alarm
     thaw.set()
-    assert Log(tmp_path).tags == {"s", "_overview/anomalies"}
+    assert Log(tmp_path).tags == {"s", "_overview/anomalies", "!verdict"}
 
 
 def test_without_threads_a_waiting_flush_still_works(tmp_path, monkeypatch):

@@ -45,9 +45,8 @@ else:
     _own = MPI.COMM_WORLD.Dup()
 
     def barrier():
-        request = _own.Ibarrier()
-        while not request.Test():  # A blocking one would spin, and the ranks share cores.
-            time.sleep(0.002)
+        """A blocking one would spin, and the ranks share cores. It waits on one line, where a hang finds all ranks."""
+        all(time.sleep(0.002) is None for _ in iter(_own.Ibarrier().Test, True))
 
 
 def tell(name, **facts):

@@ -176,11 +176,11 @@ def test_graph_capture_is_refused(cuda, summary):
 
 
 def test_norms_queue_nothing_during_a_graph_capture(cuda, monkeypatch):
-    earlier, cuda.is_capturing = norms_of([torch.ones(3)], exact=True), True
+    earlier, cuda.is_capturing = norms_of([torch.ones(3)]), True
     for name in ("_foreach_norm", "stack"):
         monkeypatch.setattr(torch, name, lambda *_, **__: pytest.fail("it would be captured"))
     with pytest.raises(ValueError, match="graph capture"):
-        norms_of([torch.ones(3)], exact=True)
+        norms_of([torch.ones(3)])
     with pytest.raises(ValueError, match="graph capture"):
         fetched(earlier)
 

@@ -44,7 +44,7 @@ class Operations(TorchDispatchMode):
 def test_a_norm_is_exact_at_any_scale_length_and_stride(kernel, scale):
     base = torch.rand(999, generator=torch.Generator().manual_seed(0)) * scale
     tensors = [base, base[1:16], base[3:35], base[5], base[::2], base[:0], base[0].expand(40), base.double()]
-    assert norms_of(tensors, exact=True) == pytest.approx([one.double().norm().item() for one in tensors], 1e-6, 0)
+    assert norms_of(tensors) == pytest.approx([one.double().norm().item() for one in tensors], 1e-6, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -58,8 +58,7 @@ def test_the_compiled_loop_knows_each_value_of_a_narrow_type(reads, dtype):
 
 
 @pytest.mark.parametrize("name", ["numpy", "numba", "torch"])
-@pytest.mark.parametrize("exact", [True, False])
-def test_norms_of_mixed_tensors(monkeypatch, name, exact):
+def test_norms_of_mixed_tensors(monkeypatch, name):
     monkeypatch.setenv("LBSUMMARY_KERNEL", name)
     monkeypatch.setattr(norms, "_MOST_GATHERED", 9999)
     base = torch.randn(300, 400, generator=torch.Generator().manual_seed(0))
@@ -68,7 +67,8 @@ def test_norms_of_mixed_tensors(monkeypatch, name, exact):
         typed = base.to(dtype)
         tensors += [typed, typed.T, typed[:, :-1], typed[:0], typed[1, 2], typed[0].expand(9, 400)]
     expected = [tensor.to_dense().double().norm().item() for tensor in tensors]
-    assert resolved(fetched(norms_of(tensors, exact))) == pytest.approx(expected, 1e-6 if exact else 1e-4, 0)
+    assert resolved(fetched(norms_of(tensors))) == pytest.approx(expected, 1e-6, 0)
+    assert resolved(fetched([*map(norms.rough_norm, tensors[4:])])) == pytest.approx(expected[4:], 1e-4, 0)
 
 
 @pytest.mark.parametrize(("rows", "operations"), [(3, 5), (20000, 2)])
@@ -76,7 +76,7 @@ def test_the_operations_on_a_device_do_not_grow_with_the_tensors(accelerator, ro
     for pairs in (8, 150):
         tensors = [torch.ones(rows, 4), torch.ones(rows, 4).T] * pairs
         with Operations() as seen:
-            later = fetched(norms_of(tensors, exact=True))
+            later = fetched(norms_of(tensors))
         assert len(seen.calls) == operations and resolved(later) == pytest.approx([(4 * rows) ** 0.5] * 2 * pairs)
 
 
@@ -85,20 +85,19 @@ def test_small_tensors_that_are_joined_keep_their_own_norms(accelerator, dtype):
     factors = [1e30, 1e-30, math.nan, 1, math.inf, 0] * 4
     tensors = [(torch.arange(1.0, size) * factor).to(dtype) for size, factor in enumerate(factors, 2)]
     expected = [tensor.double().norm().item() for tensor in tensors]
-    forward, backward = norms_of(tensors, exact=True), norms_of(tensors[::-1], exact=True)
+    forward, backward = norms_of(tensors), norms_of(tensors[::-1])
     for tensor in tensors:
         tensor.zero_()
     found = resolved(fetched([torch.tensor(7.0), *backward[::-2], 8.0, *forward, forward[3]]))
     assert found == pytest.approx([7, *expected[::2], 8, *expected, expected[3]], 1e-14, 0, nan_ok=True)
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_a_sliced_tensor_is_never_copied_whole(anywhere, monkeypatch, exact):
+def test_a_sliced_tensor_is_never_copied_whole(anywhere, monkeypatch):
     """A device would also copy to float64 whatever tensor with gaps it is given for a norm."""
     monkeypatch.setattr(norms, "_MOST_GATHERED", 2**16)
     sliced = torch.ones(64, 4097, dtype=torch.bfloat16)[:, 1:]
     with Operations() as seen:
-        (norm,) = norms_of([sliced], exact)
+        (norm,) = norms_of([sliced])
     assert norm == 512 and max(tensor.numel() for _, given in seen.calls for tensor in given) == 2**16
     assert all(tensor.is_contiguous() for name, given in seen.calls if "norm" in name for tensor in given)
 

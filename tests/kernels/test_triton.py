@@ -296,11 +296,13 @@ def test_the_launches_for_weights_and_gradients_do_not_grow_with_the_layers(fres
     def launches_for(layers):
         model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(layers))).to(DEVICE, torch.bfloat16)
         options = {"every": 1, "stats": "rms", "activations": False, "spikes": False, "prefix": f"{layers}/"}
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
         with watch(model, summary, **options) as watcher, monkeypatch.context() as patch:
             for step in range(2):  # The first has the trial.
                 launches = Launches(patch)  # Not entered, so it sees only the Triton programs.
                 with watcher.step(step):
                     model(bell(2, 3, dtype=torch.bfloat16)).sum().backward()
+                optimizer.step()
                 summary.flush()
         return launches.names, model[-1].weight.grad.double().square().mean().sqrt().item()
 

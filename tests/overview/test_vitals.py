@@ -122,7 +122,7 @@ def test_a_spike_is_listed_drawn_linked_and_shown(summary, written, capsys):
     with watch(model := perceptron(), summary) as watcher:
         train(model, watcher, range(80), loss=lambda step, loss: loss * (40 if step == 57 else 1))
     log = written()
-    ((step, name, kind),) = (anomaly,) = watcher.anomalies
+    ((step, name, kind, _, _),) = (anomaly,) = watcher.anomalies
     assert (step, name, kind, anomaly.rank) == (57, "vitals/loss", "spike", None) and summary.anomalies == [anomaly]
     assert re.fullmatch(r"the loss jumped from 0\.\d+ to [\d.]+", anomaly.evidence)
     assert [picture.step for picture in log.events.Images("_overview/spikes")] == [57]
@@ -139,17 +139,20 @@ def test_a_spike_is_listed_drawn_linked_and_shown(summary, written, capsys):
     )
 
 
-@pytest.mark.parametrize(("resume_step", "steps"), [(60, [57, 110]), (50, [110])])
+@pytest.mark.parametrize(("resume_step", "steps"), [(60, [57, 110]), (50, [110]), (None, [])])
 def test_show_lists_what_each_part_of_a_resumed_run_has_stored(tmp_path, capsys, resume_step, steps):
-    for first, bad in ((0, 57), (resume_step, 110)):
-        with Summary(tmp_path, resume_step=first or None) as summary, watch(model := perceptron(), summary) as watcher:
+    for first, bad in ((0, 57), (resume_step or 0, 110)):
+        with (
+            Summary(tmp_path, resume_step=first or None, ignore=["reset"]) as summary,
+            watch(model := perceptron(), summary) as watcher,
+        ):
             train(
                 model,
                 watcher,
                 range(first, first + 70),
                 loss=lambda step, loss, bad=bad: loss * (40 if step == bad else 1),
             )
-    assert main(["show", str(tmp_path)]) == 1
+    assert main(["show", str(tmp_path)]) == bool(steps)
     assert [int(step) for step in re.findall(r"^  step +(\d+)", capsys.readouterr().out, re.MULTILINE)] == steps
 
 
@@ -160,7 +163,7 @@ def test_a_layer_that_grows_steadily(summary, written, every, start):
     with watch(model, summary, every=every, stats=["rms"]) as watcher:
         train(model, watcher, range(start + 101), lambda step: 0 <= step - start < 69 and model[1][0].weight.mul_(1.08))
     log = written()
-    ((step, name, kind),) = watcher.anomalies
+    ((step, name, kind, _, _),) = watcher.anomalies
     assert kind == "exploding" and name.split("/")[1].startswith("1.0") and start < step <= start + 100
     link = urllib.parse.unquote(re.search(r"\?tagFilter=(.*)#timeseries", log.text("_overview/anomalies"))[1])
     assert {tag.split("/")[1] for tag in log.tags if re.search(link, tag)} == {"1.0", "1.0.weight", "1.0.bias"}
@@ -184,7 +187,7 @@ def test_a_nan_between_records(summary):
     with watch(model := perceptron(), summary) as watcher:
         train(model, watcher, range(25), lambda step: step == 20 and model[1][0].bias.fill_(math.nan))
         summary.flush()
-    assert watcher.anomalies == [(20, "activations/1", "nonfinite")]
+    assert [anomaly[:3] for anomaly in watcher.anomalies] == [(20, "activations/1", "nonfinite")]
 
 
 def test_a_scaler_that_overflows_is_no_anomaly_here_or_in_show(summary, written):

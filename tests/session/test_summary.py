@@ -235,7 +235,7 @@ def test_steps_are_sorted_within_a_flush_and_warn_across(summary, written):
         for step in (2, 0):
             summary.reduce_stats("s", 9, step)
             summary.flush()
-    assert len(caught) == 1 and written().series("s/max") == [(1, 1), (2, 2), (2, 9), (0, 9)]
+    assert len(caught) == 1 and written().series("s/max") == [(1, 1), (2, 2), (2, 9), (0, 9), (2, 9)]
 
 
 @pytest.mark.parametrize(

@@ -71,9 +71,12 @@ def test_gradients_that_are_averaged_and_applied_by_hand_are_right_or_left_out(j
 
 
 def test_copies_that_drift_apart_do_not_become_shards(job):
-    warnings, log = outcome(job, "never_averaged")
-    assert "they differ" in warnings[0] and "vitals/gradient_2norm" not in log.tags
-    assert_series(log, first_steps(1), "never averaged", "weights/first")
+    _, log = outcome(job, "never_averaged")
+    assert "diverged" in log.text("_overview/anomalies")
+    norms, (expected,) = log.series("weights/first.weight/2norm"), first_steps(1)["weights/first.weight/2norm"]
+    assert (
+        len(norms) > 1 and norms[0][1] == pytest.approx(expected[1]) and norms[1][1] == pytest.approx(norms[0][1], 0.1)
+    )
 
 
 def test_shards_without_a_wrapper_add_up_also_if_they_began_as_one_constant(job):

@@ -140,7 +140,7 @@ def test_prefixes_keep_models_and_evaluations_apart(summary, written):
         with second.step(0, prefix="probe/"):
             loss_of(two, batch(2)).backward()
     log = written()
-    assert names(log, "") - {"_overview"} == {"one", "two", "eval", "probe"}
+    assert names(log, "") - {"_overview", "!verdict"} == {"one", "two", "eval", "probe"}
     assert names(log, "eval/two/") == {"weights", "activations"}
     assert_stats(log, "eval/two/activations/0", output)
     assert_stats(log, "two/activations/0", two(batch(0)).detach())

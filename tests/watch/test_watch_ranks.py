@@ -154,7 +154,11 @@ def test_parameters_can_be_swapped_after_watching(surprises):
 def test_a_summary_of_one_rank_leaves_sharded_weights_out(surprises):
     facts, log = surprises("self0")
     (warning,) = facts["warnings"]
-    assert "shards on 3 ranks" in warning and {tag.split("/")[0] for tag in log.tags} <= {"activations", "_overview"}
+    assert "shards on 3 ranks" in warning and {tag.split("/")[0] for tag in log.tags} <= {
+        "activations",
+        "_overview",
+        "!verdict",
+    }
 
 
 def test_the_nan_under_compiled_ddp_has_its_rank(surprises):

@@ -132,7 +132,9 @@ class Comparison:
         if not (math.isfinite(a) and math.isfinite(b)):
             return Result(source, name, a, b, math.inf, True)
         gap, scale = abs(a - b), leeway * max(abs(b), size if name and _scales(name) else 0)
-        least = _LEAST_SIZE_OF_A_MEAN if (name or source).endswith("mean") else 0 if name else _LEAST_SIZE_OF_A_SCALAR
+        least = 0.0 if name else _LEAST_SIZE_OF_A_SCALAR
+        if (name or source).endswith("mean"):
+            least = _LEAST_SIZE_OF_A_MEAN
         if not size and scale < least:
             if self._atol + self._rtol * scale < gap <= self._atol + self._rtol * least:
                 self._leave_out(LONE_MEANS, source)
@@ -184,4 +186,4 @@ def _scales(statistic: str) -> bool:
 def _size(values: Mapping[str, float]) -> float:
     """A tensor's root mean square, or the nearest thing that was logged. It is 0 if that is unknown or not finite."""
     level, basis = level_of(values, GRADIENTS)
-    return level if level and basis not in ("", "zero_fraction") else 0.0
+    return level if level and basis not in ("", "number", "zero_fraction") else 0.0

@@ -148,6 +148,7 @@ class Run:
                         tag = value.tag or value.node_name
                         if tag == ANOMALIES and value.tensor.string_val:
                             self.story.read_card(step, b"".join(value.tensor.string_val))
+                        self.story.read_point(tag, step, wall_time)
                         if tag not in self.kinds:
                             self.kinds[tag] = kind_of(value)
                         yield Point(step, tag, value_of(value, self.kinds[tag]), wall_time, path)
@@ -159,7 +160,7 @@ class Run:
                         yield Point(event.step, None, None, self._time_of(event), path)
                     self._has_started = True
                 elif event.log_message.message:
-                    self.story.read_note(event.log_message.message)
+                    self.story.read_note(event.log_message.message, self._time_of(event))
             done += size
 
     def _time_of(self, event: Any) -> float:

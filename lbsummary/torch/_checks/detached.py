@@ -59,9 +59,9 @@ class Detached(Check):
         return [Calls(before=functools.partial(self._note_call, layer))]
 
     def before_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
-        for holding in holdings:
-            parameter = holding.parameter
-            if parameter.grad is None and parameter.requires_grad and holding.shows_its_gradient:
+        read = self.scene.step.read_at
+        for holding in [one for one in holdings if one.name not in read]:
+            if holding.gradient_token is None and holding.parameter.requires_grad and holding.shows_its_gradient:
                 self._lacking.setdefault(holding.layer, holding)
 
     def end(self) -> None:

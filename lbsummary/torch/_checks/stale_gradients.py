@@ -6,6 +6,7 @@ parameters are followed at a time, in turns.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -57,13 +58,15 @@ class StaleGradients(Check):
         self._applied: dict[Holding, _Applied] = {}
         self._updating: dict[Holding, _Updating] = {}
         self._turn = 0
+        self._updates = 0  # Since the last backward pass began.
 
     def begin_backward(self) -> None:
+        self._updates = 0
         self._applied = {holding: one for holding, one in self._applied.items() if one.mark.is_unchanged}
         if not self._applied:
             return
         with unobserved():
-            norms = norms_of([head_of(holding.parameter.grad) for holding in self._applied], exact=False)
+            norms = norms_of([head_of(holding.parameter.grad) for holding in self._applied])
         for (holding, applied), norm in zip(list(self._applied.items()), norms, strict=True):
             applied.norms.append(norm)
             if isinstance(norm, float) and norm == 0:
@@ -79,11 +82,11 @@ class StaleGradients(Check):
 
     def before_update(self, optimizer: Optimizer, holdings: Sequence[Holding]) -> None:
         repeats = self._judge(holdings)
-        room = _MOST_FOLLOWED - len(self._updating)
-        if self.is_done or room <= 0 or (len(holdings) == 1 and len(self._applied) >= _MOST_FOLLOWED):
+        self._updates += 1
+        if self.is_done or self._updates > _MOST_FOLLOWED:  # Each parameter may have an optimizer of its own.
             return
         self._turn += 1
-        stride = -(-len(holdings) // room) or 1
+        stride = max(math.ceil(len(holdings) / _MOST_FOLLOWED), 1)
         for holding in list(repeats) or holdings[self._turn % stride :: stride]:
             if (mark := GradientMark.of(holding)) is not None:
                 self._updating[holding] = _Updating(mark, version_of(holding.parameter), repeats.get(holding, 0))

@@ -122,6 +122,6 @@ class NoUpdates(Check):
     def _report(self) -> None:
         with unobserved():
             changes = [(head_of(holding.stored_weight()) != before).float() for holding, before in self._weights]
-            is_unchanged = then(fetched(norms_of(changes, exact=False)), lambda norms: not any(norms))
+            is_unchanged = then(fetched(norms_of(changes)), lambda norms: not any(norms))
         evidence = _NO_STEP if self.scene.has_optimizer() else _NO_OPTIMIZER
         self.report(self._since, f"{WEIGHTS}/{self._weights[0][0].name}", evidence.format(self._turns), is_unchanged)

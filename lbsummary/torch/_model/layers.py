@@ -13,7 +13,7 @@ from torch import nn
 
 from ..._backends.torch import is_dtensor
 from .. import _compat
-from .._gates import compiled_call
+from .._gates import compiled_call, compiled_calls_in
 from .parameters import Holding, Sharing
 from .sharded import Managed, is_flat_and_known, is_placeholder, managed_parameters
 from .wrappers import Kind, Wrappers, class_of, kind_of, peeled
@@ -56,7 +56,7 @@ class _Node(NamedTuple):
 
 
 class Model:
-    """A model's layers and parameters. It is walked once, and is good for as long as `is_current`."""
+    """A model's layers and parameters. It is walked once, and is good until it changes or gets new wrappers."""
 
     def __init__(
         self, root: nn.Module, wrappers: Wrappers, ranks: int, replicated: bool | None, sees_all: bool
@@ -80,19 +80,24 @@ class Model:
         self._is_lazy = False
         self.holdings = self._find_holdings()  # All parameters. A tied one appears once, under its first name.
         self.holding_named = {holding.name: holding for holding in self.holdings}
-        self._modules = [*self.nodes, *self._own_wrappers]
-        self._tables = [_compat.children_of(module) for module in self._modules]
+        modules = [*self.nodes, *self._own_wrappers]
+        self._attributes = [vars(module) for module in modules]
+        self._views = [_compat.children_of(module).values() for module in modules]
         # FSDP swaps the parameters that it manages as it runs.
-        self._tables += [_compat.parameters_of(module) for module in self._modules if module not in self._managed]
+        self._views += [_compat.parameters_of(module).values() for module in modules if module not in self._managed]
         self._walked, self._wrapper_count = self._parts(), wrappers.count
 
     @property
     def is_current(self) -> bool:
-        """Whether it still has the modules, parameters and wrappers that it was walked with."""
-        if self._is_lazy or self._wrapper_count != self._wrappers.count:
+        """Whether it still has the modules and parameters that it was walked with."""
+        if self._is_lazy:
             return False
         parts = self._parts()
         return len(parts) == len(self._walked) and all(map(operator.is_, parts, self._walked))
+
+    @property
+    def has_new_wrappers(self) -> bool:
+        return self._wrapper_count != self._wrappers.count
 
     @property
     def engines(self) -> list[Any]:
@@ -107,17 +112,17 @@ class Model:
     @functools.cached_property
     def sharing(self) -> Sharing:
         self._wrappers.read_claims()
-        claims = self._wrappers.claims
-        is_parallel = any(
-            type(one) is not Holding or is_dtensor(one.parameter) or one.parameter in claims for one in self.holdings
+        known = self._wrappers.claims
+        claims = {id(one.parameter): known[one.parameter] for one in self.holdings if one.parameter in known}
+        is_parallel = bool(claims) or any(
+            type(one) is not Holding or is_dtensor(one.parameter) for one in self.holdings
         )
         return Sharing(self._ranks, self._replicated, claims, is_parallel)
 
     @functools.cached_property
     def spread(self) -> int:
         """Over how many ranks its wrappers and meshes spread it."""
-        claims = (self.sharing.claims.get(holding.parameter) for holding in self.holdings)
-        return max([1, *(holding.ranks for holding in self.holdings), *(claim.ranks for claim in claims if claim)])
+        return max([1, *(one.ranks for one in self.holdings), *(one.ranks for one in self.sharing.claims.values())])
 
     @functools.cached_property
     def tensor_parallel_group(self) -> int | None:
@@ -129,7 +134,7 @@ class Model:
     @functools.cached_property
     def place(self) -> int:
         """A checksum that tells apart a pipeline's stages, or the slices of a model that is split by hand."""
-        groups = {claim.group for one in self.holdings if (claim := self.sharing.claims.get(one.parameter))}
+        groups = {claim.group for claim in self.sharing.claims.values()}
         meshes = {id(mesh): mesh for one in self.holdings if (mesh := getattr(one.parameter, "device_mesh", None))}
         with _compat.unobserved():
             groups |= {int(mesh.mesh.min()) for mesh in meshes.values() if self.tensor_parallel_group is None}
@@ -148,8 +153,8 @@ class Model:
 
     def stepped_by(self, optimizer: Any) -> list[Holding]:
         held = self._held
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        return [holding for parameter in parameters for holding in held.get(id(parameter), ())]
+        ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        return [holding for key in ids if key in held for holding in held[key]]
 
     @functools.cached_property
     def _held(self) -> dict[int, list[Holding]]:
@@ -160,10 +165,7 @@ class Model:
         return held
 
     def _parts(self) -> list[Any]:
-        return [
-            *itertools.chain.from_iterable(table.values() for table in self._tables),
-            *map(compiled_call, self._modules),
-        ]
+        return [*itertools.chain.from_iterable(self._views), *compiled_calls_in(self._attributes)]
 
     def _around(self, kind: Kind) -> list[weakref.ref[nn.Module]]:
         return [weakref.ref(one) for one in self._wrappers.of_kind(kind) if self._is_around(one)]

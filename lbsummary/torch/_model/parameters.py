@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,7 +71,7 @@ class Part(NamedTuple):
     @property
     def tolerance(self) -> float:
         """How far its copies may differ. Where each rank computes them by itself, devices may round differently."""
-        return _tolerance_of(self.values.dtype)
+        return tolerance_for(self.values.dtype)
 
     def unscaled(self) -> Part:
         if self.scale.is_one:
@@ -88,13 +88,14 @@ class Sharing:
 
     ranks: int  # Of the Summary.
     replicated: bool | None
-    claims: Any
+    claims: Mapping[int, Claim]  # By the id of the parameter.
     is_parallel: bool  # Whether any of the model's parameters has a wrapper, or is a DTensor.
 
     def claim_on(self, parameter: Tensor) -> Claim:
         """In a parallel model, a plain parameter that no wrapper speaks of was left whole on every rank."""
-        claim: Claim = self.claims.get(parameter) or Claim(self.is_parallel)
-        return claim if self.replicated is None else Claim(self.replicated)
+        if self.replicated is not None:
+            return Claim(self.replicated)
+        return self.claims.get(id(parameter)) or Claim(self.is_parallel)
 
     @property
     def is_unknown(self) -> bool:
@@ -128,6 +129,7 @@ class Holding:
 
     def __init__(self, name: str, layer: str, owner: nn.Module, parameter: Tensor) -> None:
         self.name, self.layer, self._owner, self._parameter = name, layer, owner, parameter
+        self._ordinary: tuple[Any, ...] | None = None  # The part of an ordinary gradient, but for its values.
 
     @property
     def parameter(self) -> Any:
@@ -163,7 +165,14 @@ class Holding:
         return self.part_of(self.parameter, sharing)
 
     def gradient(self, sharing: Sharing) -> Part | None:
-        return None if (gradient := self.stored_gradient()) is None else self.part_of(gradient, sharing)
+        """`sharing` is always that of its own model."""
+        if (gradient := self.stored_gradient()) is None:
+            return None
+        if not _is_ordinary(gradient):
+            return self.part_of(gradient, sharing)
+        if self._ordinary is None:  # Worked out once, as each step asks.
+            self._ordinary = self.part_of(gradient, sharing)[1:]
+        return Part(gradient, *self._ordinary)
 
     def part_of(self, tensor: Any, sharing: Sharing) -> Part:
         """Of a tensor that goes with the parameter, such as its gradient or an optimizer's state for it."""
@@ -182,7 +191,7 @@ class Holding:
 
 
 @functools.cache
-def _tolerance_of(dtype: torch.dtype) -> float:
+def tolerance_for(dtype: torch.dtype) -> float:
     return max(tolerance_of(str(dtype)), _LEAST_TOLERANCE)
 
 
@@ -190,6 +199,16 @@ def _gradient_of(parameter: Tensor) -> Tensor | None:
     """Megatron adds gradients up in `main_grad`, and may leave a dummy in `grad`."""
     main: Tensor | None = vars(parameter).get("main_grad")
     return parameter.grad if main is None else main
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is nothing but dense floats in memory."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_floating_point():
+        return False
+    try:
+        return bool(tensor.untyped_storage().data_ptr()) and not (tensor.requires_grad or tensor.is_neg())
+    except RuntimeError:  # Inside torch.vmap there is no storage.
+        return False
 
 
 def real_values(tensor: Tensor) -> Tensor:

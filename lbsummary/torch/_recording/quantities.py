@@ -21,7 +21,7 @@ from .._model import Holding, Layer, Output, Part, Sharing
 from .._model.optimizers import is_inside_another
 from .._omissions import FAILURES, LeftOutError
 from .._options import Options
-from .._steps import Pass, Reading, Writing, are_applied
+from .._steps import Pass, Reading, Writing
 from .step_recorder import Blob, Measured, StepRecorder
 
 _TOTAL = "gradients/total_2norm"
@@ -143,9 +143,10 @@ class Gradients(Quantity):
         out, scene, errors = self.out, self.out.scene, dict(writing.errors)
         total = scene.key("2norm", _TOTAL, writing)
         shards: list[Soon[Measurement]] = []
+        applied = writing.applied
         for name, readings in writing.gradients.items():
             is_shown = self._includes(scene.model.holding_named[name])
-            if_apart = LIST if are_applied(readings, name) else LEAVE_OUT
+            if_apart = LIST if name in applied else LEAVE_OUT
             for reading in readings:
                 measured = reading.notes[self.folder][name]
                 if isinstance(measured, Exception):

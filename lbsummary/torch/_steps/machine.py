@@ -306,7 +306,7 @@ class Steps:
         self.updates_by_hand = False
         self._read_weights(step)
         if step.has_backward and not self.clips_unseen:
-            step.withdraw(Moment.BACKWARD_END, [name for name in names if name not in step.applied])
+            step.withdraw(Moment.BACKWARD_END, set(names) - step.applied)
             self._read(step, Moment.UPDATE, names)
         if step.phase is not Phase.BACKWARD:
             step.phase = Phase.UPDATING
@@ -318,7 +318,7 @@ class Steps:
         if (step := self.step) is None:
             return
         step.updaters.add(optimizer)
-        step.applied.update(name for name in names if step.readings_of(name))
+        step.applied |= step.read_at.keys() & names
         if step.phase is Phase.BACKWARD:
             self._updates_in_backward = True
         else:
@@ -507,13 +507,10 @@ class Steps:
     def _read(self, step: Step, moment: Moment, names: Collection[str]) -> None:
         if self.clips_unseen and moment is not Moment.BACKWARD_END:
             return
-        due = []
-        for name in names:
-            if name in step.applied:
-                continue
-            earlier = step.readings_of(name) if step.readings else []
-            if not any(_makes_needless(reading, name, moment) for reading in earlier):
-                due.append(name)
+        due = [name for name in names if name not in step.applied]
+        if read := step.read_at.keys() & due:
+            needless = {name for name in read if any(_makes_needless(one, name, moment) for one in step.read_at[name])}
+            due = [name for name in due if name not in needless]
         if due:
             self._program.read_gradients(reading := Reading(moment, self._block), due)
             step.add_reading(reading)
@@ -561,18 +558,15 @@ class Steps:
         """Once an optimizer has stepped, the gradients that await another one are no part of the step."""
         errors = {name: error for one in step.readings if not one.is_written for name, error in one.errors.items()}
         names = [name for name in self._program.parameters() if name in step.read_at or name in errors]
-        if step.updaters and any(name not in step.applied for name in names):
+        if step.updaters and not step.applied.issuperset(names):
             optimizers = self._program.optimizers()
             waiting = {name for one, held in optimizers.items() if one not in step.updaters for name in held}
             names = [name for name in names if name in step.applied or name not in waiting]
-        gradients: dict[str, list[Reading]] = {}
-        for name in names:
-            readings = step.readings_of(name)
-            if readings:
-                errors.pop(name, None)
-            if readings and (is_first or not any(reading.is_written for reading in readings)):
-                gradients[name] = _choices_among(readings, name)
-        return gradients, {name: errors[name] for name in names if name in errors}
+        gradients = {name: step.read_at[name] for name in names if name in step.read_at}
+        if not is_first:
+            gradients = {name: its for name, its in gradients.items() if not any(one.is_written for one in its)}
+        gradients |= {name: _choices_among(its, name) for name, its in gradients.items() if len(its) > 1}
+        return gradients, {name: errors[name] for name in names if name in errors and name not in step.read_at}
 
 
 def _makes_needless(earlier: Reading, name: str, moment: Moment) -> bool:
@@ -584,7 +578,5 @@ def _makes_needless(earlier: Reading, name: str, moment: Moment) -> bool:
 
 
 def _choices_among(readings: list[Reading], name: str) -> list[Reading]:
-    if len(readings) == 1:
-        return readings
     ordered = sorted(readings, key=lambda reading: reading.moment)
     return ordered[:1] if name in ordered[0].whole else ordered

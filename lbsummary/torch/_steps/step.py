@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import time
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
@@ -96,13 +97,8 @@ class Reading:
     def withdraw(self, names: Collection[str]) -> None:
         self.found.difference_update(names)
         self.whole.difference_update(names)
-        if self.errors:
-            self.errors = {name: error for name, error in self.errors.items() if name not in names}
-
-
-def are_applied(readings: list[Reading], name: str) -> bool:
-    """Whether a gradient's readings include the one for the update. If its copies differ, that is a fault."""
-    return any(reading.is_applied or name in reading.whole for reading in readings)
+        for name in self.errors.keys() & names:
+            del self.errors[name]
 
 
 @dataclass(eq=False)
@@ -115,7 +111,7 @@ class Step:
     wall_time: float = field(default_factory=time.time)
     passes: list[Pass] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    read_at: dict[str, list[Reading]] = field(default_factory=dict)  # The same readings, by parameter.
+    read_at: dict[str, list[Reading]] = field(default_factory=dict)  # The same, for each parameter that has any.
     applied: set[str] = field(default_factory=set)  # The parameters whose gradients are final.
     updaters: set[Hashable] = field(default_factory=set)  # The optimizers that have stepped.
     has_block: bool = False
@@ -132,12 +128,13 @@ class Step:
         for name in reading.found:
             self.read_at.setdefault(name, []).append(reading)
 
-    def readings_of(self, name: str) -> list[Reading]:
-        return [reading for reading in self.read_at.get(name, ()) if name in reading.found]
-
     def withdraw(self, moment: Moment, names: Collection[str]) -> None:
-        for reading in {one for name in names for one in self.read_at.get(name, ()) if one.moment is moment}:
-            reading.withdraw(names)
+        for name in self.read_at.keys() & names:
+            for reading in [one for one in self.read_at[name] if one.moment is moment]:
+                reading.withdraw([name])
+                self.read_at[name].remove(reading)
+            if not self.read_at[name]:
+                del self.read_at[name]
 
     def forget_readings(self, is_outdated: Callable[[Reading], bool] = lambda _: False) -> None:
         """Those that are outdated, and all of gradients that are not final."""
@@ -183,6 +180,16 @@ class Writing(NamedTuple):
     strays: list[Pass]
     gradients: dict[str, list[Reading]]  # By parameter: the readings to choose from, the best first.
     errors: dict[str, Exception]  # For the parameters whose gradients are there, but have no reading.
+
+    @property
+    def readings(self) -> list[Reading]:
+        """All that the gradients have, each once."""
+        return list(dict.fromkeys(itertools.chain.from_iterable(self.gradients.values())))
+
+    @property
+    def applied(self) -> set[str]:
+        """The parameters whose readings include the one for the update. If its copies differ, that is a fault."""
+        return set[str]().union(*(one.found if one.is_applied else one.whole for one in self.readings))
 
     def notes(self) -> dict[Any, list[Any]]:
         """Those of all passes that count."""
