@@ -4,7 +4,8 @@ The group's own backend will not do: NCCL carries no host bytes, and Gloo can ne
 timeout. The store is there under every backend, opens no new port, and cannot mix with the user's collectives.
 
 A call to a frozen store never returns and cannot be interrupted, so all calls are made on two threads of this module.
-The receiving one sleeps in the store's own wait(), so a waiting rank puts no load on the server.
+With a connection of its own, the receiving one sleeps in the store's wait(), so a waiting rank puts no load on the
+server. On the group's connection that would block everybody else, so there it polls.
 """
 
 import atexit
@@ -27,6 +28,9 @@ from .base import Transport
 _PIECE = 2**22  # TCPStore refuses values of 8 MiB.
 _LINGER = 1.0
 _LONGEST_NAP = 0.25  # While the ranks look for each other.
+_POLLS_A_SECOND = 5000  # By all idle ranks of a large job together, as far as the next two bounds allow.
+_LEAST_IDLE_PAUSE = 0.05
+_MOST_IDLE_PAUSE = 1.0  # A roll call after a failure must still be answered in time.
 _SLOW_ANSWER = 0.5
 _FOR_EVER = datetime.timedelta(days=20)  # The store logs each wait that times out, and counts milliseconds in 32 bits.
 _BEACON = "lbsummary/beacon"
@@ -43,10 +47,14 @@ class StoreTransport(Transport):
     A sender draws a number from the receiver's counter, fills the slot of that number, and sets the receiver's flag.
     """
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, may_connect: bool = True) -> None:
+        """Without `may_connect`, it opens no connections of its own, and polls at a pace that suits a large job."""
         self.rank, self.size = group.rank(), group.size()
-        self.wakes = False
-        self._sending, self._receiving = Connection(group), Connection(group)
+        self.wakes = not may_connect
+        self._may_connect = may_connect
+        self._sending = Connection(group, may_connect)
+        self._receiving = Connection(group, may_connect)
+        self._used_at = time.monotonic()  # When a message last went or came through the store.
         self._prefix = ""
         self._outbox: deque[tuple[int, bytes]] = deque()
         self._inbox: deque[tuple[int, bytes]] = deque()
@@ -64,6 +72,8 @@ class StoreTransport(Transport):
     def send(self, rank: int, message: bytes) -> None:
         self._outbox.append((rank, message))
         self._work.set()
+        self._used_at = time.monotonic()
+        self._look.set()
 
     def receive(self) -> tuple[int, bytes] | None:
         if not self.wakes:
@@ -132,15 +142,24 @@ class StoreTransport(Transport):
         """The store to read from, or None once the transport closes."""
         while not self._closing:
             store = self._receiving.store()
-            self.wakes = self._receiving.is_private
-            if self.wakes:
+            if self._receiving.is_private:
+                self.wakes = True
                 store.wait([flag], _FOR_EVER)
             elif not store.check([flag]):
-                self._look.wait()
+                self._look.wait(self._pause_between_polls())
                 continue
             store.delete_key(flag)
+            self._used_at = time.monotonic()
             return None if self._closing else store
         return None
+
+    def _pause_between_polls(self) -> float | None:
+        """None if each call of `receive` asks for a poll. Otherwise it grows for as long as the store is not used."""
+        if self._may_connect:
+            return None
+        idle_pause = min(max(self.size / _POLLS_A_SECOND, _LEAST_IDLE_PAUSE), _MOST_IDLE_PAUSE)
+        unused_for = time.monotonic() - self._used_at
+        return min(idle_pause / 50 + unused_for / 4, idle_pause)
 
     def _leave(self, store: Any) -> None:
         """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
@@ -210,7 +229,7 @@ class Connection:
     seconds, as torch looks up the host's name, so that is done on the side and the result is kept for the next Summary.
     """
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, may_connect: bool) -> None:
         self.is_private = False
         # Holding this also keeps a server in this process alive after the group is destroyed.
         self._store = self._shared = _store_of(group)
@@ -219,10 +238,11 @@ class Connection:
         while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store
         self.server_address = (inner.host, inner.port) if type(inner).__name__ == "TCPStore" else None
+        # Other stores poll inside their wait(), and older versions of torch cannot open another connection.
+        self._can_be_private = may_connect and self.server_address is not None and hasattr(self._shared, "clone")
 
     def open(self) -> None:
-        # Other stores poll inside their wait(), and older versions of torch cannot open another connection.
-        if not self._switch() and self.server_address and hasattr(self._shared, "clone"):
+        if self._can_be_private and not self._switch():
             opener = threading.Thread(target=self._clone, name="lbsummary store opener", daemon=True)
             _openers.add(opener)
             opener.start()
@@ -230,7 +250,7 @@ class Connection:
             self._switch()
 
     def store(self) -> Any:
-        if not self.is_private and self._switch():
+        if self._can_be_private and not self.is_private and self._switch():
             self._shared.check(["lbsummary"])  # Its answer shows that what was set on it cannot be overtaken.
         return self._store
 

@@ -3,6 +3,7 @@
 import pytest
 
 from launching import JOBS, LINKED, run
+from lbsummary._transport import links
 from reading import Log
 
 ALL = 31
@@ -37,6 +38,10 @@ def test_in_a_large_job_the_store_carries_nothing_and_only_parents_listen(job):
     assert next((job.folder / "second").iterdir()).read_bytes().count(b"x" * 9_000_000) == 3
 
 
+def test_in_a_large_job_only_rank_0_opens_connections_to_the_store(job):
+    assert facts(job, "large", "store_connections")[1:] == [0] * 4
+
+
 def test_the_links_follow_the_tree_when_a_parent_leaves(job):
     assert_whole_and_quiet(job, "new_tree", [ALL, ALL - 2, ALL - 2])
     assert facts(job, "new_tree", "posted") == [0, None, 0, 0, 0]
@@ -44,13 +49,21 @@ def test_the_links_follow_the_tree_when_a_parent_leaves(job):
 
 def test_links_that_are_cut_lose_nothing_and_are_made_again(job):
     assert_whole_and_quiet(job, "cut", [ALL] * 43)
+    assert min(facts(job, "cut", "cuts")[1:]) > 0
     assert facts(job, "cut", "posted") == [0] * 5
 
 
 @pytest.mark.parametrize("name", ["unheard", "unconfirmed"])
-def test_a_silent_link_is_given_up_long_before_a_roll_call(job, name):
-    assert_whole_and_quiet(job, name, [ALL] * 2)
-    assert max(facts(job, name, "seconds")) < 25
+def test_a_silent_link_is_given_up_and_taken_up_again(job, name):
+    assert_whole_and_quiet(job, name, [ALL] * 4)
+    assert facts(job, name, "detoured")[2] > 3000 and facts(job, name, "posted") == [0] * 5
+    assert max(facts(job, name, "seconds")) < 40
+
+
+def test_confirmations_of_later_messages_do_not_hide_a_lost_one():
+    link = links._Link(is_up=True, unconfirmed={b"0": b"lost", b"1": b"arrived"}, waiting_since=-100)
+    link.confirm(b"1")
+    assert link.give_up_at < 0 and list(link.unconfirmed) == [b"0"]
 
 
 @pytest.mark.parametrize("name", ["stranger", "forked"])
@@ -59,16 +72,19 @@ def test_other_processes_disturb_no_link(job, name):
     assert facts(job, name, "posted") == [0] * 5
 
 
-def test_a_forked_child_keeps_no_port_open(job):
-    assert facts(job, "forked", "refused") == [True, True, None, True, None]
+def test_a_parent_admits_only_the_key_that_it_gave_out(job):
+    outcomes = ["HANDSHAKE_SUCCEEDED", "HANDSHAKE_FAILED_AUTH"]
+    assert facts(job, "stranger", "handshakes") == [outcomes, outcomes, None, outcomes, None]
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("cannot_listen", "cannot listen for other ranks (not allowed)"),
-        ("cannot_connect", "Connection refused"),
-        ("other_machine", "the name of the store's host stands for this address"),
+        ("cannot_listen", "cannot listen for other ranks (Invalid argument"),
+        ("cannot_connect", "has not connected to rank"),
+        ("other_machine", "with --rdzv-backend=c10d as each host's --local-addr"),
+        ("no_pyzmq", "rank 0 cannot connect to others without `pip install pyzmq`"),
+        ("one_without_pyzmq", "rank 3 cannot connect to others without `pip install pyzmq`"),
     ],
 )
 def test_without_links_the_store_carries_everything_with_one_warning(job, name, words):

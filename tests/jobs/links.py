@@ -4,14 +4,16 @@ import contextlib
 import os
 import signal
 import socket
-import struct
+import sys
 import time
 from unittest import mock
 
 import numpy as np
+import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from job import barrier, rank, scenario
-from lbsummary import Summary
+from lbsummary import Summary, _transport
 from lbsummary._transport import choice, links, store
 from waiting import until
 
@@ -19,20 +21,34 @@ posted = []
 post = store.StoreTransport._post
 store.StoreTransport._post = lambda self, *rest: (posted.append(len(rest[-1])), post(self, *rest))
 FAMILY = {0: {1, 3}, 1: {0, 2}, 2: {1}, 3: {0, 4}, 4: {3}}[rank]
+USUAL_SILENCE = links._LONGEST_SILENCE
+links._LONGEST_SILENCE = links._TIME_TO_CONNECT = 120  # Or a slow machine would take the detour, and warn.
 
 
 def links_of(summary):
     return summary._session._transport._links
 
 
-def addresses_of(summary):
-    return [listener.getsockname() for listener in [links_of(summary)._listener] if listener]
+def ranks_up(summary):
+    with links_of(summary)._lock:
+        return {other for other, link in links_of(summary)._links.items() if link.is_up}
 
 
 def await_links(summary, neighbours=FAMILY):
-    until(lambda: set(links_of(summary)._ready) == neighbours)
+    until(lambda: ranks_up(summary) == neighbours and not summary._session._transport.busy())
     barrier()
     posted.clear()
+
+
+def use_links_again(summary, facts, step):
+    """A link that is down is tried with each message, and the clock's rounds bring those."""
+    barrier()
+    until(lambda: not summary._session._transport.busy())  # What was lost has taken the detour.
+    links._LONGEST_SILENCE = 120
+    train(summary, [step])
+    await_links(summary)
+    train(summary, [step + 1])
+    facts["posted"] = sum(posted)
 
 
 def train(summary, steps):
@@ -42,23 +58,34 @@ def train(summary, steps):
         summary.flush()
 
 
-def listening():
-    """The addresses on which this process listens."""
-    found = set()
+def sockets():
+    """This process's sockets. Each is valid only until the next is taken."""
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             view = socket.socket(fileno=number)
-            if view.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                found.add(view.getsockname())
-            view.detach()
-    return found
+            try:
+                yield view
+            finally:
+                view.detach()
 
 
-before = listening()
+def listening():
+    """The addresses on which this process listens."""
+    return {one.getsockname() for one in sockets() if one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)}
 
-with scenario("small") as facts, mock.patch.object(choice, "LARGEST_SMALL_JOB", 5), Summary("small") as summary:
-    train(summary, range(3))
-    facts |= {"posted": sum(posted), "listening": [*listening() - before]}
+
+def connections_to(port):
+    for one in sockets():
+        with contextlib.suppress(OSError):
+            if one.family != socket.AF_UNIX and one.getpeername()[1] == port:
+                yield one
+
+
+def store_connections():
+    return sum(1 for _ in connections_to(int(os.environ["MASTER_PORT"])))
+
+
+before, connections_before = listening(), store_connections()
 
 with scenario("large") as facts, Summary("large") as summary, Summary("second") as second:
     await_links(summary)
@@ -69,6 +96,11 @@ with scenario("large") as facts, Summary("large") as summary, Summary("second") 
         train(summary, [step])
         second.sum_reduce_scalar("ranks", 2**rank, step)
         facts["second"] = second.flush(read=["ranks"])["ranks"]
+    facts |= {"posted": sum(posted), "listening": [*listening() - before]}
+    facts["store_connections"] = store_connections() - connections_before
+
+with scenario("small") as facts, mock.patch.object(choice, "LARGEST_SMALL_JOB", 5), Summary("small") as summary:
+    train(summary, range(3))
     facts |= {"posted": sum(posted), "listening": [*listening() - before]}
 
 with scenario("new_tree") as facts, Summary("new_tree") as summary:
@@ -85,75 +117,111 @@ with scenario("new_tree") as facts, Summary("new_tree") as summary:
 
 with scenario("cut") as facts, Summary("cut") as summary:
     await_links(summary)
+    links._LONGEST_SILENCE = USUAL_SILENCE
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    facts["cuts"] = 0
     for step in range(40):
         summary.sum_reduce_scalar("ranks", 2**rank, step)
         summary.flush(wait=False)
-        time.sleep(0.003)
-        if step % 5 == rank:
-            for link in list(links_of(summary)._ready.values()):
+        time.sleep(0.02)
+        if rank > 0 and step % 5 == rank:
+            port = int(links_of(summary)._caller.socket.last_endpoint.rpartition(b":")[2])
+            for connection in connections_to(port):
                 with contextlib.suppress(OSError):
-                    link.socket.shutdown(socket.SHUT_RDWR)
-    train(summary, range(40, 42))
-    await_links(summary)
-    train(summary, range(42, 43))
-    facts["posted"] = sum(posted)
+                    connection.shutdown(socket.SHUT_RDWR)
+                    facts["cuts"] += 1
+    train(summary, [40])
+    use_links_again(summary, facts, 41)
 signal.signal(signal.SIGPIPE, signal.SIG_IGN)
 
 for name, deaf in (("unheard", 1), ("unconfirmed", 2)):  # As when a router forgets a connection, and tells nobody.
-    with scenario(name), Summary(name, timeout=60) as summary:
+    with scenario(name) as facts, Summary(name, timeout=60) as summary:
         await_links(summary)
-        if rank == deaf:
-            link = links_of(summary)._ready[3 - deaf]
-            link.read = lambda link=link: link.socket.recv(0) or time.sleep(0.01) or iter(())
-        barrier()
-        train(summary, range(2))
+        links._LONGEST_SILENCE = USUAL_SILENCE
+        take_packet = links_of(summary)._take_packet
+
+        def ignore_the_other(sender, packet, deaf=deaf, take_packet=take_packet):
+            if {rank, sender} != {1, 2} or rank != deaf:
+                take_packet(sender, packet)
+
+        with mock.patch.object(links_of(summary), "_take_packet", ignore_the_other):
+            barrier()
+            train(summary, range(2))
+            barrier()
+            facts["detoured"] = sum(posted)
+        use_links_again(summary, facts, 2)
+
+
+def handshake_with(invitation):
+    """How ZeroMQ's handshake ends for a client with these keys. It goes by a name that no child has."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.linger, client.routing_id = 0, b"99"
+        client.curve_serverkey = invitation.parent_key
+        client.curve_publickey, client.curve_secretkey = invitation.child_key, invitation.child_secret
+        with client.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH) as monitor:
+            client.connect(f"tcp://{invitation.address}:{invitation.port}")
+            assert monitor.poll(60_000)
+            event = recv_monitor_message(monitor)["event"]
+            client.disable_monitor()
+            return event.name
+
 
 with scenario("stranger") as facts, Summary("stranger") as summary, contextlib.ExitStack() as stack:
     await_links(summary)
-    for address in addresses_of(summary):
+    if listener := links_of(summary)._listener:
+        address = listener.address, listener.port
         stack.enter_context(socket.create_connection(address, 30))  # One that says nothing.
-        for words in (b"GET / HTTP/1.0\r\n\r\n", struct.pack("<q16sq", 24, b"a wrong password", rank + 1)):
-            stranger = stack.enter_context(socket.create_connection(address, 30))
-            stranger.sendall(words)
-            with contextlib.suppress(ConnectionError):
-                assert stranger.recv(1) == b""
+        stack.enter_context(socket.create_connection(address, 30)).sendall(b"GET / HTTP/1.0\r\n\r\n")
+        invited = listener.invitation(0)
+        key, secret = zmq.curve_keypair()
+        uninvited = invited._replace(child_key=key, child_secret=secret)
+        facts["handshakes"] = [handshake_with(invited), handshake_with(uninvited)]
     train(summary, range(3))
     facts["posted"] = sum(posted)
 
-with scenario("forked") as facts, contextlib.ExitStack() as stack:
-    with Summary("forked") as summary:
-        await_links(summary)
-        addresses = addresses_of(summary)
-        if not (brief := os.fork()):
-            train(summary, range(5, 6))
-            summary.close()
-            os._exit(0)
-        os.waitpid(brief, 0)
-        if not (lasting := os.fork()):
-            time.sleep(120)
-            os._exit(0)
-        stack.callback(os.kill, lasting, signal.SIGKILL)
-        train(summary, range(3))
-        facts["posted"] = sum(posted)
-    for address in addresses:  # The child still holds a copy of the socket.
-        with socket.socket() as probe:
-            facts["refused"] = probe.connect_ex(address) != 0
+with scenario("forked") as facts, contextlib.ExitStack() as stack, Summary("forked") as summary:
+    await_links(summary)
+    if not (brief := os.fork()):
+        train(summary, range(5, 6))
+        summary.close()
+        os._exit(0)
+    os.waitpid(brief, 0)
+    if not (lasting := os.fork()):
+        time.sleep(120)
+        os._exit(0)
+    stack.callback(os.kill, lasting, signal.SIGKILL)
+    train(summary, range(3))
+    facts["posted"] = sum(posted)
 
-with socket.socket() as shut:
-    shut.bind(("127.0.0.1", 0))  # Nothing listens there.
+
+@contextlib.contextmanager
+def without_pyzmq(ranks):
+    with mock.patch.dict(sys.modules), mock.patch.dict(vars(_transport)):
+        if rank in ranks:
+            sys.modules["zmq"] = None
+            del sys.modules[links.__name__], _transport.links
+        yield
+
+
+@contextlib.contextmanager
+def calling_a_shut_port():
     call = links.Links.call
-    faults = {
-        "cannot_listen": mock.patch.object(socket, "create_server", side_effect=PermissionError("not allowed")),
-        "cannot_connect": mock.patch.object(
-            links.Links,
-            "call",
-            lambda self, parent, asked: call(self, parent, asked._replace(port=shut.getsockname()[1])),
-        ),
-        "other_machine": mock.patch.object(socket, "gethostname", return_value=f"node{rank}"),
-    }
-    for name, fault in faults.items():
-        with scenario(name), fault, Summary(name) as summary:
-            if rank == 0:
-                until(lambda: summary._session._transport.warning)
-            train(summary, range(3))
+    with socket.socket() as shut, mock.patch.object(links, "_TIME_TO_CONNECT", 0.5):
+        shut.bind(("127.0.0.1", 0))  # Nothing listens there.
+        port = shut.getsockname()[1]
+        with mock.patch.object(links.Links, "call", lambda self, to, asked: call(self, to, asked._replace(port=port))):
+            yield
+
+
+faults = {
+    "cannot_listen": mock.patch.object(links, "_endpoint", return_value="tcp://127.0.0.1:no-port"),
+    "cannot_connect": calling_a_shut_port(),
+    "other_machine": mock.patch.object(socket, "gethostname", return_value=f"node{rank}"),
+    "no_pyzmq": without_pyzmq(range(5)),
+    "one_without_pyzmq": without_pyzmq([3]),
+}
+for name, fault in faults.items():
+    with scenario(name), fault, Summary(name) as summary:
+        if rank == 0:
+            until(lambda: summary._session._transport.warning)
+        train(summary, range(3))
