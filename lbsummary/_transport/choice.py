@@ -59,6 +59,12 @@ def open_transport(comm: Any) -> Transport:
     return LinkedTransport(comm) if comm.size() > LARGEST_SMALL_JOB else StoreTransport(comm)
 
 
+def most_torch_ranks(connections: int) -> int:
+    """The size up to which every job fits a store that takes so many connections."""
+    small_job = connections // 3  # Torch opens one for each rank, and in a small job we open two more.
+    return small_job if small_job < LARGEST_SMALL_JOB else connections
+
+
 def place_in(comm: Any) -> tuple[int, int]:
     """This process's rank in `comm`, and its size. Communicates nothing."""
     if comm is None or _is_named(comm, "world"):
