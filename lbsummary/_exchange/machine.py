@@ -122,6 +122,10 @@ class Machine(abc.ABC):
         self._effects: list[Effect] = []
 
     @property
+    def parent(self) -> int | None:
+        return self._place.parent
+
+    @property
     def children(self) -> Collection[int]:
         return self._place.children.keys()
 

@@ -244,7 +244,7 @@ class Engine:
         self._note(settled.blame)
         is_last = self.machine.state is State.ENDED
         if not is_last:
-            self.transport.link_to(self.machine.children)
+            self.transport.link_to(self.machine.parent, self.machine.children)
         self.pending.released += self._offered_bytes
         self._offered_bytes, self._flushed = 0, settled.flushed
         for reply in settled.replies.values():

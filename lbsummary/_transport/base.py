@@ -9,20 +9,24 @@ class Transport:
     rank = 0
     size = 1
     uses_mpi = False
-    wakes = True  # Whether it calls `wake` when a message arrives. Otherwise it must be polled often.
     thread_problem = ""  # Why only the user's own thread may use it, if that is so.
     broken = False  # Whether nothing more can be carried.
     warning = ""  # What the user should know, though messages get through.
+
+    @property
+    def wakes(self) -> bool:
+        """Whether it calls `wake` whenever a message arrives. Otherwise it must be polled often."""
+        return True
 
     def start(self, wake: Callable[[], None]) -> None:
         """Call this before anything else. `wake` may be called on any thread."""
 
     def connect(self) -> bool:
-        """Whether the link is ready. Poll this before sending or receiving."""
+        """Whether the transport is ready. Poll this before sending or receiving."""
         return True
 
-    def link_to(self, children: Collection[int]) -> None:
-        """A hint, after each round: these ranks will send here in the next."""
+    def link_to(self, parent: int | None, children: Collection[int]) -> None:
+        """A hint, after each round: these are this rank's neighbours in the next."""
 
     def send(self, rank: int, message: bytes) -> None:
         raise ValueError(f"a single process has no rank {rank}")

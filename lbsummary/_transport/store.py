@@ -11,6 +11,7 @@ server. On the group's connection that would block everybody else, so there it p
 import atexit
 import contextlib
 import datetime
+import math
 import threading
 import time
 import uuid
@@ -47,11 +48,11 @@ class StoreTransport(Transport):
     A sender draws a number from the receiver's counter, fills the slot of that number, and sets the receiver's flag.
     """
 
-    def __init__(self, group: Any, may_connect: bool = True) -> None:
-        """Without `may_connect`, it opens no connections of its own, and polls at a pace that suits a large job."""
+    def __init__(self, group: Any, is_large: bool = False) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self.wakes = not may_connect
-        self._may_connect = may_connect
+        self._is_large = is_large
+        # In a large job, two more connections for each rank would use up the open files of the store's host.
+        may_connect = not is_large or self.rank == 0
         self._sending = Connection(group, may_connect)
         self._receiving = Connection(group, may_connect)
         self._used_at = time.monotonic()  # When a message last went or came through the store.
@@ -60,10 +61,15 @@ class StoreTransport(Transport):
         self._inbox: deque[tuple[int, bytes]] = deque()
         self._asked_at: float | None = None  # When the sending thread made the call that it is in.
         self._cause = ""
-        self._work, self._look = Wakeup(), Wakeup()  # For the sending and the receiving thread.
+        self._work = Wakeup()  # For the sending thread.
+        self._look = Wakeup()  # For the receiving thread, while it polls.
         self._closing = self._tidy = False
         self._sender = threading.Thread(target=self._send_all, name="lbsummary store sender", daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, name="lbsummary store receiver", daemon=True)
+
+    @property
+    def wakes(self) -> bool:
+        return self._receiving.is_private
 
     def start(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -76,7 +82,7 @@ class StoreTransport(Transport):
         self._look.set()
 
     def receive(self) -> tuple[int, bytes] | None:
-        if not self.wakes:
+        if not self._is_large:
             self._look.set()
         return self._inbox.popleft() if self._inbox else None
 
@@ -92,18 +98,22 @@ class StoreTransport(Transport):
     def close(self, tidy: bool) -> None:
         self._tidy, self._closing = tidy, True
         self._work.set()
-        self._sender.join(0 if self.trouble() and not self.broken else _LINGER + _SLOW_ANSWER)
+        is_frozen = bool(self.trouble()) and not self.broken
+        if not is_frozen:
+            self._sender.join(_LINGER + _SLOW_ANSWER)
 
     def _send_all(self) -> None:
         with self._unless_broken():
             self._sending.open()
-            self._prefix = self._find_prefix() if self.rank else f"lbsummary/{uuid.uuid4().hex}"
+            self._prefix = f"lbsummary/{uuid.uuid4().hex}" if self.rank == 0 else self._find_prefix()
             if not self._prefix:
                 return
             self._receiver.start()
-            beacon = iter(()) if self.rank else self._show_prefix()
+            start, needs_beacon = time.monotonic(), self.rank == 0
             while not self._closing or self._outbox:
-                self._work.wait(next(beacon, None))
+                if needs_beacon:
+                    needs_beacon = self._show_prefix()
+                self._work.wait(_nap_since(start) if needs_beacon else None)
                 while self._outbox:
                     with self._asking() as store:
                         self._post(store, *self._outbox[0])
@@ -113,28 +123,28 @@ class StoreTransport(Transport):
 
     def _post(self, store: Any, rank: int, message: bytes) -> None:
         mailbox = f"{self._prefix}/{rank}"
-        slot, pieces = f"{mailbox}/{store.add(mailbox, 1)}", range(0, len(message), _PIECE)
-        for index in range(1, len(pieces)):
-            store.set(f"{slot}/{index}", message[pieces[index] : pieces[index] + _PIECE])
+        slot = f"{mailbox}/{store.add(mailbox, 1)}"
+        pieces = math.ceil(len(message) / _PIECE)
+        for index in range(1, pieces):
+            store.set(f"{slot}/{index}", message[index * _PIECE : (index + 1) * _PIECE])
         # The head goes last, so whoever sees it finds the rest.
-        store.multi_set([slot, f"{mailbox}/flag"], [b"%d %d " % (self.rank, len(pieces)) + message[:_PIECE], b"!"])
+        head = b"%d %d " % (self.rank, pieces) + message[:_PIECE]
+        store.multi_set([slot, f"{mailbox}/flag"], [head, b"!"])
 
     def _receive_all(self) -> None:
-        mailbox, drawn, unread = f"{self._prefix}/{self.rank}", 0, list[int]()
+        mailbox = f"{self._prefix}/{self.rank}"
+        drawn = 0  # How many slots the senders have drawn.
+        unread: list[int] = []
         with self._unless_broken():
             self._receiving.open()
             while (store := self._await_flag(f"{mailbox}/flag")) is not None:
                 earlier, drawn = drawn, store.add(mailbox, 0)
-                arrived = []
                 unread += range(earlier + 1, drawn + 1)
                 # A sender that died may leave its slot empty for ever. Newest first: a sender fills its slots in
                 # order, so its earlier ones are then seen as well.
-                for number in sorted(n for n in unread[::-1] if store.check([f"{mailbox}/{n}"])):
-                    unread.remove(number)
-                    sender, count, first = _take(store, f"{mailbox}/{number}").split(b" ", 2)
-                    rest = [_take(store, f"{mailbox}/{number}/{index}") for index in range(1, int(count))]
-                    arrived.append((int(sender), b"".join([first, *rest])))
-                self._inbox.extend(arrived)
+                filled = {number for number in reversed(unread) if store.check([f"{mailbox}/{number}"])}
+                unread = [number for number in unread if number not in filled]
+                self._inbox.extend([_empty_slot(store, f"{mailbox}/{number}") for number in sorted(filled)])
                 self._wake()
             self._receiving.release()
 
@@ -143,7 +153,6 @@ class StoreTransport(Transport):
         while not self._closing:
             store = self._receiving.store()
             if self._receiving.is_private:
-                self.wakes = True
                 store.wait([flag], _FOR_EVER)
             elif not store.check([flag]):
                 self._look.wait(self._pause_between_polls())
@@ -155,11 +164,12 @@ class StoreTransport(Transport):
 
     def _pause_between_polls(self) -> float | None:
         """None if each call of `receive` asks for a poll. Otherwise it grows for as long as the store is not used."""
-        if self._may_connect:
+        if not self._is_large:
             return None
         idle_pause = min(max(self.size / _POLLS_A_SECOND, _LEAST_IDLE_PAUSE), _MOST_IDLE_PAUSE)
         unused_for = time.monotonic() - self._used_at
-        return min(idle_pause / 50 + unused_for / 4, idle_pause)
+        shortest_pause = idle_pause / 50
+        return min(shortest_pause + unused_for / 4, idle_pause)
 
     def _leave(self, store: Any) -> None:
         """Without torchrun the store lives in rank 0, which must stay until the others have read their last mail."""
@@ -171,32 +181,34 @@ class StoreTransport(Transport):
         if self._tidy:
             store.delete_key(mailbox)
         count, start = store.add(closed, 1), time.monotonic()
-        while self.rank == 0 and count < self.size and time.monotonic() < start + _LINGER:
+        if self.rank != 0:
+            return
+        while count < self.size and time.monotonic() < start + _LINGER:
             time.sleep(_nap_since(start))
             count = store.add(closed, 0)
-        if count == self.size and self.rank == 0:
+        if count == self.size:
             store.delete_key(closed)
 
-    def _show_prefix(self) -> Iterator[float]:
-        """The store outlives a restart by torchrun, so rank 0 shows with a changing beacon that its prefix is live.
+    def _show_prefix(self) -> bool:
+        """Change the beacon, unless all ranks have joined. Returns whether any is still missing.
 
-        Yields the pause before each next change, until all ranks have joined.
+        The store outlives a restart by torchrun, so only a beacon that changes shows that its prefix is live.
         """
-        joined, start = f"{self._prefix}/joined", time.monotonic()
-        while True:
-            with self._asking() as store:
-                if store.add(joined, 0) >= self.size - 1:
-                    store.delete_key(joined)
-                    return
-                store.set(_BEACON, f"{self._prefix} {uuid.uuid4().hex}")
-            yield _nap_since(start)
+        joined = f"{self._prefix}/joined"
+        with self._asking() as store:
+            if store.add(joined, 0) >= self.size - 1:
+                store.delete_key(joined)
+                return False
+            store.set(_BEACON, f"{self._prefix} {uuid.uuid4().hex}")
+        return True
 
     def _find_prefix(self) -> str:
+        """Wait until the beacon changes. Empty if the transport closes first."""
         earlier, start = None, time.monotonic()
         while not self._closing:
             with self._asking() as store:
                 beacon: bytes = store.get(_BEACON) if store.check([_BEACON]) else b""
-                if earlier not in (None, beacon):
+                if earlier is not None and beacon != earlier:
                     prefix = beacon.split()[0].decode()
                     store.add(f"{prefix}/joined", 1)
                     return prefix
@@ -259,6 +271,7 @@ class Connection:
             self._spares.append(self._store)
 
     def _switch(self) -> bool:
+        """Take a spare private connection, if there is one."""
         with contextlib.suppress(IndexError):
             self._store, self.is_private = self._spares.pop(), True
         return self.is_private
@@ -282,6 +295,13 @@ def _store_of(group: Any) -> Any:
     if find := getattr(torch.distributed.distributed_c10d, "_get_process_group_store", None):
         return find(group)
     raise SummaryError('this version of torch hides the store of a group: pass comm= an MPI communicator, or "self"')
+
+
+def _empty_slot(store: Any, slot: str) -> tuple[int, bytes]:
+    """Its sender and its message."""
+    sender, pieces, first = _take(store, slot).split(b" ", 2)
+    rest = [_take(store, f"{slot}/{index}") for index in range(1, int(pieces))]
+    return int(sender), b"".join([first, *rest])
 
 
 def _take(store: Any, key: str) -> bytes:

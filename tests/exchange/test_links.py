@@ -3,7 +3,6 @@
 import pytest
 
 from launching import JOBS, LINKED, run
-from lbsummary._transport import links
 from reading import Log
 
 ALL = 31
@@ -48,22 +47,16 @@ def test_the_links_follow_the_tree_when_a_parent_leaves(job):
 
 
 def test_links_that_are_cut_lose_nothing_and_are_made_again(job):
-    assert_whole_and_quiet(job, "cut", [ALL] * 43)
+    assert_whole_and_quiet(job, "cut", [ALL] * 42)
     assert min(facts(job, "cut", "cuts")[1:]) > 0
     assert facts(job, "cut", "posted") == [0] * 5
 
 
 @pytest.mark.parametrize("name", ["unheard", "unconfirmed"])
-def test_a_silent_link_is_given_up_and_taken_up_again(job, name):
-    assert_whole_and_quiet(job, name, [ALL] * 4)
+def test_what_a_silent_link_loses_goes_through_the_store(job, name):
+    assert_whole_and_quiet(job, name, [ALL] * 3)
     assert facts(job, name, "detoured")[2] > 3000 and facts(job, name, "posted") == [0] * 5
     assert max(facts(job, name, "seconds")) < 40
-
-
-def test_confirmations_of_later_messages_do_not_hide_a_lost_one():
-    link = links._Link(is_up=True, unconfirmed={b"0": b"lost", b"1": b"arrived"}, waiting_since=-100)
-    link.confirm(b"1")
-    assert link.give_up_at < 0 and list(link.unconfirmed) == [b"0"]
 
 
 @pytest.mark.parametrize("name", ["stranger", "forked"])
@@ -73,15 +66,15 @@ def test_other_processes_disturb_no_link(job, name):
 
 
 def test_a_parent_admits_only_the_key_that_it_gave_out(job):
-    outcomes = ["HANDSHAKE_SUCCEEDED", "HANDSHAKE_FAILED_AUTH"]
-    assert facts(job, "stranger", "handshakes") == [outcomes, outcomes, None, outcomes, None]
+    outcomes = [True, False, False]  # With that key, with another, and with none.
+    assert facts(job, "stranger", "admitted") == [outcomes, outcomes, None, outcomes, None]
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("cannot_listen", "cannot listen for other ranks (Invalid argument"),
-        ("cannot_connect", "has not connected to rank"),
+        ("cannot_connect", "has not reached rank"),
         ("other_machine", "with --rdzv-backend=c10d as each host's --local-addr"),
         ("no_pyzmq", "rank 0 cannot connect to others without `pip install pyzmq`"),
         ("one_without_pyzmq", "rank 3 cannot connect to others without `pip install pyzmq`"),

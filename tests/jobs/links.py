@@ -9,45 +9,34 @@ import time
 from unittest import mock
 
 import numpy as np
+import torch.distributed as dist
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from job import barrier, rank, scenario
 from lbsummary import Summary, _transport
-from lbsummary._transport import choice, links, store
+from lbsummary._transport import choice, linked, links
+from linking import await_links, be_patient, posted
 from waiting import until
 
-posted = []
-post = store.StoreTransport._post
-store.StoreTransport._post = lambda self, *rest: (posted.append(len(rest[-1])), post(self, *rest))
-FAMILY = {0: {1, 3}, 1: {0, 2}, 2: {1}, 3: {0, 4}, 4: {3}}[rank]
-USUAL_SILENCE = links._LONGEST_SILENCE
-links._LONGEST_SILENCE = links._TIME_TO_CONNECT = 120  # Or a slow machine would take the detour, and warn.
+be_patient()
+links._TIME_TO_CONNECT = 120  # Or a slow machine would warn.
 
 
 def links_of(summary):
     return summary._session._transport._links
 
 
-def ranks_up(summary):
-    with links_of(summary)._lock:
-        return {other for other, link in links_of(summary)._links.items() if link.is_up}
-
-
-def await_links(summary, neighbours=FAMILY):
-    until(lambda: ranks_up(summary) == neighbours and not summary._session._transport.busy())
-    barrier()
-    posted.clear()
+def be_impatient():
+    linked._TIME_TO_CONFIRM = 0.2
 
 
 def use_links_again(summary, facts, step):
-    """A link that is down is tried with each message, and the clock's rounds bring those."""
-    barrier()
-    until(lambda: not summary._session._transport.busy())  # What was lost has taken the detour.
-    links._LONGEST_SILENCE = 120
-    train(summary, [step])
+    """Patience must wait until all ranks have used their new connections, as an old one may still lose a message."""
     await_links(summary)
-    train(summary, [step + 1])
+    be_patient()
+    await_links(summary)
+    train(summary, [step])
     facts["posted"] = sum(posted)
 
 
@@ -108,25 +97,28 @@ with scenario("new_tree") as facts, Summary("new_tree") as summary:
     train(summary, range(1))
     if rank == 1:
         summary.close()
-        barrier()
+        await_links(None)
     else:
         train(summary, range(1, 2))
-        await_links(summary, {0: {2, 3}, 2: {0}, 3: {0, 4}, 4: {3}}[rank])
+        await_links(summary)
         train(summary, range(2, 3))
         facts["posted"] = sum(posted)
 
 with scenario("cut") as facts, Summary("cut") as summary:
     await_links(summary)
-    links._LONGEST_SILENCE = USUAL_SILENCE
+    be_impatient()
+    barrier()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     facts["cuts"] = 0
+    ports = [None] * 5
+    own = links_of(summary)._invitation
+    dist.all_gather_object(ports, own and own.port)
     for step in range(40):
         summary.sum_reduce_scalar("ranks", 2**rank, step)
         summary.flush(wait=False)
         time.sleep(0.02)
         if rank > 0 and step % 5 == rank:
-            port = int(links_of(summary)._caller.socket.last_endpoint.rpartition(b":")[2])
-            for connection in connections_to(port):
+            for connection in connections_to(ports[links_of(summary)._parent]):
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
                     facts["cuts"] += 1
@@ -137,45 +129,45 @@ signal.signal(signal.SIGPIPE, signal.SIG_IGN)
 for name, deaf in (("unheard", 1), ("unconfirmed", 2)):  # As when a router forgets a connection, and tells nobody.
     with scenario(name) as facts, Summary(name, timeout=60) as summary:
         await_links(summary)
-        links._LONGEST_SILENCE = USUAL_SILENCE
-        take_packet = links_of(summary)._take_packet
+        be_impatient()
+        barrier()
+        receive = links_of(summary).receive
 
-        def ignore_the_other(sender, packet, deaf=deaf, take_packet=take_packet):
-            if {rank, sender} != {1, 2} or rank != deaf:
-                take_packet(sender, packet)
+        def ignore_the_other(deaf=deaf, receive=receive):
+            return [(sender, packet) for sender, packet in receive() if rank != deaf or {rank, sender} != {1, 2}]
 
-        with mock.patch.object(links_of(summary), "_take_packet", ignore_the_other):
+        with mock.patch.object(links_of(summary), "receive", ignore_the_other):
             barrier()
             train(summary, range(2))
+            until(lambda: not summary._session._transport._unconfirmed)
             barrier()
             facts["detoured"] = sum(posted)
         use_links_again(summary, facts, 2)
 
 
-def handshake_with(invitation):
-    """How ZeroMQ's handshake ends for a client with these keys. It goes by a name that no child has."""
+def is_admitted(invitation, key):
+    """Whether ZeroMQ's handshake succeeds with this key, or with none. The client has a name that no child has."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as client:
         client.linger, client.routing_id = 0, b"99"
-        client.curve_serverkey = invitation.parent_key
-        client.curve_publickey, client.curve_secretkey = invitation.child_key, invitation.child_secret
-        with client.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH) as monitor:
+        if key is not None:
+            client.curve_serverkey = key
+            client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
+        with client.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED) as monitor:
             client.connect(f"tcp://{invitation.address}:{invitation.port}")
             assert monitor.poll(60_000)
             event = recv_monitor_message(monitor)["event"]
             client.disable_monitor()
-            return event.name
+            return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
 
 
 with scenario("stranger") as facts, Summary("stranger") as summary, contextlib.ExitStack() as stack:
     await_links(summary)
-    if listener := links_of(summary)._listener:
-        address = listener.address, listener.port
+    if invitation := links_of(summary)._invitation:
+        address = invitation.address, invitation.port
         stack.enter_context(socket.create_connection(address, 30))  # One that says nothing.
         stack.enter_context(socket.create_connection(address, 30)).sendall(b"GET / HTTP/1.0\r\n\r\n")
-        invited = listener.invitation(0)
-        key, secret = zmq.curve_keypair()
-        uninvited = invited._replace(child_key=key, child_secret=secret)
-        facts["handshakes"] = [handshake_with(invited), handshake_with(uninvited)]
+        other_key, _ = zmq.curve_keypair()
+        facts["admitted"] = [is_admitted(invitation, key) for key in (invitation.key, other_key, None)]
     train(summary, range(3))
     facts["posted"] = sum(posted)
 
@@ -205,11 +197,11 @@ def without_pyzmq(ranks):
 
 @contextlib.contextmanager
 def calling_a_shut_port():
-    call = links.Links.call
-    with socket.socket() as shut, mock.patch.object(links, "_TIME_TO_CONNECT", 0.5):
+    connect = links.Links._connect
+    with socket.socket() as shut, mock.patch.object(links, "_TIME_TO_CONNECT", 0):
         shut.bind(("127.0.0.1", 0))  # Nothing listens there.
         port = shut.getsockname()[1]
-        with mock.patch.object(links.Links, "call", lambda self, to, asked: call(self, to, asked._replace(port=port))):
+        with mock.patch.object(links.Links, "_connect", lambda self, place: connect(self, place._replace(port=port))):
             yield
 
 
@@ -222,6 +214,6 @@ faults = {
 }
 for name, fault in faults.items():
     with scenario(name), fault, Summary(name) as summary:
+        train(summary, range(3))
         if rank == 0:
             until(lambda: summary._session._transport.warning)
-        train(summary, range(3))
