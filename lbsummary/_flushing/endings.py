@@ -104,7 +104,8 @@ class Endings:
         return any(incident not in before for incident in self.incidents)
 
     def _note_news(self, now: float, is_record: bool) -> None:
-        if self._has_recorded and self._news_at is not None:  # The time that a program takes to start is no pause.
+        # The time that a program takes to start is no pause, nor is the time that a round has waited for silent ranks.
+        if self._has_recorded and self._news_at is not None and self._silent_since == math.inf:
             self._longest_pause = max(self._longest_pause, now - self._news_at)
         self._news_at, self._has_recorded = now, self._has_recorded or is_record
         if self._hang is not None:

@@ -134,6 +134,19 @@ def test_a_frozen_rank_is_named_and_loses_nothing_if_it_thaws(victim, flush_ever
     job.assert_each_point_ends_up_whole()
 
 
+def test_the_wait_for_a_frozen_rank_is_not_taken_for_a_pause_of_the_program():
+    def program(rank):
+        yield from steps(rank, range(10), flush_every=1)
+        if rank.rank == 2:
+            yield from rank.freeze(200)
+        rank.record(10)
+        yield 200
+        yield from rank.close()
+
+    ((said_at, hang), *_) = run(4, program).said
+    assert said_at < 85 and "no rank has recorded for 60 s. Rank 2 does not answer" in hang.evidence
+
+
 def test_another_rank_tells_of_a_frozen_rank_0():
     def program(rank):
         yield from steps(rank, range(10))
