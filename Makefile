@@ -12,7 +12,7 @@ NEWEST_PYTHON ?= python3.13
 # One worker more than two cores, as tests of real ranks also wait. A file's tests share their launches.
 PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint pytest test-gpu test-tritons test-openmpi test-wrappers test-install bench bench-gpu soak
+.PHONY: demo test lint pytest test-gpu test-tritons test-openmpi test-wrappers test-hosts test-install bench bench-gpu soak
 
 demo: $(VENV)/demo-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py examples/digits.py --logdir runs/digits-$$(date +%Y%m%d-%H%M%S)
@@ -47,6 +47,10 @@ test-wrappers: $(WRAPPERS_VENV)/installed $(OLD_TORCH_VENV)/installed
 	$(OLD_TORCH_VENV)/bin/pytest tests/watch
 	$(OLD_TORCH_VENV)/bin/pytest tests/integrations --ignore tests/integrations/test_trainer_internals.py \
 		-k "not fsdp and not compiled"
+
+# It needs root and iproute2, to make network namespaces.
+test-hosts: $(VENV)/dev-installed
+	$(BIN)/pytest tests/hosts/check_hosts.py
 
 test-install: $(VENV)/dev-installed
 	$(BIN)/python tests/check_installs.py $(OLDEST_PYTHON) $(NEWEST_PYTHON)
