@@ -45,7 +45,7 @@ def open_transport(comm: Any) -> Transport:
     """`comm` is what the user gave: None or "world", "self", a communicator or a process group."""
     if comm is None or _is_named(comm, "world"):
         comm = _default_comm()
-    if place_in(comm)[1] == 1:
+    if _size_of(comm) == 1:
         return Transport()
     if _is_process_group(comm) and sys.modules["torch.distributed"].get_backend(comm) == "mpi":
         comm = _communicator_behind(comm)
@@ -85,13 +85,18 @@ def place_in(comm: Any) -> tuple[int, int]:
     )
 
 
+def _size_of(comm: Any) -> int:
+    _, size = place_in(comm)
+    return size
+
+
 def _default_comm() -> Any:
     """The whole job, or "self" for a process that is no rank of one. Raises where ranks cannot reach each other."""
     launch, group = launcher.parallel_launch(), launcher.torch_world()
     world = launcher.mpi_world() if group is None else group
     if world is not None and ancestry.came_by_fork(world):
         return _alone()
-    if world is not None and place_in(world)[1] > 1:
+    if world is not None and _size_of(world) > 1:
         return world
     if group is not None:
         return _refuse_unless_single(launch, remedies.GROUP_OF_ONE)
@@ -102,8 +107,8 @@ def _default_comm() -> Any:
 
 
 def _join_mpi(launch: Launch | None) -> Any:
-    if launch is not None and remedies.in_srun_terminal(launch) and ancestry.ancestor_is_interactive():
-        return _without_peers(launch)  # MPI_Init would wait for tasks that never come.
+    if launch is not None and remedies.in_srun_terminal(launch):
+        return _without_peers(launch)  # At a shell's prompt, MPI_Init would wait for tasks that never come.
     if ancestry.ancestor_uses_mpi() or ancestry.lost_pmi_socket():
         return _alone()
     if ancestry.spent_pmi_socket() and "mpi4py.MPI" not in sys.modules:

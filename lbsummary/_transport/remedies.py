@@ -27,11 +27,13 @@ def lone_rank(launch: Launch, remedy: str) -> str:
     """The whole message for a process that has peers, but sees none."""
     if in_srun_terminal(launch):
         return (
-            f"this process runs in the interactive shell of `srun --pty`, whose step has {launch.size} tasks "
-            '(SLURM_STEP_NUM_TASKS), but no other task runs it. Pass comm="self" to log from this process alone, '
-            "or start the ranks with a launcher of their own."
+            f"this process seems to run in the interactive shell of `srun --pty`, whose step has {launch.size} tasks "
+            '(SLURM_STEP_NUM_TASKS), so that no other task runs it. Pass comm="self" to log from this process alone, '
+            "or start the ranks with a launcher of their own. If all tasks do run it, leave out --pty, or import "
+            "mpi4py.MPI first."
         )
-    count = launch.size if launch.launcher.size_variable or launch.launcher.kind is Kind.JAX else "several"
+    is_size_known = launch.launcher.size_variable is not None or launch.launcher.kind is Kind.JAX
+    count = launch.size if is_size_known else "several"
     return (
         f"{launch.launcher.name} started {count} processes ({launch.evidence}), but this one sees a world of 1, so "
         f'each would write a log of its own. {remedy} To log from one process alone, pass comm="self", and a logdir '
@@ -79,8 +81,10 @@ def _scheduler_of(launch: Launch) -> str:
         return launch.launcher.name
     if launch.launcher.rank_variable != "PMI_RANK" or "MPI_LOCALNRANKS" in os.environ:  # Only mpirun sets the latter.
         return ""
-    schedulers = [other for other in launcher.launches() if other.launcher.kind is Kind.SCHEDULER]
-    return next((other.launcher.name for other in schedulers if other.rank == launch.rank and other.size > 1), "")
+    for other in launcher.launches():
+        if other.launcher.kind is Kind.SCHEDULER and other.rank == launch.rank and other.size > 1:
+            return other.launcher.name
+    return ""
 
 
 def _for_scheduler(name: str, missing_library: str) -> str:
@@ -89,7 +93,8 @@ def _for_scheduler(name: str, missing_library: str) -> str:
         cause = f"no torch.distributed group is initialised, and mpi4py finds no MPI library ({missing_library})"
         step = f"load your site's MPI (`module load ...`) and {step}"
     elif launcher.mpi_world() is None and not mpi_library.lacks_pmix():
-        cause, step = "neither torch.distributed nor MPI is running", "construct the Summary after MPI.Init()"
+        cause = "neither torch.distributed nor MPI is running"
+        step = "construct the Summary after MPI.Init()"
     else:
         cause = f"no torch.distributed group is initialised, and {mpi_library.name()} does not find the other tasks"
     return f"Nothing connects the tasks: {cause}. With PyTorch, {_CALL_TORCH}. With MPI, {step}."

@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -120,7 +119,6 @@ def test_processes_that_nothing_connects_get_the_remedy_of_their_launcher(tmp_pa
         assert "pip install" not in message and "does not match" not in message
 
 
-@pytest.mark.skipif(not Path("/proc/self").exists(), reason="ancestors are read from /proc")
 def test_mpi_is_not_started_at_the_prompt_of_srun_pty(tmp_path):
     """With PMIx's variables and no server behind them, MPI_Init would end the process."""
     (tmp_path / "one.py").write_text(LOG_ONE)
@@ -129,7 +127,8 @@ def test_mpi_is_not_started_at_the_prompt_of_srun_pty(tmp_path):
     said = subprocess.run(
         ["sh"], input=typed, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60
     )
-    assert "interactive shell of `srun --pty`" in said.stderr and "mpi4py" not in said.stderr
+    imported = [line.split()[-1] for line in said.stderr.splitlines() if line.startswith("import time:")]
+    assert "interactive shell of `srun --pty`" in said.stderr and "lbsummary" in imported and "mpi4py" not in imported
 
 
 @pytest.mark.mpi
