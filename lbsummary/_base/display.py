@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 
 def printable(text: str) -> str:
     """Control characters, which could rewrite the screen, are spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character).strip("'") for character in text)
 
 
 def number(value: float | None) -> str:
@@ -28,7 +30,10 @@ def counted(count: int, noun: str) -> str:
 def first_few(names: Iterable[str], most: int) -> str:
     """A list for a sentence: 'a, b and 40 more'."""
     listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+    text = ", ".join(listed[:most])
+    if len(listed) > most:
+        text += f" and {len(listed) - most:,} more"
+    return text
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> str:
@@ -47,4 +52,11 @@ def width_of(text: str) -> int:
     """In a terminal's columns."""
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return sum(map(_columns_of, text))
+
+
+def _columns_of(character: str) -> int:
+    if unicodedata.combining(character):
+        return 0
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F")
+    return 2 if is_wide else 1

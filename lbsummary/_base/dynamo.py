@@ -31,7 +31,9 @@ def pass_through(*functions: Callable[..., Any]) -> None:
 def call_uncompiled(function: Callable[..., None], *arguments: Any) -> None:
     """In compiled code, the call breaks the graph."""
     compiler = sys.modules["torch"].compiler
-    (compiler.disable(function) if compiler.is_compiling() else function)(*arguments)
+    if compiler.is_compiling():
+        function = compiler.disable(function)
+    function(*arguments)
 
 
 def announce() -> None:

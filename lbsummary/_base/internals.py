@@ -13,7 +13,8 @@ from .notices import warn_now
 def is_dtensor(value: object) -> bool:
     """The class has been public since torch 2.5, so its private module serves only 2.4, which no longer changes."""
     public: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    return isinstance(value, (public, getattr(sys.modules.get("torch.distributed._tensor"), "DTensor", ())))
+    private: Any = getattr(sys.modules.get("torch.distributed._tensor"), "DTensor", ())
+    return isinstance(value, (public, private))
 
 
 def local_part(dtensor: Any) -> Any:
@@ -53,7 +54,8 @@ def jax_place() -> tuple[int, int] | None:
         state = sys.modules["jax._src.distributed"].global_state
         return None if state.client is None else (state.process_id, state.num_processes)
     except (KeyError, AttributeError):
-        if getattr(sys.modules.get("jax.distributed"), "is_initialized", lambda: False)():
+        is_initialized = getattr(sys.modules.get("jax.distributed"), "is_initialized", None)
+        if is_initialized is not None and is_initialized():
             _warn_once("this version of JAX does not tell lbsummary of its other processes: pass comm= to Summary")
         return None
 

@@ -76,7 +76,8 @@ def launches() -> list[Launch]:
     """Every launcher that left its variables, the innermost first."""
     found = [launch for launcher in _LAUNCHERS if (launch := _launch_by(launcher))]
     if (place := jax_place()) is not None:
-        found.append(Launch(_JAX, *place, f"num_processes={place[1]}"))
+        rank, size = place
+        found.append(Launch(_JAX, rank, size, f"num_processes={size}"))
     return found
 
 
@@ -123,22 +124,28 @@ def place_in_job() -> tuple[int, int]:
 
 def ranks_on_this_host() -> int | None:
     """None in a job of several ranks whose launcher does not say."""
-    told = [size for launcher in _LAUNCHERS if (size := _number(launcher.local_size_variable))]
+    told = [count for launcher in _LAUNCHERS if (count := _number(launcher.local_size_variable))]
     if told:
         return max(told)
-    return 1 if place_in_job()[1] == 1 and not may_have_mpi_peers() else None
+    _, size = place_in_job()
+    if size == 1 and not may_have_mpi_peers():
+        return 1
+    return None
 
 
 def _launch_by(launcher: Launcher) -> Launch | None:
     rank, size = _number(launcher.rank_variable), _number(launcher.size_variable)
     if launcher.size_variable is not None:
+        if size is None:
+            return None
         # Batch scripts export a scheduler's size by hand; only its tasks have a rank too.
-        if size is None or (rank is None and launcher.kind is Kind.SCHEDULER and launcher is not SRUN):
+        if rank is None and launcher.kind is Kind.SCHEDULER and launcher is not SRUN:
             return None
         return Launch(launcher, rank or 0, size, f"{launcher.size_variable}={size}")
     if rank is None:
         return None
-    if (local_size := _number(launcher.local_size_variable) or 0) > rank:
+    local_size = _number(launcher.local_size_variable)
+    if local_size is not None and local_size > rank:
         return Launch(launcher, rank, local_size, f"{launcher.local_size_variable}={local_size}")
     return Launch(launcher, rank, rank + 1, f"{launcher.rank_variable}={rank}")
 

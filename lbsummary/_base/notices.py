@@ -85,8 +85,8 @@ class Notices:
         try:
             yield
             self.show()
-            for raised in drained(self._raised) if may_raise else ():
-                raise raised
+            if may_raise and (first := next(drained(self._raised), None)) is not None:
+                raise first
         finally:
             self.show()
             for raised in drained(self._raised):
@@ -114,7 +114,9 @@ class Digest:
 
     def release(self) -> None:
         gathered, self._lines = self._lines, {}
-        for topic in sorted(gathered, key=self._conclusions.__contains__):
+        open_topics = [topic for topic in gathered if topic not in self._conclusions]
+        concluded_topics = [topic for topic in gathered if topic in self._conclusions]
+        for topic in open_topics + concluded_topics:
             lines = gathered[topic]
             if len(lines) > _MOST_LINES + 1:
                 lines[_MOST_LINES:] = [f"and the like for {len(lines) - _MOST_LINES:,} more tags"]

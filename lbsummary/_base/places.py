@@ -37,10 +37,13 @@ class Place(NamedTuple):
     seems_to_wait: bool  # Whether the user's line looks like a wait for other ranks.
 
 
+_NOWHERE = Place("", "", seems_to_wait=False)
+
+
 def place_of(frame: FrameType | None) -> Place:
-    return (
-        _place_among((its.f_code, line) for its, line in traceback.walk_stack(frame)) if frame else Place("", "", False)
-    )
+    if frame is None:
+        return _NOWHERE
+    return _place_among((caller.f_code, line) for caller, line in traceback.walk_stack(frame))
 
 
 def place_of_error(error: BaseException) -> Place:
@@ -63,11 +66,14 @@ def _place_among(lines: Iterable[_Line]) -> Place:
         is_installed = bool(_PACKAGES.search(code.co_filename))
         if code.co_filename.startswith(_OURS) or (code.co_filename.startswith(_STANDARD) and not is_installed):
             continue
-        inner = inner or (code, number)
+        if inner is None:
+            inner = code, number
         if not is_installed:
             source = linecache.getline(code.co_filename, number or 0)
             return Place(_text_of((code, number)), _text_of(inner), bool(_COLLECTIVE.search(source)))
-    return Place(_text_of(inner), _text_of(inner), False) if inner else Place("", "", False)
+    if inner is None:
+        return _NOWHERE
+    return Place(_text_of(inner), _text_of(inner), seems_to_wait=False)
 
 
 def _text_of(line: _Line) -> str:

@@ -10,13 +10,15 @@ def ranges_of(ranks: Iterable[int]) -> Ranges:
 
 
 def joined(parts: Iterable[Ranges]) -> Ranges:
-    runs: list[tuple[int, int]] = []
+    firsts: list[int] = []
+    lasts: list[int] = []
     for first, last in sorted(run for part in parts for run in part):
-        if runs and first <= runs[-1][1] + 1:
-            runs[-1] = runs[-1][0], max(last, runs[-1][1])
+        if lasts and first <= lasts[-1] + 1:
+            lasts[-1] = max(last, lasts[-1])
         else:
-            runs.append((first, last))
-    return tuple(runs)
+            firsts.append(first)
+            lasts.append(last)
+    return tuple(zip(firsts, lasts, strict=True))
 
 
 def ranks_in(ranges: Ranges) -> list[int]:

@@ -27,12 +27,18 @@ def keeping(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
         if not are_flushed():
             return function(*arguments, **options)
         libc, saved = ctypes.CDLL(None), ctypes.create_string_buffer(256)
-        default = ctypes.byref(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV")) if sys.platform == "darwin" else None
         libc.fegetenv(saved)
         try:
-            libc.fesetenv(default or ctypes.c_void_p(-1))
+            libc.fesetenv(_default_environment(libc))
             return function(*arguments, **options)
         finally:
             libc.fesetenv(saved)
 
     return run
+
+
+def _default_environment(libc: ctypes.CDLL) -> object:
+    """C's FE_DFL_ENV, which is a macro."""
+    if sys.platform == "darwin":
+        return ctypes.byref(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV"))
+    return ctypes.c_void_p(-1)

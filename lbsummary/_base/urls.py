@@ -50,12 +50,18 @@ def without_secrets(text: str) -> str:
 
 def _public_word(match: re.Match[str]) -> str:
     word = match[0].rstrip(_PUNCTUATION)
-    is_a_url = ":/" in word or ("/" in word and "=" in word.partition("?")[2])  # HTTP clients quote just the path.
-    return _stripped(word) + match[0][len(word) :] if is_a_url else match[0]
+    punctuation = match[0].removeprefix(word)
+    _, _, query = word.partition("?")
+    is_path_with_query = "/" in word and "=" in query  # HTTP clients quote just the path.
+    if ":/" in word or is_path_with_query:
+        word = _stripped(word)
+    return word + punctuation
 
 
 def _stripped(url: str) -> str:
-    return _QUERY.sub("", _HTTP_TOKEN.sub(r"\g<start>", _CREDENTIALS.sub(r"\g<start>", url)))
+    url = _CREDENTIALS.sub(r"\g<start>", url)
+    url = _HTTP_TOKEN.sub(r"\g<start>", url)
+    return _QUERY.sub("", url)
 
 
 def _remember_secrets(url: str) -> None:
@@ -67,7 +73,8 @@ def _remember_secrets(url: str) -> None:
     secrets += [token for token in tokens if len(token) >= _SHORTEST_TOKEN]
     for secret in secrets:
         decoded = urllib.parse.unquote(secret)
-        _known_secrets.update((secret, repr(secret)[1:-1], decoded, urllib.parse.quote(decoded, safe="")))
+        escaped = repr(secret)[1:-1]
+        _known_secrets.update((secret, escaped, decoded, urllib.parse.quote(decoded, safe="")))
 
 
 def open_url(url: str) -> tuple[Any, str]:
@@ -97,7 +104,9 @@ def open_url(url: str) -> tuple[Any, str]:
 
 def _missing_package(error: ImportError) -> str:
     """fsspec wraps the failed import of a driver in an error of its own."""
-    return (getattr(error.__cause__, "name", None) or error.name or "fsspec").partition(".")[0]
+    module = getattr(error.__cause__, "name", None) or error.name or "fsspec"
+    package, _, _ = module.partition(".")
+    return package
 
 
 def _options(driver: Any) -> dict[str, Any]:

@@ -115,7 +115,8 @@ def _check_mpi() -> _Check:
     if family in (None, library_family):
         return _Check("MPI", f"{library}, with {mpirun}")
     beside = os.path.join(os.path.dirname(sys.executable), "mpirun")
-    remedy = f"Use {beside}." if os.path.exists(beside) and beside != mpirun else f"Use the mpirun of {library}."
+    has_own = os.path.exists(beside) and beside != mpirun
+    remedy = f"Use {beside}." if has_own else f"Use the mpirun of {library}."
     return _Check("MPI", library, f"the launcher {mpirun} is {family}'s, and does not match the library. {remedy}")
 
 
@@ -125,7 +126,10 @@ def _family_of(mpirun: str) -> str | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     first_line = said.decode(errors="replace").strip().partition("\n")[0].lower()
-    return next((family for word, family in _LAUNCHER_FAMILIES.items() if word in first_line), None)
+    for word, family in _LAUNCHER_FAMILIES.items():
+        if word in first_line:
+            return family
+    return None
 
 
 def _check_writer() -> _Check:
@@ -157,7 +161,7 @@ def _check_files(ranks: int) -> _Check:
         return _Check("files", "no limit on open files")
     most = choice.most_torch_ranks(max(limit - _OTHER_FILES, 0))
     state = f"{limit:,} may be open, enough for a torchrun job of about {most:,} ranks"
-    if ranks <= max(most, 1):
+    if ranks == 1 or ranks <= most:
         return _Check("files", state)
     problem = f"with {ranks:,} ranks, the host of the torch.distributed store may run out of open files."
     return _Check("files", state, f"{problem} Raise `ulimit -n` there before torchrun starts.")

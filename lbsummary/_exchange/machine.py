@@ -46,6 +46,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .._base.errors import name_ranks
+from .._base.ranges import ranges_of
 from . import limits
 from .effects import Collect, Effect, Ended, Send, Warn
 from .messages import Blame, Flushes, Load, Message, merge_loads
@@ -106,19 +107,23 @@ class Machine(abc.ABC):
         self._ranks: Sequence[int] = range(size)
         self._place = place_in_tree(self._ranks, rank)
         self._round = 0
-        self._made = self._awaited = 0  # This rank's flushes, and the one that it waits for.
+        self._made = 0  # This rank's flushes.
+        self._awaited = 0  # The one that it waits for.
         self._flushed = 0  # How many all ranks have made.
-        self._excuse = ""
+        self._excuse = ""  # Why its next flush is late.
         self._offer: Offer | None = None  # In the present round.
         self._is_collecting = False
         self._parting: Load | None = None  # Set once this rank wants to leave.
         self._failure: Blame | None = None  # Set if that is because of an exception.
         self._stall_limit = math.inf
-        self._now = self._since = self._round_began = math.nan  # `_since` is when the present wait began.
+        self._now = math.nan
+        self._since = math.nan  # When the present wait began.
+        self._round_began = math.nan
         self._waiting_since: float | None = None  # That of the program, in a flush or a close.
         self._parted_at: float | None = None
         self._link = Link()
-        self._warned = self._tidy = False
+        self._warned = False  # Of the present wait.
+        self._tidy = False  # No other rank will send here again.
         self._effects: list[Effect] = []
 
     @property
@@ -143,13 +148,15 @@ class Machine(abc.ABC):
 
         `is_stalled` says that a further one waits for a device.
         """
-        self._made, self._awaited, self._excuse = made, awaited, DEVICE_STALL if is_stalled else ""
+        self._made, self._awaited = made, awaited
+        self._excuse = DEVICE_STALL if is_stalled else ""
 
     def offer(self, load: Load) -> None:
         """The answer to a Collect."""
         self._is_collecting = False
         if self._parting is None:
-            flushes = Flushes(self._made, self._made, self._awaited, {self._excuse: ((self.rank, self.rank),)})
+            behind = {self._excuse: ranges_of([self.rank])}
+            flushes = Flushes(least=self._made, most=self._made, awaited=self._awaited, behind=behind)
             self._offer = Offer(load, flushes, is_leaving=False)
         else:
             self._offer = Offer(merge_loads([load, self._parting]), Flushes(most=self._made), is_leaving=True)
@@ -252,14 +259,22 @@ class Machine(abc.ABC):
 
     def _should_warn(self, waited: float) -> bool:
         """True once in each long wait."""
-        due = waited > limits.WARN_AFTER and not self._warned
-        self._warned |= due
-        return due
+        if self._warned or waited <= limits.WARN_AFTER:
+            return False
+        self._warned = True
+        return True
 
     def _warn_of_waiting(self, awaited: str | Iterable[int], cause: str = "", waiter: str = "") -> None:
         who = awaited if isinstance(awaited, str) else name_ranks(awaited)
-        waiting = f"{waiter or f'rank {self.rank}'} has waited {limits.WARN_AFTER:g} s for {who}"
+        waiter = waiter or f"rank {self.rank}"
+        waiting = f"{waiter} has waited {limits.WARN_AFTER:g} s for {who}"
         self._effects.append(Warn(f"{waiting}, and gives up after {self._timeout:g} s. {cause or self._advice()}"))
+
+    def _cause_of_delay(self, stall: str) -> str:
+        """What to blame a rank for that is too late. `stall` is its excuse, if it has given one."""
+        if stall:
+            return f"{stall} for over {self._timeout:g} s"
+        return self._missed_deadline()
 
     def _missed_deadline(self) -> str:
         if self._link.trouble:

@@ -39,6 +39,11 @@ class _Mail:
     sent_directly: bool = False
     missed_root: bool = False
 
+    @property
+    def stall(self) -> str:
+        """What holds rank 0 up, if it has said so and that is not other ranks."""
+        return "" if self.status is None else self.status.stall
+
 
 class Member(Machine):
     """The machine of any rank but 0. It keeps its records until a verdict says that they have arrived."""
@@ -66,8 +71,10 @@ class Member(Machine):
             mail.verdict = message
         elif isinstance(message, Status):
             mail.status, mail.root_since = message, None
-        mail.summoned |= isinstance(message, Summons)
-        mail.called |= isinstance(message, RollCall)
+        elif isinstance(message, Summons):
+            mail.summoned = True
+        elif isinstance(message, RollCall):
+            mail.called = True
 
     def _step(self) -> None:
         mail = self._mail[self._round]
@@ -94,8 +101,11 @@ class Member(Machine):
 
     def _report(self, mail: _Mail) -> None:
         is_direct = mail.called and not mail.sent_directly
-        is_due = is_direct or (self.state is State.GATHERING and len(mail.reports) == len(self._place.children))
-        if not is_due or (offer := self._collected()) is None:
+        has_gathered = self.state is State.GATHERING and len(mail.reports) == len(self._place.children)
+        if not (is_direct or has_gathered):
+            return
+        offer = self._collected()
+        if offer is None:
             return
         if is_direct:
             mail.sent_directly = True
@@ -122,15 +132,15 @@ class Member(Machine):
             self._wait_for_program(mail, self._now - max(self._since, self._waiting_since))
 
     def _wait_for_program(self, mail: _Mail, waited: float) -> None:
-        if self._parting is not None and self._now - (self._parted_at or self._now) > limits.PATIENCE:
+        if self._parted_at is not None and self._now - self._parted_at > limits.PATIENCE:
             self._say_farewell({})
             return
         is_kept_waiting = self._parting is not None and self.period is not None and waited > limits.SOON
         if waited > min(limits.WARN_AFTER, self._timeout) / 2 or (is_kept_waiting and not mail.summoned):
             self._nudge(mail)
-        stall = "" if mail.status is None else mail.status.stall
-        if (stall or mail.status is None) and self._should_warn(waited):  # Else rank 0 says whom all are waiting for.
-            self._warn_of_waiting([0], stall and f"It {stall}.")
+        root_awaits_others = mail.status is not None and not mail.stall  # Then it says whom all are waiting for.
+        if not root_awaits_others and self._should_warn(waited):
+            self._warn_of_waiting([0], f"It {mail.stall}." if mail.stall else "")
         if waited > self._longest_wait(mail, self._now - waited):
             self._give_up(mail)
 
@@ -144,8 +154,7 @@ class Member(Machine):
         return max(mail.root_since - since, 0.0) + self._timeout + margin
 
     def _give_up(self, mail: _Mail) -> None:
-        stall = "" if mail.status is None else mail.status.stall
-        blame = {0: f"{stall} for over {self._timeout:g} s" if stall else self._missed_deadline()}
+        blame = {0: self._cause_of_delay(mail.stall)}
         self._say_farewell(blame)
         self._end(blame)
 
@@ -154,9 +163,11 @@ class Member(Machine):
         if self._is_hurried and self.state is State.IDLE:
             self._is_hurried = False
             self._nudge(mail)
-        if self.period is None or self.rank != self._ranks[1] or mail.status is not None or mail.missed_root:
+        is_next_after_root = self.rank == self._ranks[1]
+        if self.period is None or not is_next_after_root or mail.status is not None or mail.missed_root:
             return
-        silence, limit = self._now - self._round_began - self.period, min(limits.WARN_AFTER, self._timeout)
+        silence = self._now - self._round_began - self.period
+        limit = min(limits.WARN_AFTER, self._timeout)
         if silence > limit / 2:
             self._nudge(mail)
         if silence > limit:
@@ -171,8 +182,10 @@ class Member(Machine):
     def _accept(self, verdict: Verdict, mail: _Mail) -> None:
         if verdict.relay:
             self._send(self._place.children, verdict)
-        offered = {} if self._offer is None else self._offer.load
-        self._carried = {} if verdict.counted else merge_loads([self._carried, offered])
+        if verdict.counted:
+            self._carried = {}
+        elif self._offer is not None:
+            self._carried = merge_loads([self._carried, self._offer.load])
         self._tidy = verdict.tidy and not (mail.nudged or mail.sent_directly)
         self._effects.append(Settled(verdict.flushed, {} if verdict.final else verdict.blame, verdict.replies))
         del self._mail[self._round]
@@ -182,11 +195,13 @@ class Member(Machine):
             self._next_round(verdict.flushed, verdict.left)
 
     def _say_farewell(self, blame: Blame) -> None:
-        rest = [self._parting or {}]
+        reported: Load = {}
+        rest = self._parting or {}
         if self._offer is None:
-            rest.append(self._carried)
-        reported = {} if self._offer is None else merge_loads([self._carried, self._offer.load])
-        self._send([0], Farewell(self._round, encode(reported), encode(merge_loads(rest)), blame))
+            rest = merge_loads([rest, self._carried])
+        else:
+            reported = merge_loads([self._carried, self._offer.load])
+        self._send([0], Farewell(self._round, encode(reported), encode(rest), blame))
         self._tidy = False
         self._link = self._link._replace(sending=True)  # The driver has yet to see this message.
         self._enter(State.LEAVING)

@@ -27,10 +27,12 @@ class Flushes(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence[Flushes]) -> Flushes:
-        least, behind = min(part.least for part in parts), dict[str, Ranges]()
+        least = min(part.least for part in parts)
+        behind: dict[str, Ranges] = {}
         for part in parts:
             if part.least == least:
-                behind |= {excuse: joined([behind.get(excuse, ()), ranks]) for excuse, ranks in part.behind.items()}
+                for excuse, ranks in part.behind.items():
+                    behind[excuse] = joined([behind.get(excuse, ()), ranks])
         return cls(least, max(part.most for part in parts), max(part.awaited for part in parts), behind)
 
 

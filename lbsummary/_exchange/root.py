@@ -24,6 +24,8 @@ from .messages import (
 )
 from .tally import Tally
 
+_JUST_AFTER = 0.01  # Seconds past a deadline, so that the round which begins then finds it over.
+
 
 class Root(Machine):
     """Rank 0's machine. Only it writes, so after its own close it goes on for as long as any other rank does."""
@@ -39,7 +41,8 @@ class Root(Machine):
         self._awaited_since: float | None = None  # Of the flush that some rank's program waits for.
         self._has_warned_of_flush = False
         self._most_flushes = 0
-        self._news_at = self._progress_at = math.nan
+        self._news_at: float | None = None  # Once rank 0 has closed: the others' last sign of life.
+        self._progress_at = math.nan  # That of the write. NaN stands for the time of the next `advance`.
         # Of the round that is being written.
         self._is_last = False
         self._replies: dict[int, Reply] | None = None
@@ -66,7 +69,8 @@ class Root(Machine):
             if self.period is not None:
                 self._due = -math.inf
         elif isinstance(message, Report) and self.state is not State.WRITING:
-            tally.count(sender, message, [sender] if message.direct else self._place.children[sender])
+            covered = [sender] if message.direct else self._place.children[sender]
+            tally.count(sender, message, covered)
 
     def progressed(self) -> None:
         """The write under way is slow, but not stalled."""
@@ -96,10 +100,12 @@ class Root(Machine):
     def _answer_nudges(self, stall: str) -> None:
         tally = self._tally
         if stall != tally.answer:
-            tally.answer, tally.unanswered = stall, tally.unanswered | tally.answered
+            tally.answer = stall
+            tally.unanswered |= tally.answered
         if tally.unanswered:
             self._send(sorted(tally.unanswered), Status(self._round, stall, self._waited))
-            tally.answered, tally.unanswered = tally.answered | tally.unanswered, set()
+            tally.answered |= tally.unanswered
+            tally.unanswered = set()
 
     def _take_farewell(self, sender: int, farewell: Farewell) -> None:
         tally = self._tally
@@ -138,7 +144,8 @@ class Root(Machine):
         tally = self._tally
         if tally.asked_at is None:
             return self._link.broken
-        silence, is_opening = self._now - tally.asked_at, self._round < OPENING_ROUNDS
+        silence = self._now - tally.asked_at
+        is_opening = self._round < OPENING_ROUNDS
         limit = min(limits.WARN_AFTER, self._timeout) if is_opening else min(limits.SILENCE, self._timeout / 2)
         if not tally.called and (tally.irregular or tally.blame or silence > limit / 2):
             self._call_the_roll()
@@ -146,7 +153,9 @@ class Root(Machine):
             self._warn_of_waiting(self._unheard())
         if tally.hurried_since is not None:
             return self._now > tally.hurried_since + limits.HURRY
-        return self._link.broken or silence > (self._timeout if is_opening else limit)
+        if is_opening:  # The log cannot be opened without a rank.
+            limit = self._timeout
+        return self._link.broken or silence > limit
 
     def _call_the_roll(self) -> None:
         self._tally.called = self._tally.irregular = True
@@ -156,8 +165,10 @@ class Root(Machine):
         self._send(unheard, RollCall(self._round))
 
     def _unheard(self) -> list[int]:
-        tally = self._tally
-        return [] if len(tally.heard) == len(self._ranks) else [one for one in self._ranks if one not in tally.heard]
+        heard = self._tally.heard
+        if len(heard) == len(self._ranks):  # The usual case, which must not take longer in a larger job.
+            return []
+        return [rank for rank in self._ranks if rank not in heard]
 
     def _expel(self, blame: Blame) -> None:
         self._tally.blame |= blame
@@ -167,7 +178,9 @@ class Root(Machine):
         """Write first: once a rank has its verdict, it may end the job."""
         tally = self._tally
         tally.add(0, offer.load)
-        load, flushes, unheard = tally.merged(), Flushes.merge([tally.flushes, offer.flushes]), self._unheard()
+        load = tally.merged()
+        flushes = Flushes.merge([tally.flushes, offer.flushes])
+        unheard = self._unheard()
         self._count_flushes(flushes, unheard)
         if self._link.broken:
             self._expel(dict.fromkeys(unheard, self._missed_deadline()))
@@ -176,9 +189,10 @@ class Root(Machine):
         self._most_flushes = max(self._most_flushes, flushes.most)
         silent = [rank for rank in unheard if rank not in tally.leaving]
         self._silent_since = {rank: self._silent_since.get(rank, self._round) for rank in silent}
-        is_alone = len(tally.leaving - {0}) == len(self._ranks) - 1
-        self._is_last = self._failure is not None or 0 in tally.leaving or (is_alone and offer.is_leaving)
-        staying = len(self._ranks) - len(tally.leaving - {0}) - (1 if offer.is_leaving else 0)
+        staying = len(self._ranks) - len(tally.leaving - {0})
+        if offer.is_leaving:
+            staying -= 1
+        self._is_last = self._failure is not None or 0 in tally.leaving or staying == 0
         self._effects.append(Write(load, self._flushed, flushes.awaited, staying, silent, tally.blame, self._is_last))
         self._replies, self._progress_at = None, self._now
         self._enter(State.WRITING)
@@ -187,25 +201,26 @@ class Root(Machine):
         """A rank that a flush has waited too long for is out of the job."""
         flushed = self._flushed if unheard else min(flushes.least, max(self._most_flushes, flushes.most))
         if flushed > self._flushed or flushes.awaited <= flushed or self._tally.blame:
-            self._flushed, self._awaited_since, self._has_warned_of_flush = max(flushed, self._flushed), None, False
+            self._flushed = max(flushed, self._flushed)
+            self._awaited_since = None
+            self._has_warned_of_flush = False
         if self._awaited_since is None:
             return
         behind = dict.fromkeys(unheard, "")
         if flushes.least < min(flushes.awaited, CLOSED):
             behind |= {rank: excuse for excuse, ranges in flushes.behind.items() for rank in ranks_in(ranges)}
-        waited, timeout = self._now - self._awaited_since, self._timeout
+        waited = self._now - self._awaited_since
         if waited > limits.WARN_AFTER and not self._has_warned_of_flush and self._round >= OPENING_ROUNDS:
             self._has_warned_of_flush = True
             self._warn_of_waiting(behind, waiter="a flush")
-        if waited > timeout:
-            missed = self._missed_deadline()
-            self._expel({rank: f"{why} for over {timeout:g} s" if why else missed for rank, why in behind.items()})
+        if waited > self._timeout:
+            self._expel({rank: self._cause_of_delay(excuse) for rank, excuse in behind.items()})
             self._awaited_since = None
 
     def _give_up_on_idle_ranks(self, load: Load, flushes: Flushes) -> None:
         """Rounds go on whatever the other ranks' programs do, so a closed rank 0 must look for signs of life."""
         has_records = any(key.call for batch in load.values() for key in batch)
-        if math.isnan(self._news_at) or has_records or flushes.most > self._most_flushes:
+        if self._news_at is None or has_records or flushes.most > self._most_flushes:
             self._news_at = self._now
         if self._now >= self._news_at + self._timeout:
             cause = f"neither logged nor closed for {self._timeout:g} s after rank 0 had closed"
@@ -225,11 +240,13 @@ class Root(Machine):
             self._effects.append(Warn(f"rank 0 {DISK_STALL} for {limits.WARN_AFTER:g} s"))
 
     def _answer(self, replies: dict[int, Reply]) -> None:
-        tally, others = self._tally, len(self._ranks) - 1
+        tally = self._tally
         self._tidy = not (tally.irregular or tally.blame or tally.answered or tally.unanswered)
         verdict = Verdict(self._round, self._flushed, tally.blame, replies, tidy=self._tidy)
         is_regular = not (tally.irregular or tally.blame or self._silent_since)
-        if is_regular and (len(tally.leaving) == others or not (tally.leaving or self._is_last)):
+        all_leave = len(tally.leaving) == len(self._ranks) - 1
+        all_stay = not (tally.leaving or self._is_last)
+        if is_regular and (all_leave or all_stay):
             self._relayed = verdict._replace(final=bool(tally.leaving))
             self._send(self._place.children, self._relayed)
         else:  # Not down the tree: a rank that should pass it on may be gone.
@@ -243,16 +260,18 @@ class Root(Machine):
         self._tally = Tally(irregular=bool(self._silent_since))
         self._due = self._now + (self.period or math.inf)
         if self._awaited_since is not None and self.period is not None:
-            self._due = min(self._due, self._awaited_since + self._timeout + 0.01)
+            self._due = min(self._due, self._awaited_since + self._timeout + _JUST_AFTER)
         self._next_round(self._flushed, tally.leaving)
         while self._farewells:
             self._take_farewell(*self._farewells.pop(0))
 
     def _answer_each(self, verdict: Verdict) -> None:
         tally = self._tally
-        groups: dict[tuple[bool, bool], list[int]] = {}
+        groups: dict[tuple[bool, bool], list[int]] = {}  # Ranks that get the same verdict share one message.
         for rank in self._ranks[1:]:
-            groups.setdefault((rank in tally.heard, self._is_last or rank in tally.leaving), []).append(rank)
+            counted = rank in tally.heard
+            final = self._is_last or rank in tally.leaving
+            groups.setdefault((counted, final), []).append(rank)
         for (counted, final), ranks in groups.items():
             left = () if final else tuple(tally.leaving)
             self._send(ranks, verdict._replace(left=left, counted=counted, final=final))

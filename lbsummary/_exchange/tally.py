@@ -22,14 +22,15 @@ class Tally:
     loads: dict[int, Load] = field(default_factory=dict)  # By sender.
     unanswered: set[int] = field(default_factory=set)  # Ranks that have asked what rank 0 is doing.
     answered: set[int] = field(default_factory=set)
-    answer: str = ""
+    answer: str = ""  # The stall that those were told of.
     irregular: bool = False  # A roll call is due.
-    called: bool = False
+    called: bool = False  # The roll has been called.
     asked_at: float | None = None  # From when all ranks owe their reports.
     hurried_since: float | None = None
 
     def count(self, sender: int, report: Report, covered: Sequence[int]) -> None:
-        self.irregular |= report.direct
+        if report.direct:
+            self.irregular = True
         if not self.heard.isdisjoint(covered):
             self.irregular = True
             return
@@ -39,7 +40,9 @@ class Tally:
         self.add(sender, decode(report.load))
 
     def add(self, sender: int, load: Load) -> None:
-        self.loads[sender] = merge_loads([self.loads[sender], load]) if sender in self.loads else load
+        if sender in self.loads:
+            load = merge_loads([self.loads[sender], load])
+        self.loads[sender] = load
         if len(self.loads) > _MOST_UNMERGED:
             self.loads = {0: self.merged()}
 

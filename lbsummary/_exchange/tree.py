@@ -1,5 +1,6 @@
 """A tree in which every subtree is a run of consecutive ranks, so that records merge in rank order."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ def place_in_tree(ranks: Sequence[int], rank: int) -> Place:
 
 
 def _subtrees(ranks: Sequence[int]) -> list[Sequence[int]]:
-    below = len(ranks) - 1
-    count = min(FAN_IN, below)
-    return [ranks[1 + below * index // count : 1 + below * (index + 1) // count] for index in range(count)]
+    """The ranks below the first, in runs of about equal length."""
+    below = ranks[1:]
+    count = min(FAN_IN, len(below))
+    starts = [len(below) * index // count for index in range(count)]
+    return [below[start:end] for start, end in itertools.pairwise([*starts, len(below)])]

@@ -76,7 +76,8 @@ class BackgroundDriver:
         while not engine.ended:
             awaited = self._awaited
             hurried = awaited is not None and not awaited.done
-            _pause(engine, _rest(engine) if engine.machine.is_at_rest else _nap(engine, hurried))
+            seconds = _rest(engine) if engine.machine.is_at_rest else _nap(engine, hurried)
+            _pause(engine, seconds)
             engine.turn()
 
 
@@ -110,13 +111,16 @@ def _pause(engine: Engine, seconds: float | None) -> None:
 
 
 def _rest(engine: Engine) -> float | None:
-    """MPI moves a large message only while both sides poll, and a rank that leaves may send one to rank 0 any time."""
+    """The pause of an engine that only its own program can give work. None lasts until it is woken.
+
+    MPI moves a large message only while both sides poll, and a rank that leaves may send one to rank 0 any time.
+    """
     transport = engine.transport
     if transport.wakes:
         return None
     if transport.busy():
         return _UNHURRIED_NAP
-    return None if transport.rank else _RESTING_NAP
+    return _RESTING_NAP if transport.rank == 0 else None
 
 
 def _nap(engine: Engine, hurried: bool) -> float:

@@ -23,6 +23,7 @@ from .publisher import Publisher
 
 _EARLY_ROUND_BYTES = 2**26  # This much does not wait for the clock.
 _LINGER = 0.5
+_MOST_CAUSES_NAMED = 4
 _LONGEST_POSTPONEMENT = 5.0  # Of a warning, for a flush that would show it at the program's own line.
 
 
@@ -42,7 +43,8 @@ class Engine:
         self.pending, self.plugins = Pending(), Plugins(notices)
         held = HeldPoints(clock.quiet, transport.size, notices)
         self.publisher = Publisher(self.plugins, held, Endings(transport.size, timeout), notices)
-        self.machine: Machine = (Member if transport.rank else Root)(transport.rank, transport.size, timeout)
+        role = Root if transport.rank == 0 else Member
+        self.machine: Machine = role(transport.rank, transport.size, timeout)
         self.ended = False
         self.last_error: SummaryError | None = None  # Why this rank is out of the job, if not by its own wish.
         self.active_at = time.monotonic()  # When something last happened.
@@ -52,9 +54,12 @@ class Engine:
         self._writing = Worker("writer", self.wake)
         self._written: deque[dict[int, Reply]] = deque()
         self._unread: deque[tuple[int, bytes]] = deque()
-        self._points_seen = self._offered_bytes = self._offered_flushes = self._flushed = 0
+        self._points_seen = 0
+        self._offered_bytes = 0  # In the present round.
+        self._offered_flushes = 0  # How many this rank had made at its last offer.
+        self._flushed = 0  # How many all ranks have made.
         self._unsettled: deque[Request] = deque()  # The flushes that are whole, until all ranks have made them.
-        self._endings: list[Request] = []
+        self._endings: list[Request] = []  # The requests that are done only when this rank is out of the job.
         self._fetch_deadline = self._stalled_since = math.inf
         self._blame: deque[Blame] = deque()
         self._blamed: set[int] = set()
@@ -77,7 +82,8 @@ class Engine:
         blame: Blame = {}
         for more in drained(self._blame):
             blame |= more
-        errors = [*([_rank_error(blame)] if blame else []), *drained(self.publisher.errors)]
+        errors: list[Exception] = [_rank_error(blame)] if blame else []
+        errors += drained(self.publisher.errors)
         for other in errors[1:]:
             self._notices.warn(str(other))
         return errors[0] if errors else None
@@ -141,13 +147,17 @@ class Engine:
         """Tell the machine of each request whose records are all here."""
         collector, now = self._collector, time.monotonic()
         waiting = [bundle.request for bundle in collector.sealed if bundle.request is not None]
-        if (limit := min([one.stall_limit for one in (*waiting, *collector.requests)], default=math.inf)) < math.inf:
+        limit = min([request.stall_limit for request in (*waiting, *collector.requests)], default=math.inf)
+        if limit < math.inf:
             self._fetch_deadline = min(self._fetch_deadline, now + limit / 3)  # The rest is for the other records.
             self.machine.limit_stalls(limit)
         if collector.sealed and now >= self._fetch_deadline:
             self._notices.warn_once("stuck", "the log is incomplete: records were stuck on a stalled device")
             collector.notice_whole(gives_up=True)
-        self._stalled_since = min(self._stalled_since, now) if waiting and not collector.requests else math.inf
+        if waiting and not collector.requests:
+            self._stalled_since = min(self._stalled_since, now)
+        else:
+            self._stalled_since = math.inf
         if now - self._stalled_since > limits.WARN_AFTER:
             self._notices.warn_once("device", f"rank {self.machine.rank} {DEVICE_STALL} for {limits.WARN_AFTER:g} s")
         self._take_requests()
@@ -160,7 +170,10 @@ class Engine:
             request = collector.requests[0]
             if request.action is not Action.FLUSH:
                 self._leave(request)
-            (self._unsettled if request.action is Action.FLUSH and not self._endings else self._endings).append(request)
+            if request.action is Action.FLUSH and not self._endings:
+                self._unsettled.append(request)
+            else:
+                self._endings.append(request)
             collector.requests.popleft()  # Only now, so that it is finished if this turn fails.
             self.active_at = time.monotonic()
         awaited = next((request.number for request in reversed(self._unsettled) if request.awaited), 0)
@@ -182,7 +195,8 @@ class Engine:
         load = self._take_load({})
         self._take_requests()  # More may have become whole.
         # A flush that all ranks make at once needs no news of their progress, which takes time with many tags.
-        has_new_flush, self._offered_flushes = collector.made > self._offered_flushes, collector.made
+        has_new_flush = collector.made > self._offered_flushes
+        self._offered_flushes = collector.made
         is_first_offer = has_new_flush and (collector.made == self._flushed + 1 or self._is_awaited())
         if self.machine.period is not None and not (is_first_offer or self._endings):
             status: Batch = {PROGRESS: collector.progress()}
@@ -263,7 +277,8 @@ class Engine:
             else:
                 request.finish()
         self._take_requests()
-        self._collector.hurried |= self.publisher.wants_a_round
+        if self.publisher.wants_a_round:
+            self._collector.hurried = True
 
     def _note(self, blame: Blame) -> None:
         if blame:
@@ -296,11 +311,8 @@ class Engine:
         self._collector.stop()
         self._writing.stop()
         collector = self._collector
-        waiting = [
-            *drained(self._unsettled),
-            *drained(collector.requests),
-            *(one.request for one in drained(collector.sealed)),
-        ]
+        waiting = [*drained(self._unsettled), *drained(collector.requests)]
+        waiting += [bundle.request for bundle in drained(collector.sealed) if bundle.request is not None]
         for entry in (*waiting, *self._endings, *drained(self.pending.entries)):
             if isinstance(entry, Request):
                 entry.finish()
@@ -310,4 +322,5 @@ def _rank_error(blame: Blame) -> RankError:
     by_cause: dict[str, list[int]] = {}
     for rank, cause in sorted(blame.items()):
         by_cause.setdefault(cause, []).append(rank)
-    return RankError("; ".join([f"{name_ranks(ranks)} {cause}" for cause, ranks in by_cause.items()][:4]), blame)
+    clauses = [f"{name_ranks(ranks)} {cause}" for cause, ranks in by_cause.items()]
+    return RankError("; ".join(clauses[:_MOST_CAUSES_NAMED]), blame)

@@ -49,6 +49,12 @@ class _History:
     is_new: bool = True
     is_pinned: bool = False  # Whether its last written point is remembered only for being that.
 
+    @property
+    def is_a_writers(self) -> bool:
+        """Whether the series is a SummaryWriter's."""
+        _call, _tag, run = self.series
+        return run is not None
+
 
 class HeldPoints:
     """Rank 0's store of unfinished points. It takes each round's records, and gives back the points that are due."""
@@ -59,7 +65,7 @@ class HeldPoints:
         self._histories: dict[Series, _History] = {}
         self._holding: dict[Series, _History] = {}  # Those with held points.
         self._progress: Progress | None = None  # That of all open ranks, if this round has brought it.
-        self._remembered: deque[tuple[_History, Position, _Point, int]] = deque()
+        self._remembered: deque[tuple[_History, Position, _Point]] = deque()  # The oldest first.
         self._held_bytes = self._remembered_bytes = self._round = 0
 
     def __bool__(self) -> bool:
@@ -67,8 +73,11 @@ class HeldPoints:
 
     def note(self, progress: Record | None, ranks: int) -> None:
         """Once for each round, with the number of open ranks. Progress that lacks any says nothing."""
-        self._progress = progress if isinstance(progress, Progress) and progress.ranks == ranks else None
-        self._round += self._progress is not None
+        if isinstance(progress, Progress) and progress.ranks == ranks:
+            self._progress = progress
+            self._round += 1
+        else:
+            self._progress = None
 
     def hold(self, batch: Batch, flushes: int, now: float) -> None:
         """`flushes` is how many its ranks had made before."""
@@ -113,12 +122,16 @@ class HeldPoints:
         self._holding[series] = history
         if (point := history.held.get(position)) is None:
             point = history.held[position] = _Point({}, 0, now, flushes)
-        if (earlier := point.pieces.get(key)) is not None:
+        if (earlier := point.pieces.get(key)) is None:
+            growth = record.footprint()
+        else:
             record = merge_records([earlier, record])
-        size = record.footprint() - (0 if earlier is None else earlier.footprint())
-        point.pieces[key], point.added_at, point.flushes = record, now, min(flushes, point.flushes)
-        point.size += size
-        self._held_bytes += size
+            growth = record.footprint() - earlier.footprint()
+        point.pieces[key] = record
+        point.added_at = now
+        point.flushes = min(flushes, point.flushes)
+        point.size += growth
+        self._held_bytes += growth
 
     def _reopen(self, history: _History, first: Position) -> None:
         """TensorBoard forgets the points after one that is written again, so those are written again too."""
@@ -127,10 +140,12 @@ class HeldPoints:
         for position in later:
             point = history.written.pop(position)
             if is_worth_it:
-                history.held[position] = point = _Point(dict(point.pieces), point.size, point.added_at, point.flushes)
-                point.flushes = _NOT_FLUSHED if position == first else point.flushes
+                flushes = _NOT_FLUSHED if position == first else point.flushes
+                # A copy, as the written point is still among the remembered ones.
+                history.held[position] = _Point(dict(point.pieces), point.size, point.added_at, flushes)
                 self._held_bytes += point.size
-        history.last_forgotten = history.last_forgotten if first > history.last_forgotten else BEFORE_ALL
+        if first <= history.last_forgotten:
+            history.last_forgotten = BEFORE_ALL
         history.last_written = max([history.last_forgotten, *history.written])
         history.is_pinned = False
 
@@ -139,18 +154,30 @@ class HeldPoints:
         last = None
         for position in sorted(history.held):
             point = history.held[position]
-            is_unsure = reach is None or (history.is_new and self._may_gain_a_rank(history, reach, position, now))
-            if reach is None or is_unsure or position > (reach.passed if reach.is_in_step else reach.done):
-                is_owed = is_unsure or reach is None or position > reach.latest
-                is_quiet = now - point.added_at >= (LONGEST_QUIET if is_owed else self._quiet)
-                if not is_quiet or point.flushes < awaited:
-                    break
+            quiet = self._quiet_needed(history, reach, position, now)
+            if quiet is not None and (now - point.added_at < quiet or point.flushes < awaited):
+                break
             last = position
         return last
 
+    def _quiet_needed(self, history: _History, reach: Reach | None, position: Position, now: float) -> float | None:
+        """For how long nothing must be added to a point before it is written. None if it is known to be whole."""
+        if reach is None:
+            return LONGEST_QUIET
+        if history.is_new and self._may_gain_a_rank(history, reach, position, now):
+            return LONGEST_QUIET
+        last_whole = reach.passed if reach.is_in_step else reach.done
+        if position <= last_whole:
+            return None
+        if position > reach.latest:  # A rank still owes its part.
+            return LONGEST_QUIET
+        return self._quiet
+
     def _last_unowed(self, history: _History) -> Position | None:
         reach = self._reach_of(history)
-        return max((one for one in history.held if reach is not None and one <= reach.latest), default=None)
+        if reach is None:
+            return None
+        return max((position for position in history.held if position <= reach.latest), default=None)
 
     def _reach_of(self, history: _History) -> Reach | None:
         """None if it is not known. A series that no open rank logs is that of ranks that have closed."""
@@ -159,7 +186,8 @@ class HeldPoints:
         if (fields := self._progress.reaches.get(history.series)) is not None:
             return Reach(*fields)
         last = max(history.held)
-        return Reach(last, last, last, False, CALLS if history.series[2] is None else WRITER)
+        counter = WRITER if history.is_a_writers else CALLS
+        return Reach(latest=last, done=last, passed=last, is_in_step=False, counter=counter)
 
     def _may_gain_a_rank(self, history: _History, reach: Reach, position: Position, now: float) -> bool:
         """Whether a rank that has not logged the series may be about to."""
@@ -191,9 +219,11 @@ class HeldPoints:
         due = [last] if len(held) == 1 else sorted(position for position in held if position <= last)
         for position in due:
             point = history.written[position] = held.pop(position)
-            if not (history.series[2] is None and (*position[:2], position[2] + 1) in held):
-                whole |= point.pieces  # Else a watcher has written its step anew.
-            self._remembered.append((history, position, point, point.size))
+            lap, step, repeat = position
+            is_replaced = (lap, step, repeat + 1) in held and not history.is_a_writers  # A watcher wrote the step anew.
+            if not is_replaced:
+                whole |= point.pieces
+            self._remembered.append((history, position, point))
             self._held_bytes -= point.size
             self._remembered_bytes += point.size
         history.last_written, history.is_new = last, False
@@ -201,8 +231,8 @@ class HeldPoints:
             del self._holding[history.series]
 
     def _forget_oldest(self) -> None:
-        history, position, point, size = self._remembered.popleft()
-        self._remembered_bytes -= size
+        history, position, point = self._remembered.popleft()
+        self._remembered_bytes -= point.size
         if history.written.get(position) is not point:  # It has been reopened.
             return
         if position == history.last_written:  # Any rank may still be at that step.

@@ -63,7 +63,7 @@ class Rekeyed(NamedTuple):
 
 
 Coming = Record | Later[Record | Rekeyed | None] | None
-Entry = tuple[Key, Coming, int]  # With its size.
+Entry = tuple[Key, Coming, int]  # With its size. A plain tuple, as each of the user's calls makes one.
 
 
 class Pending:
@@ -97,11 +97,12 @@ class Pending:
         """Records whose keys have their laps, and that are this rank's whole part of their points."""
         if self.closed:
             raise SummaryError("this Summary is closed")
-        entries: list[Entry] = [
-            (key, one, one.size if isinstance(one, Later) else one.footprint())
-            for key, one in records
-            if one is not None
-        ]
+        entries: list[Entry] = []
+        for key, record in records:
+            if isinstance(record, Later):
+                entries.append((key, record, record.size))
+            elif record is not None:
+                entries.append((key, record, record.footprint()))
         if entries and not self.discarding:
             start_copies()
             self._append(entries, sum(size for _, _, size in entries))
@@ -163,14 +164,15 @@ class Collector:
 
     def collect(self) -> None:
         """Take the entries that are there now. Later ones must wait, or a busy recorder could keep it here."""
-        entries, repeats = self._pending.entries, dict[Key, list[Record]]()
+        entries = self._pending.entries
+        repeats: dict[Key, list[Record]] = {}  # The parts of each point that has several.
         for _ in range(len(entries)):
             entry = entries.popleft()
             if isinstance(entry, tuple):
-                self._put(entry, False, repeats)
+                self._put(entry, repeats, is_placed=False)
             elif isinstance(entry, list):
                 for one in entry:
-                    self._put(one, True, repeats)
+                    self._put(one, repeats, is_placed=True)
             elif entry.action is Action.HURRY:
                 self.hurried = True
             else:
@@ -182,7 +184,8 @@ class Collector:
     def notice_whole(self, gives_up: bool = False) -> None:
         """With `gives_up`, a bundle is taken without what its device still has."""
         while self.sealed and (gives_up or not self.sealed[0].unfetched):
-            self._whole.append(bundle := self.sealed.popleft())
+            bundle = self.sealed.popleft()
+            self._whole.append(bundle)
             self._progress = bundle.progress or self._progress
             if bundle.request is not None:
                 self.made = max(self.made, bundle.request.number)
@@ -195,7 +198,8 @@ class Collector:
         self.notice_whole()
         whole, self._whole = self._whole, []
         loads = [{bundle.flushes: batch} for bundle in (*whole, *self.sealed) if (batch := bundle.take_ready())]
-        return loads[0] if len(loads) == 1 else merge_loads(loads), sum(bundle.size for bundle in whole)
+        load = loads[0] if len(loads) == 1 else merge_loads(loads)
+        return load, sum(bundle.size for bundle in whole)
 
     def progress(self) -> Progress:
         """As far as all records have been taken."""
@@ -211,16 +215,19 @@ class Collector:
         bundle, flushes = self._open, self._open.flushes
         bundle.request = request
         if request is not None and request.action is Action.FLUSH:
-            request.number = flushes = flushes + 1
+            flushes += 1
+            request.number = flushes
             bundle.batch.update(request.extra)
         self._open = Bundle(flushes)
         self.sealed.append(bundle)
         if bundle.unfetched:
-            bundle.progress = self.trails.progress() if request is None else None
+            if request is None:
+                bundle.progress = self.trails.progress()
             self._fetcher.run(lambda: self._fetch(bundle))
 
-    def _put(self, entry: Entry, is_placed: bool, repeats: dict[Key, list[Record]]) -> None:
-        (key, record, size), bundle = entry, self._open
+    def _put(self, entry: Entry, repeats: dict[Key, list[Record]], is_placed: bool) -> None:
+        key, record, size = entry
+        bundle = self._open
         if not key.serial:
             key = self.trails.placed(key, is_placed)
         bundle.size += size
@@ -232,7 +239,9 @@ class Collector:
             bundle.batch[key] = record
 
     def _merge(self, repeats: dict[Key, list[Record]]) -> None:
-        for key, merged in (merge_gathered(repeats) if repeats else {}).items():
+        if not repeats:
+            return
+        for key, merged in merge_gathered(repeats).items():
             self._open.batch[key] = merged
             saved = sum(part.footprint() for part in repeats.pop(key)) - merged.footprint()
             self._open.size -= saved
@@ -242,8 +251,11 @@ class Collector:
         while bundle.unfetched:
             key, later = bundle.unfetched[0]
             try:
-                if (record := later.fetch()) is not None:
-                    bundle.fetched.append(record if isinstance(record, Rekeyed) else (key, record))
+                record = later.fetch()
+                if isinstance(record, Rekeyed):
+                    bundle.fetched.append((record.key, record.record))
+                elif record is not None:
+                    bundle.fetched.append((key, record))
             except Exception as error:  # A failed device must not cost the other records, or strand the other ranks.
                 self.failures.append((key, error))
             bundle.unfetched.popleft()

@@ -1,6 +1,5 @@
 """Plug-ins: clients that work on rank 0's merged records, such as the overview and the search for the first NaN."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -61,14 +60,19 @@ class Plugins:
         return iter(self._by_call.values())
 
     def add(self, plugin: Plugin[Any]) -> None:
-        plugin.call = next(call for n in itertools.count() if (call := f"{plugin.name} {n}") not in self._by_call)
+        namesakes = [other for other in self if other.name == plugin.name]
+        plugin.call = f"{plugin.name} {len(namesakes)}"
         self._by_call = self._by_call | {plugin.call: plugin}
 
     def split(self, batch: Batch) -> tuple[Batch, Batch]:
         """The plug-ins' own records, and the rest."""
         calls = self._by_call
-        own = {key: record for key, record in batch.items() if key.call in calls} if calls else {}
-        return own, {key: record for key, record in batch.items() if key not in own} if own else batch
+        if not calls:
+            return {}, batch
+        own = {key: record for key, record in batch.items() if key.call in calls}
+        if not own:
+            return {}, batch
+        return own, {key: record for key, record in batch.items() if key not in own}
 
     def process(self, own: Batch, points: Batch, last: bool, reply: Reply) -> Batch:
         """The points with the plug-ins' additions. Their news goes into `reply`."""

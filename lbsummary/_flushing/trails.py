@@ -1,10 +1,11 @@
 """One rank's notes of the steps that it has logged, which give each record its lap, and rank 0 this rank's progress."""
 
 import math
+from dataclasses import dataclass, field
 
 from .._records import Key
 from .._records.base import Position, Series
-from .._records.bookkeeping import Progress
+from .._records.bookkeeping import Pace, Progress
 
 BEFORE_ALL: Position = (-1, 0, 0)
 # Summary's calls, SummaryWriter's and a watcher's each count their laps in their own way.
@@ -12,31 +13,56 @@ CALLS, WRITER, WATCHER = range(3)
 _MOST_RUNS = 32
 
 
+@dataclass(slots=True)
+class _Run:
+    """Evenly spaced steps. The stride of a single one is 0."""
+
+    first: int
+    last: int
+    stride: int = 0
+
+    def holds(self, step: int) -> bool:
+        return self.first <= step <= self.last and (step - self.first) % max(self.stride, 1) == 0
+
+    def extend_to(self, step: int) -> bool:
+        """Returns whether the step continues this run."""
+        stride = step - self.last
+        if stride <= 0 or self.stride not in (0, stride):
+            return False
+        self.last, self.stride = step, stride
+        return True
+
+    def joined_with(self, other: "_Run") -> "_Run":
+        """It may also hold some steps that neither does."""
+        stride = math.gcd(self.stride, other.stride, other.first - self.first)
+        return _Run(min(self.first, other.first), max(self.last, other.last), stride)
+
+
+@dataclass(slots=True)
 class _Trail:
     """What one rank has logged of one series."""
 
-    __slots__ = ("counter", "is_in_step", "lap", "latest", "runs", "step")
-
-    def __init__(self, counter: int) -> None:
-        self.counter, self.latest, self.is_in_step = counter, BEFORE_ALL, False
-        self.lap, self.step = 0, math.nan
-        self.runs: list[list[int]] = []  # The steps of this lap, each run as its first, its last and its stride.
+    counter: int
+    latest: Position = BEFORE_ALL
+    is_in_step: bool = False
+    lap: int = 0
+    step: int | None = None  # That of the last call.
+    runs: list[_Run] = field(default_factory=list)  # The steps of this lap.
 
     def go_to(self, step: int) -> None:
         """A step that comes again after another one begins a new lap."""
         runs = self.runs
         self.step = step
-        if step <= self.latest[1] and any(_holds(run, step) for run in runs):
+        _, latest_step, _ = self.latest
+        if step <= latest_step and any(run.holds(step) for run in runs):
             self.lap += 1
             runs.clear()
-        if runs and step > runs[-1][1] and runs[-1][2] in (0, step - runs[-1][1]):
-            runs[-1][1:] = step, step - runs[-1][1]
+        if runs and runs[-1].extend_to(step):
             return
-        runs.append([step, step, 0])
-        if len(runs) > _MOST_RUNS:  # The oldest are joined, and then also hold some steps that were not logged.
-            one, other = runs[:2]
-            stride = math.gcd(one[2], other[2], other[0] - one[0])
-            runs[:2] = [[min(one[0], other[0]), max(one[1], other[1]), stride]]
+        runs.append(_Run(step, step))
+        if len(runs) > _MOST_RUNS:
+            oldest = runs.pop(0)
+            runs[0] = oldest.joined_with(runs[0])
 
 
 class Trails:
@@ -44,7 +70,7 @@ class Trails:
 
     def __init__(self) -> None:
         self._trails: dict[Series, _Trail] = {}
-        self._greatest = [BEFORE_ALL] * 3
+        self._greatest = [BEFORE_ALL] * 3  # For each way to count laps.
         self._idle_rounds, self._has_news = 0, False
 
     @property
@@ -56,12 +82,12 @@ class Trails:
         """The key with its lap. A watcher's `is_placed` already, as is a SummaryWriter's."""
         call, tag, step, _, run, lap, repeat, _ = key
         if (trail := self._trails.get((call, tag, run))) is None:
-            counter = WRITER if run is not None else WATCHER if is_placed else CALLS
-            trail = self._trails[call, tag, run] = _Trail(counter)
+            trail = self._trails[call, tag, run] = _Trail(_counter_of(key, is_placed))
         if run is None and not is_placed:
             if step != trail.step:
                 trail.go_to(step)
-            if lap := trail.lap:
+            lap = trail.lap
+            if lap > 0:
                 key = key._replace(lap=lap)
         position = lap, step, repeat
         if position > trail.latest:
@@ -82,13 +108,16 @@ class Trails:
         for series, trail in self._trails.items():
             # Only Summary's calls add to a point. A writer's call and a watcher's step each give their whole part.
             done = _just_before(trail.latest) if trail.counter == CALLS else trail.latest
-            reaches[series] = trail.latest, done, max(done, skipped[trail.counter]), trail.is_in_step, trail.counter
-        return Progress(1, reaches, (self._idle_rounds, tuple(self._greatest)), {})
+            passed = max(done, skipped[trail.counter])
+            reaches[series] = trail.latest, done, passed, trail.is_in_step, trail.counter  # A Reach, as it travels.
+        pace = Pace(self._idle_rounds, tuple(self._greatest))
+        return Progress(ranks=1, reaches=reaches, pace=tuple(pace), absent={})
 
 
-def _holds(run: list[int], step: int) -> bool:
-    first, last, stride = run
-    return first <= step <= last and (step - first) % (stride or 1) == 0
+def _counter_of(key: Key, is_placed: bool) -> int:
+    if key.run is not None:
+        return WRITER
+    return WATCHER if is_placed else CALLS
 
 
 def _just_before(position: Position) -> Position:

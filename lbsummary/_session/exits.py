@@ -20,8 +20,8 @@ def watch_over(session: Session, silence: Callable[[], None]) -> None:
     if session.uses_mpi:
         _install_mpi_handler()
     _open[session] = weakref.WeakMethod(silence)
-    for other, summary in _open.copy().items():
-        if other.ended and summary() is None:  # It was dropped, and may have an error to report.
+    for other, reference in _open.copy().items():
+        if other.ended and reference() is None:  # Its Summary was dropped, and it may have an error to report.
             _close(other, None)
 
 
@@ -54,7 +54,8 @@ def _install_mpi_handler() -> None:
 
 
 def _close_all(only_mpi: bool = False) -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    is_interactive = hasattr(sys, "ps1")  # At a prompt, an earlier exception has not ended the program.
+    uncaught = None if is_interactive else getattr(sys, "last_value", None)
     sessions = [session for session in _open.copy() if session.uses_mpi or not only_mpi]
     for session in sessions:  # Rank 0 stays in each until the others leave it, and they may be flushing the next.
         session.begin_exit(uncaught)
@@ -75,5 +76,6 @@ def _close(session: Session, uncaught: BaseException | None) -> None:
 
 def _silence_all() -> None:
     while _open:
-        if silence := _open.popitem()[1]():
+        _, reference = _open.popitem()
+        if (silence := reference()) is not None:
             silence()

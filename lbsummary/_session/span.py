@@ -19,7 +19,9 @@ class Span:
     def check_whole(self, value: object) -> None:
         """Raises ValueError if the Summary's ranks together hold only a part of the value."""
         for spread in spreads_in(value):
-            if not (self.said_self or self._covers_job(spread) or _is_within(spread, self._members_in(spread))):
+            if self.said_self or self._covers_job(spread):
+                continue
+            if not _is_within(spread, self._members_in(spread)):
                 raise ValueError(
                     "the array has shards on processes that this log does not span, so its numbers would be those of "
                     f'a part. {_GATHER}, or log from all ranks with comm="world", or pass comm="self" to log '
@@ -36,7 +38,8 @@ class Span:
     def counts(self, shard: Shard) -> bool:
         """Whether this rank counts a shard. Of the Summary's ranks that hold copies of it, exactly one does."""
         if len(self.members) == 1:
-            return shard.owned or 0 not in shard.shape
+            is_empty = 0 in shard.shape
+            return shard.owned or not is_empty
         spread = shard.spread
         if spread is None or self._covers_job(spread):
             return shard.owned

@@ -17,13 +17,14 @@ def load() -> Any:
     if "mpi4py.MPI" in sys.modules:
         return _import("mpi4py.MPI")
     options = _import("mpi4py").rc
-    saved = options.initialize, options.finalize
+    initialize, finalize = options.initialize, options.finalize
     options.initialize = False
-    options.finalize = saved[0] if saved[1] is None else saved[1]  # What mpi4py would have made of None.
+    if finalize is None:
+        options.finalize = initialize  # What mpi4py would have made of None.
     try:
         return _import("mpi4py.MPI")
     finally:
-        options.initialize, options.finalize = saved
+        options.initialize, options.finalize = initialize, finalize
 
 
 def start() -> None:
