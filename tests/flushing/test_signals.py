@@ -1,6 +1,7 @@
 """Signal handlers that run in the middle of lbsummary's own work."""
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -37,11 +38,13 @@ def at_instruction(number, handler):
         return trace if f"{os.sep}lbsummary{os.sep}" in frame.f_code.co_filename else None
 
     earlier = sys.gettrace()
+    gc.disable()  # The finalizer of an earlier Summary would swallow the handler's exception.
     sys.settrace(trace)
     try:
         yield ran
     finally:
         sys.settrace(earlier)
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
