@@ -37,20 +37,26 @@ def test_in_a_large_job_the_store_carries_nothing_and_only_parents_listen(job):
     assert next((job.folder / "second").iterdir()).read_bytes().count(b"x" * 9_000_000) == 3
 
 
+def test_in_a_large_job_only_rank_0_opens_connections_to_the_store(job):
+    assert facts(job, "large", "store_connections")[1:] == [0] * 4
+
+
 def test_the_links_follow_the_tree_when_a_parent_leaves(job):
     assert_whole_and_quiet(job, "new_tree", [ALL, ALL - 2, ALL - 2])
     assert facts(job, "new_tree", "posted") == [0, None, 0, 0, 0]
 
 
 def test_links_that_are_cut_lose_nothing_and_are_made_again(job):
-    assert_whole_and_quiet(job, "cut", [ALL] * 43)
+    assert_whole_and_quiet(job, "cut", [ALL] * 42)
+    assert min(facts(job, "cut", "cuts")[1:]) > 0
     assert facts(job, "cut", "posted") == [0] * 5
 
 
 @pytest.mark.parametrize("name", ["unheard", "unconfirmed"])
-def test_a_silent_link_is_given_up_long_before_a_roll_call(job, name):
-    assert_whole_and_quiet(job, name, [ALL] * 2)
-    assert max(facts(job, name, "seconds")) < 25
+def test_what_a_silent_link_loses_goes_through_the_store(job, name):
+    assert_whole_and_quiet(job, name, [ALL] * 3)
+    assert facts(job, name, "detoured")[2] > 3000 and facts(job, name, "posted") == [0] * 5
+    assert max(facts(job, name, "seconds")) < 40
 
 
 @pytest.mark.parametrize("name", ["stranger", "forked"])
@@ -59,16 +65,19 @@ def test_other_processes_disturb_no_link(job, name):
     assert facts(job, name, "posted") == [0] * 5
 
 
-def test_a_forked_child_keeps_no_port_open(job):
-    assert facts(job, "forked", "refused") == [True, True, None, True, None]
+def test_a_parent_admits_only_the_key_that_it_gave_out(job):
+    outcomes = [True, False, False]  # With that key, with another, and with none.
+    assert facts(job, "stranger", "admitted") == [outcomes, outcomes, None, outcomes, None]
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("cannot_listen", "cannot listen for other ranks (not allowed)"),
-        ("cannot_connect", "Connection refused"),
-        ("other_machine", "the name of the store's host stands for this address"),
+        ("cannot_listen", "cannot listen for other ranks (Invalid argument"),
+        ("cannot_connect", "has not reached rank"),
+        ("other_machine", "with --rdzv-backend=c10d as each host's --local-addr"),
+        ("no_pyzmq", "rank 0 cannot connect to others without `pip install pyzmq`"),
+        ("one_without_pyzmq", "rank 3 cannot connect to others without `pip install pyzmq`"),
     ],
 )
 def test_without_links_the_store_carries_everything_with_one_warning(job, name, words):
