@@ -64,6 +64,7 @@ bench: $(VENV)/dev-installed
 	$(BIN)/mpirun -n 2 $(BIN)/python -m mpi4py benchmarks/flushing.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/watch_overhead.py
+	$(BIN)/python benchmarks/watch_deep.py
 	$(BIN)/python benchmarks/graph_overhead.py
 	$(BIN)/python benchmarks/show.py
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
@@ -333,7 +334,7 @@ class Summary:
 
 for _kind in _WRITER_CALLS.split():
     setattr(Summary, f"add_{_kind}", _Hint(f"add_{_kind}"))
-dynamo.never_compile(*(call for name, call in vars(Summary).items() if name.startswith(("re", "sum_", "flush"))))
+dynamo.never_compile(*(call for name, call in vars(Summary).items() if inspect.isfunction(call) and name[0] != "_"))
 
 
 class DummySummary(Summary):

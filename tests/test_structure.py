@@ -31,6 +31,13 @@ LAYERS = [
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
 PUBLIC_MODULES = ["lbsummary", "lbsummary.debug", "lbsummary.torch"]
 PUBLIC_MODULES += ["lbsummary.integrations.lightning", "lbsummary.integrations.transformers"]
+HOMES_OF_PRIVATE_NAMES = ("_base/internals", "_base/dynamo", "torch/_compat", "integrations/_compat", "torch/_model/")
+USERS_OF_ONE_PRIVATE_NAME = {
+    *("_base/subnormals.py", "_dropin/protos.py", "_transport/store.py"),
+    *("_kernels/choice.py", "_kernels/norms.py", "_kernels/numba/compiler.py", "_kernels/numba/sweep.py"),
+    *("integrations/_reductions.py", "integrations/lightning.py"),
+    "debug/_blobs.py",  # It only has suffixes that look like such names.
+}
 
 
 def test_imports_point_down():
@@ -61,6 +68,24 @@ def test_only_the_seams_import_a_framework():
         for name in re.findall(r"^ *(?:import|from) (torch|numba)\b", path.read_text(), re.MULTILINE):
             place = path.relative_to(ROOT / "lbsummary").as_posix()
             assert place.startswith(allowed[name]) or place == "_kernels/choice.py", f"{place} imports {name}"
+
+
+def test_other_libraries_private_names_keep_to_their_files():
+    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "lbsummary").rglob("*.py")}
+    ours = {"_replace", "_make", "_asdict", "_fields", "_getframe", "_current_frames", "_exit"}
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            ours.add(node.attr if isinstance(node, ast.Attribute) else node.id)
+    users = set()
+    for path, tree in trees.items():
+        names = [node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        names += [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) is str]
+        names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+        if any(re.fullmatch(r"(\w+\.)*_[a-zA-Z][\w.]*", name) and name not in ours for name in names):
+            users.add(path.relative_to(ROOT / "lbsummary").as_posix())
+    assert {path for path in users if not path.startswith(HOMES_OF_PRIVATE_NAMES)} == USERS_OF_ONE_PRIVATE_NAME
 
 
 def own_members(value):

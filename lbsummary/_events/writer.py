@@ -115,8 +115,9 @@ class Writer:
             path = f"{self._folder.path}/{run}"
             self._notices.warn_once(("run", run), f"points are left out: cannot create a log in {path!r}: {error}")
             return None
-        for event in resume.events(()) if resume else ():
-            self._files[run].add(event)
+        if resume:
+            for event in resume.events(()):
+                self._files[run].add(event)
         return self._files[run]
 
     def _check_order(self, key: Key) -> None:

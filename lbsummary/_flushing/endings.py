@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._base.places import Place, describe, place_of, place_of_error
@@ -137,9 +137,10 @@ class Endings:
         for label, ranks in crashes.ranks.items():
             if sum(incident.kind == CRASH for incident in self.incidents) >= _MOST_CRASHES or label == ELSEWHERE:
                 continue
-            evidence = crashes.details[label] + (f", at {label[1]}" if label[1] else "")
+            _, place = label
+            evidence = crashes.details[label] + (f", at {place}" if place else "")
             is_one = count_of(ranks) == 1
-            rank = ranks[0][0] if is_one and self._size > 1 else None
+            rank = _only_rank(ranks) if self._size > 1 else None
             crash = Incident(crashes.step, CRASH, rank, evidence if is_one else f"{evidence}, on {name_ranges(ranks)}")
             self.incidents = [*self.incidents, crash]
             if self._size > 1 and not self.is_expected(CRASH):  # A single process's traceback says it all.
@@ -175,7 +176,17 @@ def _where(place: str, ranks: Ranges) -> str:
 
 def _apart(silent: Ranges, groups: Mapping[str, Ranges], labels: Mapping[tuple[Any, ...], Ranges]) -> int | None:
     """The one rank that does not answer, that alone does not wait for the others, or that alone has its place."""
-    busy = joined(ranks for label, ranks in labels.items() if label == ELSEWHERE or not label[2])
+    busy = joined(ranks for label, ranks in labels.items() if label == ELSEWHERE or not Place(*label).seems_to_wait)
     alone = joined(ranks for ranks in groups.values() if count_of(ranks) == 1)
-    candidates: Sequence[Ranges] = [silent] if silent else [busy, alone] if len(groups) > 1 else []
-    return next((ranks[0][0] for ranks in candidates if count_of(ranks) == 1), None)
+    if silent:
+        return _only_rank(silent)
+    if len(groups) == 1:
+        return None
+    return _only_rank(busy if count_of(busy) == 1 else alone)
+
+
+def _only_rank(ranks: Ranges) -> int | None:
+    if count_of(ranks) != 1:
+        return None
+    ((first, _),) = ranks
+    return first

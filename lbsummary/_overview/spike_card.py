@@ -80,7 +80,8 @@ def _draw_ranks(picture: Image.Image, spike: Spike) -> None:
         put(picture, text_mask(label, room), _RANKS_LEFT, top + 5, ink)
         put(picture, text := text_mask(figure(value), room), WIDTH - 4 - text.width, top + 5, ink)
         bar = _RANKS_LEFT, top + 12, _RANKS_LEFT + round(room * abs(value) / greatest), top + pitch - 4
-        ImageDraw.Draw(picture).rectangle(bar, RED if is_culprit else _BAR if row else (190, 190, 190))
+        colour = (190, 190, 190) if label == "usual" else _BAR
+        ImageDraw.Draw(picture).rectangle(bar, RED if is_culprit else colour)
 
 
 def _short(sign: str) -> str:

@@ -20,7 +20,8 @@ class Picture(Chosen):
     encoding: str
 
     def footprint(self) -> int:
-        return OVERHEAD + len(self.pixels[3])
+        *_, data = self.pixels
+        return OVERHEAD + len(data)
 
     def render(self, _key: Key, canvas: Canvas) -> None:
         canvas.picture("", [self.pixels], self.encoding)

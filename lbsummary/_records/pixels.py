@@ -16,7 +16,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, for each number of channels t
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 _BLOCK = 2**18
 
-ValueRange = tuple[float, float]
+ValueRange = tuple[float, float]  # The least and the greatest.
 
 
 def resolve_layout(shape: tuple[int, ...], layout: object) -> str:
@@ -80,14 +80,16 @@ class Tile(NamedTuple):
     fixed: bytes = b""  # A bit for each element that is not finite or is masked, if there are any.
 
     def footprint(self) -> int:
-        return len(self.pixels[3]) + len(self.detail) + len(self.fixed)
+        *_, data = self.pixels
+        return len(data) + len(self.detail) + len(self.fixed)
 
 
 def stretched_pixels(array: Array, layout: str) -> list[Pixels]:
     """With the full brightness, whatever the values are."""
     moments, natural = _range_of(array), _natural_range(array)
-    held = (float(moments.least), float(moments.greatest)) if moments.finite else (0.0, 1.0)
-    flat = held[0] == held[1] and natural[0] <= held[0] <= natural[1]
+    least, greatest = held = (float(moments.least), float(moments.greatest)) if moments.finite else (0.0, 1.0)
+    black, white = natural
+    flat = black <= least == greatest <= white
     return [_packed(image) for image in as_nhwc(_levels(array, natural if flat else held), layout)]
 
 
@@ -96,13 +98,13 @@ def to_tiles(array: Array, layout: str, value_range: ValueRange | None, look: Va
     moments = None if value_range else _range_of(array)
     if moments is None or not moments.finite:
         return [Tile(_packed(image)) for image in as_nhwc(_levels(array, value_range or (0.0, 1.0)), layout)]
-    held = look or (float(moments.least), float(moments.greatest))
-    natural = _natural_range(array)
-    stretched = held[0] < 0 or held[1] > natural[1]
+    least, greatest = held = look or (float(moments.least), float(moments.greatest))
+    black, white = natural = _natural_range(array)
+    stretched = least < black or greatest > white
     scale = Scale(held if stretched else natural, held, stretched)
     tiles = [Tile(_packed(image), tuple(scale)) for image in as_nhwc(_levels(array, scale.shown), layout)]
     # A dim image has few levels, which would show as bands if a shared scale brightened it.
-    if not stretched and "float" in array.type_name and held[1] - held[0] < 0.5:
+    if not stretched and "float" in array.type_name and greatest - least < 0.5:
         details = as_nhwc(_levels(array, held), layout)
         tiles = [tile._replace(detail=image.tobytes()) for tile, image in zip(tiles, details, strict=True)]
     if moments.nonfinite or array.mask is not None:
@@ -119,7 +121,7 @@ def on_one_scale(tiles: Sequence[Tile]) -> list[Pixels]:
     scales = [Scale(*tile.scale) for tile in tiles if tile.scale]
     if not any(scale.stretched for scale in scales):
         return [tile.pixels for tile in tiles]
-    shared = min(scale.held[0] for scale in scales), max(scale.held[1] for scale in scales)
+    shared = min(min(scale.held) for scale in scales), max(max(scale.held) for scale in scales)
     return [_rescaled(tile, shared) if tile.scale else tile.pixels for tile in tiles]
 
 

@@ -31,7 +31,8 @@ class Ranks(NamedTuple):
     @classmethod
     def of_number(cls, wall_time: float, number: float, measurement: Measurement, rank: int, size: int) -> Ranks:
         is_number = not math.isnan(number)
-        order, holders = number if is_number else 0.0, () if math.isfinite(number) else (rank,)
+        order = number if is_number else 0.0
+        holders = () if math.isfinite(number) else (rank,)
         band = {band_of(rank, size): (number if math.isfinite(number) else math.inf, rank)}
         return cls(wall_time, measurement, holders, (is_number, order, rank), (is_number, -order, rank), band)
 
@@ -49,11 +50,13 @@ class Ranks(NamedTuple):
         return 2 * OVERHEAD + 2 * self.measurement.histogram.bins.nbytes + 16 * len(self.bands)
 
     def to_wire(self) -> tuple[tuple[Any, ...], Histogram]:
-        return (self.wall_time, tuple(self.measurement.moments), *self[2:]), self.measurement.histogram
+        wall_time, (moments, histogram), *others = self
+        return (wall_time, tuple(moments), *others), histogram
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Ranks:
-        return cls(fields[0], Measurement(Moments._make(fields[1]), histogram), *fields[2:])
+        wall_time, moments, *others = fields
+        return cls(wall_time, Measurement(Moments._make(moments), histogram), *others)
 
     def render(self, _key: Key, canvas: Canvas) -> None:
         moments = self.measurement.moments
@@ -62,8 +65,9 @@ class Ranks(NamedTuple):
         canvas.scalar("/min", moments.minimum())
         canvas.scalar("/mean", moments.mean())
         canvas.scalar("/max", moments.maximum())
-        canvas.scalar("/min_rank", self.lowest[2])
-        canvas.scalar("/max_rank", self.highest[2])
+        (*_, min_rank), (*_, max_rank) = self.lowest, self.highest
+        canvas.scalar("/min_rank", min_rank)
+        canvas.scalar("/max_rank", max_rank)
         canvas.histogram("/histogram", self.measurement)
 
 

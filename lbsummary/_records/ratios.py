@@ -50,7 +50,7 @@ class Ratio(Plain):
 
 
 def _added(norms: list[_Norms]) -> _Norms:
-    return math.hypot(*(pair[0] for pair in norms)), math.hypot(*(pair[1] for pair in norms))
+    return math.hypot(*(above for above, _ in norms)), math.hypot(*(below for _, below in norms))
 
 
 def _agree(mine: float, theirs: float, tolerance: float) -> bool:

@@ -23,7 +23,8 @@ class Scalar(Chosen):
 
     @classmethod
     def of_number(cls, wall_time: float, priority: tuple[int, int], number: float) -> Scalar:
-        return cls(wall_time, priority, number, () if math.isfinite(number) else priority[:1])
+        rank, _ = priority
+        return cls(wall_time, priority, number, () if math.isfinite(number) else (rank,))
 
     @classmethod
     def merge(cls, parts: Sequence[Scalar]) -> Scalar:
@@ -68,7 +69,8 @@ class Total(NamedTuple):
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], _histogram: Histogram) -> Total:
-        return cls(fields[0], fields[1], Moments._make(fields[2]), fields[3])
+        wall_time, fixed_point, nonfinite, holders = fields
+        return cls(wall_time, fixed_point, Moments._make(nonfinite), holders)
 
     @property
     def number(self) -> float | None:

@@ -84,7 +84,7 @@ class Shards(NamedTuple):
     @classmethod
     def merge_each(cls, groups: Sequence[Sequence[Shards]]) -> list[Shards]:
         columns = [[*zip(*parts, strict=True)] for parts in groups]
-        merged = merge_each([column[1] for column in columns])
+        merged = merge_each([measurements for _, measurements, *_ in columns])
         return [
             cls(
                 times[0],
@@ -107,9 +107,9 @@ class Shards(NamedTuple):
 
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Shards:
-        measurement = Measurement(Moments._make(fields[1]), histogram)
-        remainder = fields[5] and Fraction(*fields[5])
-        return cls(fields[0], measurement, fields[2], selection_named(*fields[3:5]), Peak(*fields[6:]), remainder)
+        wall_time, moments, holders, names, left_out, ratio, *peak = fields
+        measurement, remainder = Measurement(Moments._make(moments), histogram), ratio and Fraction(*ratio)
+        return cls(wall_time, measurement, holders, selection_named(names, left_out), Peak(*peak), remainder)
 
     def render(self, key: Key, canvas: Canvas) -> None:
         moments = self.measurement.moments
@@ -269,13 +269,14 @@ class Repeatable(NamedTuple):
     @property
     def whole(self) -> Shards:
         """Ranks with one batch have equal outputs anyway."""
-        return self.single if self.single is not None and self.batches[0] != self.batches[1] else self.shards
+        least, greatest = self.batches
+        return self.single if self.single is not None and least != greatest else self.shards
 
     @classmethod
     def merge(cls, parts: Sequence[Repeatable]) -> Repeatable:
         first = parts[0]
         is_equal = all(part.single is not None and part.mark == first.mark for part in parts)
-        batches = min(part.batches[0] for part in parts), max(part.batches[1] for part in parts)
+        batches = min(min(part.batches) for part in parts), max(max(part.batches) for part in parts)
         shards = Shards.merge([part.shards for part in parts])
         return cls(shards, first.single if is_equal else None, first.mark, batches)
 
@@ -293,7 +294,10 @@ class Repeatable(NamedTuple):
     @classmethod
     def from_wire(cls, fields: tuple[Any, ...], histogram: Histogram) -> Repeatable:
         shards, single, mark, batches = fields
-        part = None if single is None else Shards.from_wire(single[0], Histogram.of_packed(single[1]))
+        part = None
+        if single is not None:
+            its_fields, its_histogram = single
+            part = Shards.from_wire(its_fields, Histogram.of_packed(its_histogram))
         return cls(Shards.from_wire(shards, histogram), part, mark, batches)
 
     def render(self, key: Key, canvas: Canvas) -> None:

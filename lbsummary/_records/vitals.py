@@ -175,9 +175,10 @@ class Vitals(NamedTuple):
                 signs.setdefault(layout, []).append(leaders)
             for checksum, ranks in part.batches.items():
                 batches[checksum] = first_ranks([batches.get(checksum, ()), ranks])
+        totals, weights = zip(*(part.loss for part in parts), strict=True)
         return cls(
             parts[0].wall_time,
-            (sum(part.loss[0] for part in parts), sum(part.loss[1] for part in parts)),
+            (sum(totals), sum(weights)),
             norms,
             all(part.is_whole for part in parts),
             {layout: Leaders.merge(leaders) for layout, leaders in signs.items()},

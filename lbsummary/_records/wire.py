@@ -52,8 +52,10 @@ def encode(batch: Batch) -> bytes:
 
 
 def decode(message: bytes) -> Batch:
+    if not message:
+        return {}
     batch: Batch = {}
-    for key, code, fields, packed in marshal.loads(message) if message else ():
+    for key, code, fields, packed in marshal.loads(message):
         try:
             record = _KINDS[code].from_wire(fields, Histogram.of_packed(packed))
         except Exception as error:

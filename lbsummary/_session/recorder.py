@@ -45,7 +45,7 @@ class Recorder:
             (subnormals.keeping(function) if subnormals.are_flushed() else function)(self, tag, *others)
         except (TypeError, ValueError) as error:
             name = tag if isinstance(tag, str) else repr(tag)
-            shown = printable(name[:200]) + "..." * (len(name) > 200)
+            shown = printable(name if len(name) <= 200 else f"{name[:200]}...")
             raise arguments.renamed(error, f"tag '{shown}': {error}") from None
 
     def key(self, call: str, tag: Any, step: Any, piece: str | None = None) -> Key:

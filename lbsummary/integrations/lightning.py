@@ -115,7 +115,9 @@ class SummaryLogger(TensorBoardLogger):
         if is_part:
             self._warn_of_parts(metrics, step)
         for name, value in metrics.items():
-            tag = "rank0/" * is_part + (f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name)
+            tag = f"{prefix}{self.LOGGER_JOIN_CHAR}{name}" if prefix else name
+            if is_part:
+                tag = f"rank0/{tag}"
             if isinstance(value, Mapping):
                 writer.add_scalars(tag, value, step)
             elif name in reductions:
@@ -128,8 +130,9 @@ class SummaryLogger(TensorBoardLogger):
         # Each stage logs a placeholder for hp_metric at step 0, at which TensorBoard would forget its real points.
         self._hides_placeholder = metrics is None and self._has_file(self.NAME_HPARAMS_FILE)
         self._logs_hyperparams = True
+        options = {} if step is None else {"step": step}  # Older versions have no step.
         try:
-            super().log_hyperparams(params, metrics, *[] if step is None else [step])  # Older versions have no step.
+            super().log_hyperparams(params, metrics, **options)
         finally:
             self._logs_hyperparams = self._hides_placeholder = False
 
@@ -170,10 +173,12 @@ class SummaryLogger(TensorBoardLogger):
 
     def _warn_of_parts(self, metrics: Mapping[str, Any], step: int | None) -> None:
         rank = self._stage_writer()._handle.rank
-        if rank == 0 and not self._has_warned:
-            self._has_warned = True
-            warn_now(_NO_TRAINER)
-        for name, value in metrics.items() if rank else ():
+        if rank == 0:
+            if not self._has_warned:
+                self._has_warned = True
+                warn_now(_NO_TRAINER)
+            return
+        for name, value in metrics.items():
             if isinstance(value, float) and not math.isfinite(value) and not self._has_warned_of_nan:
                 self._has_warned_of_nan = True
                 warn_now(f"'{name}' is {value} at step {step} on rank {rank}, which the log lacks: {_NO_TRAINER}")

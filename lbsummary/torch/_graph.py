@@ -5,7 +5,6 @@ same code. A module is known by a tensor, which is an input of the graph, so blo
 Importing this module loads the compiler.
 """
 
-import dataclasses
 import functools
 import itertools
 import weakref
@@ -19,7 +18,7 @@ from .._backends.torch import is_dtensor
 from .._base import dynamo
 from . import _compat
 from ._layer_calls import Event, LayerCalls, Sight
-from ._model import Layer, Named, Role, claim_nodes, is_claimed, on_gradient_of, outputs_among
+from ._model import Layer, Named, Role, claim_nodes, is_claimed, on_gradient_of, outputs_among, traced_tensors_in
 from ._taps import TracedHook
 
 _ARRIVALS = "lbsummary arrivals in a graph"  # In the metadata of autograd's nodes.
@@ -100,7 +99,7 @@ class _Before(_LastingHook):
 
     def trace(self, *values: Any) -> None:
         if self.site.sends_crossings:
-            _cross(self.site.number, Event.ENTER, [tensor for _, tensor in _tensors_in(values, "")])
+            _cross(self.site.number, Event.ENTER, [tensor for _, tensor in traced_tensors_in(values)])
 
 
 class _After(_LastingHook):
@@ -109,7 +108,7 @@ class _After(_LastingHook):
 
     def trace(self, *values: Any) -> None:
         (arguments, options, output), site = values, self.site
-        found = _tensors_in(output, "") if site.sends_crossings or site.sends_outputs else []
+        found = traced_tensors_in(output) if site.sends_crossings or site.sends_outputs else []
         if site.sends_crossings:
             _cross(site.number, Event.LEAVE, [tensor for _, tensor in found])
         if site.sends_outputs:
@@ -148,24 +147,13 @@ class GraphHooks:
                 table.pop(self._key, None)
 
 
-def _tensors_in(value: Any, name: str) -> Named:
-    """Only through the containers that torch.compile is sure to trace."""
-    if isinstance(value, Tensor):
-        return [(name, value)]
-    items: list[tuple[Any, Any]] = []
-    if isinstance(value, (tuple, list, dict)):
-        items = list(value.items() if isinstance(value, dict) else enumerate(value))
-    elif hasattr(type(value), "__dataclass_fields__"):
-        items = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return [found for key, item in items for found in _tensors_in(item, f"{name}.{key}")]
-
-
 def _outputs(found: Named, arguments: list[Any], output: Any, is_leaf: bool) -> Named:
     if isinstance(output, Tensor):
         return found
     if isinstance(output, dict) and any(output is argument for argument in arguments):
-        return [item for item in found if item[1].is_floating_point()]  # What it held before is no longer known.
-    inputs = [tensor for _, tensor in _tensors_in(arguments, "")]
+        # What it held before is no longer known.
+        return [(name, tensor) for name, tensor in found if tensor.is_floating_point()]
+    inputs = [tensor for _, tensor in traced_tensors_in(arguments)]
     return outputs_among(found, [any(tensor is other for other in inputs) for _, tensor in found], is_leaf)
 
 
@@ -186,16 +174,20 @@ def _cross(site: Tensor, event: str, tensors: list[Tensor]) -> None:
     """What crosses a module's boundary, and later the gradients that leave the code which made it."""
     tensors = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     _send(site, event, "", tensors)
-    ends: set[Any] = {tensor.grad_fn for tensor in tensors} - {None}
-    for node in ends if event == Event.LEAVE else ():
-        if (earlier := node.metadata.get(_ARRIVALS)) is not None:  # The outermost module speaks for the node.
-            earlier.remove()
-        if earlier is not None or not is_claimed(node, _TRACE):
-            node.metadata[_ARRIVALS] = node.register_prehook(functools.partial(_send, site, Event.ARRIVING, ""))
+    if event == Event.LEAVE:
+        for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
+            _hook_arrivals(site, node)
     leaving = Event.LEAVING if event == Event.LEAVE else Event.LEAVING_CALLER
     for node, places in claim_nodes(tensors, _TRACE):
         if places:
             node.register_hook(functools.partial(_send_leaving, site, leaving, places))
+
+
+def _hook_arrivals(site: Tensor, node: Any) -> None:
+    if (earlier := node.metadata.get(_ARRIVALS)) is not None:  # The outermost module speaks for the node.
+        earlier.remove()
+    if earlier is not None or not is_claimed(node, _TRACE):
+        node.metadata[_ARRIVALS] = node.register_prehook(functools.partial(_send, site, Event.ARRIVING, ""))
 
 
 def _send_leaving(site: Tensor, event: str, places: list[int], gradients: Sequence[Any], _arrived: Any) -> None:

@@ -60,13 +60,14 @@ class LayerCalls:
         self._after = [(guard, calls.after) for guard, calls in wanted if calls.after]
         self._crossing = [(guard, calls.crossing) for guard, calls in wanted if calls.crossing]
         self._output = [(guard, calls.output) for guard, calls in wanted if calls.output]
+        self._output_guard = next((guard for guard, _ in self._output), None)
         self._inputs: dict[int, list[tuple[Tensor, object]]] = {}  # By thread, with their versions.
         self._followers: dict[str, list[list[GradientCall]]] = {}  # By suffix, for each call in compiled code.
 
     def enter(self, arguments: Any, options: Any) -> None:
         _tell(self._before, (arguments, options))
-        if self._output:
-            with self._output[0][0]:  # Now, as the layer may add its outputs to a dict that it is given.
+        if self._output_guard is not None:
+            with self._output_guard:  # Now, as the layer may add its outputs to a dict that it is given.
                 inputs = tensors_in((arguments, options))
                 self._inputs[threading.get_ident()] = [(tensor, _compat.version_of(tensor)) for tensor in inputs]
 
@@ -74,10 +75,11 @@ class LayerCalls:
         with shared_reads:
             _tell(self._after, returned)
             inputs = self._inputs.pop(threading.get_ident(), [])
-            if self._output:
-                with self._output[0][0]:
+            source = next((tensor for tensor, _ in inputs), None)
+            if self._output_guard is not None:
+                with self._output_guard:
                     for output in self._outputs_in(returned, inputs):
-                        _tell(self._output, output._replace(source=inputs[0][0] if inputs else None))
+                        _tell(self._output, output._replace(source=source))
 
     def inside(self, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
         """A gradient belongs to the latest output that has had none, as the backward pass goes in reverse."""

@@ -37,7 +37,8 @@ class Omissions(Plugin[Findings]):
     def add(self, subject: str, error: BaseException) -> None:
         cause = printable(str(error).strip().partition("\n")[0][:300])
         if cause not in self._said and len(self._said) < _MOST_CAUSES:
-            self._unsaid.setdefault(cause, (error, {}))[1][subject] = None
+            _, subjects = self._unsaid.setdefault(cause, (error, {}))
+            subjects[subject] = None
 
     @property
     def has_news(self) -> bool:

@@ -81,7 +81,7 @@ class Runner:
         self._graph: Any = None
         self._stance = contextlib.ExitStack()
         self._is_eager = self._has_trained = self._is_busy = False
-        self._backward: tuple[int, Track] | None = None  # The backward pass under way, and whose it is.
+        self._backward: int | None = None  # The number of the backward pass under way.
         self._evaluated: dict[int, list[Pass]] = {}  # Passes in eval() that the latest backward pass has reached.
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
@@ -290,7 +290,7 @@ class Runner:
         """From inside a backward pass. A checkpoint's nested one belongs to the one around it."""
         track, number = self._track, _compat.backward_pass()
         is_noticed = track.steps.step is not None and track.steps.step.phase is Phase.BACKWARD
-        if is_noticed and self._backward is not None and number >= self._backward[0]:
+        if is_noticed and self._backward is not None and number >= self._backward:
             return
         if self._recorder.closed or _is_capturing():
             return
@@ -299,7 +299,7 @@ class Runner:
         scaler, scale = self._present_scaling()
         if not track.begin_backward(scale):
             return
-        self._has_trained, self._backward = True, (number, track)
+        self._has_trained, self._backward = True, number
         track.scene.scaler = self._scaler = self._options.scaler or scaler or self._scaler
         for evaluated in self._evaluated.pop(number, ()):
             evaluated.is_reached = True
@@ -316,14 +316,16 @@ class Runner:
 
     def _present_scaling(self) -> tuple[Any, Scale | None]:
         """The scaler of the backward pass under way, and its factor."""
-        for engine in self._model.engines if self._model else ():
+        engines = [] if self._model is None else self._model.engines
+        for engine in engines:
             if (known := zero.scaler_of(engine)) is not None:
                 return known, Scale(known.scale)
         scaling = _signals.present_scaling()
         return (None, None) if scaling is None else (scaling.scaler, scaling.scale)
 
     def _backward_scale(self) -> Scale:
-        return self._present_scaling()[1] or UNSCALED
+        _, scale = self._present_scaling()
+        return scale or UNSCALED
 
     def _end_backward(self, track: Track) -> None:
         self._backward = None

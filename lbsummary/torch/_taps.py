@@ -36,7 +36,8 @@ def tap(module: nn.Module, name: str, tensor: _Tensor) -> _Tensor:
         found = ", ".join(type(value).__name__ for value in (module, name, tensor))
         raise TypeError(f"tap() takes a module, a name that is not empty, and a tensor, not {found}")
     if torch.compiler.is_compiling():
-        for hook in _compat.hook_tables(module)[1].values():
+        _, after_forward, *_ = _compat.hook_tables(module)
+        for hook in after_forward.values():
             if isinstance(hook, TracedHook):
                 hook.trace_tap(f".{name}", tensor)
     elif not torch.jit.is_tracing():  # type: ignore[attr-defined]

@@ -89,9 +89,8 @@ class Track:
         if not self.steps.begin_backward():
             return False
         scene = self.scene
-        scale = scale or (
-            UNSCALED if was_updated else scene.scale
-        )  # A penalty's own backward pass changes no gradient.
+        if scale is None:  # A penalty's own backward pass changes no gradient.
+            scale = UNSCALED if was_updated else scene.scale
         self._earlier_scales = scene.scale, scene.scales
         if scene.step is earlier and (is_read or not scene.scale.is_one):
             self._changes.mark_gradients(scene.model.holdings)

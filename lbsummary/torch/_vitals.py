@@ -193,8 +193,8 @@ class _StepSigns(Probe):
         ]
 
     def begin_pass(self, begun: Pass | None, inputs: Any) -> None:
-        earlier = self._scene.step.passes[-2:-1]
-        if any(one.is_finished or one.has_failed or not one.is_training for one in earlier):
+        before = self._scene.step.pass_before_last
+        if before is not None and (before.is_finished or before.has_failed or not before.is_training):
             self._calls.clear()
         if self._batch is not None and begun is not None and begun.is_training:
             self._batch.add(inputs)

@@ -104,7 +104,8 @@ class Comparison:
         for tag, value in points.items():
             source, statistic = self._source_of(tag, self._kinds[side][tag])
             if isinstance(value, tuple):
-                tensors.setdefault(source, {}).update({_HISTOGRAM_MEAN: value[0], HISTOGRAM: value[1]})
+                mean, size = value
+                tensors.setdefault(source, {}).update({_HISTOGRAM_MEAN: mean, HISTOGRAM: size})
             elif isinstance(value, float):
                 tensors.setdefault(source, {})[statistic] = value
         return tensors

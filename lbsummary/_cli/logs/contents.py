@@ -114,7 +114,7 @@ class Contents:
                 continue
             if found.kind != NONFINITE:
                 is_news = found.step < since
-            else:  # A watcher knew of its scaler. But before 0.4 it did not look at the program's own tags.
+            else:  # A watcher knew of its scaler. But that of an earlier release did not look at the program's tags.
                 is_a_watchers = found.is_of_a_model or f"{GRADIENTS}/" in found.tag
                 is_news = found.step < first_nan and (found.step < since or not is_a_watchers)
             if is_news:

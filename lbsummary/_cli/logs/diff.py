@@ -119,6 +119,15 @@ class _Growth(NamedTuple):
     jump: str
 
 
+class _Compared(NamedTuple):
+    step: int
+    results: list[Result]
+
+    @property
+    def has_layers(self) -> bool:
+        return _has_layers(result.source for result in self.results)
+
+
 class _Walk:
     """One pass over both runs, step by step, which stops comparing soon after they have parted."""
 
@@ -127,7 +136,7 @@ class _Walk:
         self.comparison = Comparison([side.run.kinds for side in sides], globs, rtol, atol)
         self.steps, self.tags = 0, set[str]()  # Those that were compared.
         self.first: Result | None = None
-        self.layers: tuple[int, list[Result]] | None = None  # The step for the table along the layers.
+        self.layers: _Compared | None = None  # The step for the table along the layers.
         self.growth: list[_Growth] = []
         self.stopped_at: int | None = None
         self._steps_after = self._records_after = 0
@@ -140,9 +149,9 @@ class _Walk:
 
     def run(self, progress: Progress) -> None:
         streams = [zip(side.steps(progress), itertools.repeat(index)) for index, side in enumerate(self.sides)]
-        merged = heapq.merge(*streams, key=lambda item: item[0][0])
+        merged = heapq.merge(*streams, key=_step_of)
         has_layers = False
-        for step, group in itertools.groupby(merged, lambda item: item[0][0]):
+        for step, group in itertools.groupby(merged, _step_of):
             points: list[Points] = [{}, {}]
             for (_, found), index in group:
                 points[index] = found
@@ -166,7 +175,8 @@ class _Walk:
             {tag: None for tag in one if takes(tag, side) and one[tag] is not None} for side, one in enumerate(points)
         ]
         # A scalar is not compared with a histogram.
-        shared = {tag: None for tag in taken[0] if tag in taken[1] and type(points[0][tag]) is type(points[1][tag])}
+        (a, b), (taken_of_a, taken_of_b) = points, taken
+        shared = {tag: None for tag in taken_of_a if tag in taken_of_b and type(a[tag]) is type(b[tag])}
         for own, other, unmatched in zip(taken, taken[::-1], self.unmatched, strict=True):
             if own and not other:
                 unmatched.first_step = unmatched.first_step if unmatched.steps else step
@@ -178,16 +188,22 @@ class _Walk:
     def _note(self, step: int, results: list[Result], is_record: bool) -> None:
         differing = [result for result in results if result.differs]
         self.first = self.first or differing[0]
-        if differing and (self.layers is None or (is_record and not _has_layers(r.source for r in self.layers[1]))):
-            self.layers = step, results
+        if differing and (self.layers is None or (is_record and not self.layers.has_layers)):
+            self.layers = _Compared(step, results)
         worst = max(differing, key=lambda result: result.error, default=None)
         jump = _jump(worst.error, self._greatest) if worst and self.growth else ""
         self._greatest = max(self._greatest, worst.error if worst else 0)
         self._steps_after += 1
-        self._records_after += is_record
+        if is_record:
+            self._records_after += 1
         is_due = self._steps_after.bit_count() == 1 or (is_record and self._records_after <= _RECORDS_AFTER)
         if is_due or (jump and len(self.growth) < _STEPS_AFTER):
             self.growth.append(_Growth(step, f"{len(differing):,} of {len(results):,}" if worst else "0", worst, jump))
+
+
+def _step_of(item: tuple[Step, int]) -> int:
+    (step, _), _ = item
+    return step
 
 
 def _has_layers(tags: Iterable[str]) -> bool:
@@ -196,7 +212,9 @@ def _has_layers(tags: Iterable[str]) -> bool:
 
 def _jump(error: float, greatest_before: float) -> str:
     factor = error / max(greatest_before, _ROUNDING)
-    return "" if not factor > _JUMP else f"x{factor:,.0f}" if factor < 1e7 else f"x{factor:.0e}"
+    if not factor > _JUMP:
+        return ""
+    return f"x{factor:,.0f}" if factor < 1e7 else f"x{factor:.0e}"
 
 
 def _agreement(walks: Sequence[_Walk], tolerances: str, is_lacking: bool, is_whole: bool) -> str:
@@ -255,10 +273,10 @@ def _omissions(walk: _Walk) -> Iterator[str]:
     for index, (side, other, unmatched) in enumerate(zip(walk.sides, walk.sides[::-1], walk.unmatched, strict=True)):
         only = f"only in {side.name}"
         if unmatched.steps:
-            span = f"{unmatched.first_step}" + f" to {unmatched.last_step}" * (unmatched.steps > 1)
+            span = f"{unmatched.first_step} to {unmatched.last_step}" if unmatched.steps > 1 else unmatched.first_step
             yield f"{counted(unmatched.steps, 'step')} {only}: {span}"
         their_sources = {source_of(*item)[0] for item in other.run.kinds.items()}
-        lone = [item for item in side.run.kinds.items() if item[0] not in other.run.kinds]
+        lone = [(tag, kind) for tag, kind in side.run.kinds.items() if tag not in other.run.kinds]
         parts = [source_of(tag, kind) for tag, kind in lone if walk.comparison.takes(tag, index)]
         if sources := dict.fromkeys(source for source, _ in parts if source not in their_sources):
             yield f"{counted(len(sources), 'tag')} {only}: {_some(sources)}"

@@ -153,9 +153,10 @@ def _heights(values: Sequence[float]) -> list[int]:
     least, greatest = min(decades), max(decades)
     heights = [round((decade - least) / (greatest - least) * 7) for decade in decades]
     # Over a hundred decades, the first ten would round to nothing. So what has left the calm end is off that end's bar.
+    pairs = zip(heights, decades, strict=True)
     if abs(least) <= abs(greatest):
-        return [max(height, decade - least > 0.5) for height, decade in zip(heights, decades, strict=True)]
-    return [min(height, 7 - (greatest - decade > 0.5)) for height, decade in zip(heights, decades, strict=True)]
+        return [max(height, 1) if decade - least > 0.5 else height for height, decade in pairs]
+    return [min(height, 6) if greatest - decade > 0.5 else height for height, decade in pairs]
 
 
 def _shown(text: str) -> str:

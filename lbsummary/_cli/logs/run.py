@@ -137,7 +137,7 @@ class Run:
         self.failures, done, total = [], 0, max(sum(files.values()), 1)
         for path, size in files.items():
             next_report = 0
-            for event in self._events(path, size) if size != self._sizes.get(path) else ():
+            for event in self._events(path, size):
                 if (offset := self._offsets[path]) > next_report:
                     progress.show(f"{self.name}: {min((done + offset) / total, 1):.0%}")
                     next_report = offset + _BETWEEN_REPORTS
@@ -170,6 +170,8 @@ class Run:
 
     def _events(self, path: str, size: int) -> Iterator[Any]:
         """A file's new events. What cannot be read is noted in `failures` or `damage`."""
+        if size == self._sizes.get(path):
+            return
         name = path if path == self.name else f"{self.name}: {posixpath.basename(path)}"
         for _ in range(_TRIES):
             try:

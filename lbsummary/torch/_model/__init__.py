@@ -11,6 +11,7 @@ from .outputs import (
     on_gradient_of,
     outputs_among,
     tensors_in,
+    traced_tensors_in,
 )
 from .parameters import UNSCALED, Holding, Part, Scale, Sharing, real_values
 from .wrappers import Wrappers, class_of, instances_of, subclasses_of
@@ -41,4 +42,5 @@ __all__ = [
     "real_values",
     "subclasses_of",
     "tensors_in",
+    "traced_tensors_in",
 ]

@@ -84,9 +84,8 @@ def _checksum_of(pieces: Sequence[str]) -> int | None:
 
 
 def _first_telling(ready: Sequence[Any]) -> Identity:
-    earlier: Identity | None = ready[0]
-    measured: Measurement = ready[1]
-    if earlier is not None and earlier.is_telling:
+    earlier, measured = ready
+    if isinstance(earlier, Identity) and earlier.is_telling:
         return earlier
     mark, is_constant = mark_of(measured), measured.moments.least == measured.moments.greatest
     has_been_trained = earlier is not None and earlier.mark != mark  # That tells also of a single number.

@@ -35,9 +35,7 @@ class Layer(NamedTuple):
     """A module whose calls can be seen."""
 
     name: str
-    module: (
-        nn.Module
-    )  # The one to put a gate on: for a compiled module its wrapper, which runs outside the compiled code.
+    module: nn.Module  # The one to put a gate on: for a compiled module its wrapper, which runs outside its code.
     role: Role
     is_compiled: bool
     output_name: str | None  # None if its output is never recorded.

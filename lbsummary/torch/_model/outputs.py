@@ -13,7 +13,7 @@ from .. import _compat
 _DEEPEST_OBJECT = 3
 _LONGEST_LIST_IN_AN_OBJECT = 256  # A longer one is a data set or a history, and no output.
 _MARK = "lbsummary"  # In the metadata of autograd's nodes.
-_PLAIN = {types.NoneType, bool, int, float, str}
+_UNCLAIMED = None, None
 _NO_OUTPUTS = (nn.Module, type, types.ModuleType, types.FunctionType)
 
 Named = list[tuple[str, Tensor]]  # Each name is the way into the containers, such as ".1" or ".logits".
@@ -47,7 +47,12 @@ def tensors_in(value: Any, thorough: bool = False) -> list[Tensor]:
 
 
 def named_tensors_in(value: Any) -> Named:
-    return list(_walk(value, "", 0)) or list(_walk(value, "", _DEEPEST_OBJECT))
+    return _walk(value, "", 0) or _walk(value, "", _DEEPEST_OBJECT)
+
+
+def traced_tensors_in(value: Any) -> Named:
+    """Only through the containers that torch.compile is sure to trace."""
+    return _walk(value, "", None)
 
 
 def outputs_among(found: Named, handed_on: list[bool], is_leaf: bool) -> Named:
@@ -56,32 +61,37 @@ def outputs_among(found: Named, handed_on: list[bool], is_leaf: bool) -> Named:
     Integers count only where there are no floats, and what is only handed on only where there is nothing else.
     A scalar is not the main output of a module with children, as it is mostly a loss.
     """
+    if not found:
+        return []
+    tensors = [tensor for _, tensor in found]
     places = list(range(len(found)))
-    places = [n for n in places if found[n][1].is_floating_point() or found[n][1].is_complex()] or places
+    places = [n for n in places if tensors[n].is_floating_point() or tensors[n].is_complex()] or places
     places = [n for n in places if not handed_on[n]] or places
-    main = ([n for n in places if is_leaf or found[n][1].dim() > 0] or places)[:1]
-    return [("", found[n][1]) for n in main] + [found[n] for n in places if n not in main]
+    main, *_ = [n for n in places if is_leaf or tensors[n].dim() > 0] or places
+    return [("", tensors[main])] + [found[n] for n in places if n != main]
 
 
-def _walk(value: Any, name: str, depth: int, in_object: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """`depth` is how many objects of unknown classes may yet be entered."""
-    items: Iterable[tuple[Any, Any]] = ()
+def _walk(value: Any, name: str, depth: int | None, in_object: bool = False) -> Named:
+    """`depth` is how many objects of unknown classes may yet be entered. With None, only the plainest containers are.
+
+    torch's pytree would not do: it is private, and opens no dataclass or subclass of dict that is not registered.
+    """
     if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, tuple | list | Mapping):
+        return [(name, value)]
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, (tuple, list, dict)) or (depth is not None and isinstance(value, Mapping)):
         if not in_object or len(value) <= _LONGEST_LIST_IN_AN_OBJECT:
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    elif isinstance(value, torch.distributions.Distribution):
-        items = vars(value).items()
-    elif dataclasses.is_dataclass(value) and not in_object:
+            items = enumerate(value) if isinstance(value, (tuple, list)) else value.items()
+    elif hasattr(type(value), "__dataclass_fields__") and not in_object:
         items = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    elif depth is not None and isinstance(value, torch.distributions.Distribution):
+        items = vars(value).items()
     elif depth and not isinstance(value, _NO_OUTPUTS):
         slots = [key for key, slot in vars(type(value)).items() if isinstance(slot, types.MemberDescriptorType)]
         items = [*getattr(value, "__dict__", {}).items(), *((key, getattr(value, key, None)) for key in slots)]
         depth, in_object = depth - 1, True
-    for key, item in items:
-        if type(item) not in _PLAIN:
-            yield from _walk(item, f"{name}.{key}", depth, in_object)
+    inner = [(key, item) for key, item in items if not (item is None or isinstance(item, (int, float, str)))]
+    return [found for key, item in inner for found in _walk(item, f"{name}.{key}", depth, in_object)]
 
 
 def on_gradient_of(tensor: Tensor, call: GradientCall) -> None:
@@ -131,24 +141,25 @@ def claim_nodes(ends: list[Tensor], step: object, follows: bool = True) -> Itera
     Unless it `follows` them, only the last nodes are marked. It yields each node from which gradients leave that
     maker's code, with their places, and each parameter's node.
     """
-    claim = (step, object())
+    this_maker = object()
     waiting: list[Any] = [tensor.grad_fn for tensor in ends if tensor.grad_fn is not None]
     while waiting:
         node = waiting.pop()
         if is_claimed(node, step):
             continue
-        node.metadata[_MARK] = claim
+        node.metadata[_MARK] = step, this_maker
         leaving = []
         for index, (child, _) in enumerate(node.next_functions if follows else ()):
             if child is not None:
-                mark = child.metadata.get(_MARK, (None,))
-                if mark[0] is not step:
+                its_step, maker = child.metadata.get(_MARK, _UNCLAIMED)
+                if its_step is not step:
                     waiting.append(child)
-                if hasattr(child, "variable") or (mark[0] is step and mark is not claim):
+                if hasattr(child, "variable") or (its_step is step and maker is not this_maker):
                     leaving.append(index)
         if leaving or hasattr(node, "variable"):
             yield node, leaving
 
 
 def is_claimed(node: Any, step: object) -> bool:
-    return node.metadata.get(_MARK, (None,))[0] is step
+    its_step, _ = node.metadata.get(_MARK, _UNCLAIMED)
+    return its_step is step

@@ -27,10 +27,10 @@ Managed = dict[nn.Module, dict[str, _Maker]]
 
 def managed_parameters(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Managed:
     """The parameters that a wrapper keeps outside their modules. FSDP has the last word on its DTensors."""
+    if not is_distributed():
+        return {}
     found: Managed = {}
-    for module, name, maker in (
-        (*_of_ddp_over_tensors(wrappers, modules), *_of_fsdp2(), *_of_fsdp1(wrappers)) if is_distributed() else ()
-    ):
+    for module, name, maker in (*_of_ddp_over_tensors(wrappers, modules), *_of_fsdp2(), *_of_fsdp1(wrappers)):
         found.setdefault(module, {})[name] = maker
     return found
 
@@ -154,9 +154,10 @@ def is_flat_and_known(parameter: Any, managed: Managed) -> bool:
 
 @_compat.private("under FSDP2, gradients that are not reduced yet are not noticed", list)
 def _of_fsdp2() -> _Found:
+    if (registry := sys.modules.get("torch.distributed._composable_state")) is None:
+        return []
     found: _Found = []
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for entry in list(registry._module_state_mapping.values()) if registry else ():
+    for entry in list(registry._module_state_mapping.values()):
         state = entry() if isinstance(entry, weakref.ref) else entry
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         for group, parameter in ((some, one) for some in groups if some is not None for one in some.fsdp_params):
@@ -180,10 +181,13 @@ def _of_fsdp1(wrappers: Wrappers) -> _Found:
 def _of_ddp_over_tensors(wrappers: Wrappers, modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, _Maker]]:
     """Over tensor parallelism, DDP and `replicate` train local tensors, and leave DTensors of them in their place."""
     trained = (one for ddp in wrappers.of_kind(Kind.DDP) for one in getattr(ddp, "_module_parameters", ()))
-    for module in modules if any(hasattr(parameter, "_st_info") for parameter in trained) else ():
+    if not any(hasattr(parameter, "_st_info") for parameter in trained):
+        return
+    for module in modules:
         attributes: dict[str, Any] = dict(module.named_parameters("", False, False)) | vars(module)
         for name, value in attributes.items():
             if is_dtensor(value) and value.grad_fn is not None:
-                value = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+                (source, _), *_ = value.grad_fn.next_functions
+                value = getattr(source, "variable", None)
             if hasattr(value, "_st_info") or is_dtensor(value):
                 yield module, name, functools.partial(Holding, parameter=value)

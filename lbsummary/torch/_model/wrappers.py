@@ -31,8 +31,11 @@ class Kind(enum.Enum):
     DEEPSPEED = "DeepSpeedEngine", "module"
     FABRIC = "_FabricModule", "_forward_module"
 
+    def __init__(self, class_name: str, child: str) -> None:
+        self.class_name, self.child = class_name, child
 
-_KINDS = {kind.value[0]: kind for kind in Kind}
+
+_KINDS = {kind.class_name: kind for kind in Kind}
 
 
 def kind_of(module: object) -> Kind | None:
@@ -48,7 +51,7 @@ def peeled(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     """The module as its author wrote it, and its wrappers, the outermost first."""
     wrappers = []
     # A class of the user's may have a wrapper's name, and no such child.
-    while (kind := kind_of(module)) and (inner := dict(module.named_children()).get(kind.value[1])) is not None:
+    while (kind := kind_of(module)) and (inner := dict(module.named_children()).get(kind.child)) is not None:
         wrappers.append(module)
         module = inner
     return module, wrappers
@@ -57,10 +60,11 @@ def peeled(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
 def class_of(module: nn.Module) -> type:
     """The class that a module's author wrote. `fully_shard` and `replicate` make a new one of theirs and that."""
     cls: type = type(module)
-    while len(bases := cls.__bases__) == 2 and bases[0].__module__.startswith("torch.distributed"):
-        if not cls.__name__.endswith(bases[1].__name__):
+    while len(cls.__bases__) == 2:
+        theirs, own = cls.__bases__
+        if not (theirs.__module__.startswith("torch.distributed") and cls.__name__.endswith(own.__name__)):
             break
-        cls = bases[1]
+        cls = own
     return cls
 
 

@@ -169,8 +169,10 @@ def _fragment(engine: Engine, parameter: Any) -> tuple[Tensor, Any]:
             real = [n for n, one in enumerate(fragments[group]) if one.numel() and not hasattr(one, "_zero_padding")]
             places |= {id(one): (group, real[n]) for n, one in enumerate(one for one in owned if one.numel())}
         engine.places = places
-    place = engine.places.get(id(parameter))
-    return torch.empty(0) if place is None else fragments[place[0]][place[1]], optimizer.dp_process_group
+    if id(parameter) not in engine.places:
+        return torch.empty(0), optimizer.dp_process_group
+    group, place = engine.places[id(parameter)]
+    return fragments[group][place], optimizer.dp_process_group
 
 
 @_compat.private(_NO_GRADIENTS, _unreadable)

@@ -130,14 +130,10 @@ def _real_values(tensor: Tensor | None) -> Tensor | None:
     values = local_tensor(tensor)
     if type(values) is not Tensor and wraps_others(values):
         return None
-    if values.layout != torch.strided:
-        values = (
-            values.coalesce().values()
-            if values.is_sparse
-            else values.to_dense()
-            if values.is_mkldnn
-            else values.values()
-        )
+    if values.is_mkldnn:
+        values = values.to_dense()
+    elif values.layout != torch.strided:
+        values = (values.coalesce() if values.is_sparse else values).values()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return values if values.numel() else None

@@ -79,7 +79,8 @@ class Tracer:
                 indices = [self._check(tensor, parent, parent.first_input) for tensor in inputs]
             if layer.is_innermost and any(index is not None for index in indices):
                 self._name_inputs(layer, indices)
-        is_fed_unread = any(one is other for other in self._unread for one in (*arguments[0], *arguments[1].values()))
+        by_position, by_name = arguments
+        is_fed_unread = any(one is other for other in self._unread for one in (*by_position, *by_name.values()))
         blamed = UNSEEN if is_fed_unread or layer.name in self._model.with_scripts else layer.name
         checked = tuple(index for index in indices if index is not None)
         running.append(_Frame(layer, blamed, indices[0] if indices else None, checked))
@@ -112,7 +113,7 @@ class Tracer:
                 self.checks.made[index].harm = Harm.DONE
             if tensor.grad_fn is not None:
                 # The gradient may come from a later pipeline stage, whose own finding must win.
-                delay = _AFTER_ALL_LAYERS * feeds_a_later_stage()
+                delay = _AFTER_ALL_LAYERS if feeds_a_later_stage() else 0
                 hook = functools.partial(self._check_gradients, _LOSS, (), [tensor.output_nr], index, delay=delay)
                 self.handles.append(tensor.grad_fn.register_prehook(hook))
                 self._check_arrivals(tensor.grad_fn)  # Anew, so that it comes after the check of the loss.
@@ -151,8 +152,8 @@ class Tracer:
             self.checks.add(self._buffers.changed(module, self._model.nodes[module].name, _AFTER_ALL_LAYERS, ()))
 
     def _doubt_running_layer(self) -> None:
-        for frame in self._running[-1:]:
-            frame.blamed = UNSEEN
+        if self._running:
+            self._running[-1].blamed = UNSEEN
 
     def _name_inputs(self, layer: Layer, taken: list[int | None]) -> None:
         """After the first layer that takes that very tensor; failing one, after the first that takes any floats."""
@@ -163,7 +164,9 @@ class Tracer:
 
     def _check_input(self, tensor: Tensor, layer: Layer, place: int) -> int | None:
         # An input that awaits a gradient comes from an earlier pipeline stage, whose own finding must win.
-        position = self._forward_position + _AFTER_ALL_LAYERS * (tensor.requires_grad and tensor.is_leaf)
+        position = self._forward_position
+        if tensor.requires_grad and tensor.is_leaf:
+            position += _AFTER_ALL_LAYERS
         label: Hashable = layer.name, place
         return self._once(tensor, Check(Stage.FORWARD, position, layer.name, "input", label=label), again=False)
 
@@ -175,9 +178,10 @@ class Tracer:
     def _once(self, tensor: Tensor, check: Check, again: bool) -> int | None:
         """Most inputs are an earlier output, and need no second look. The same goes for gradients."""
         version = version_of(tensor)
-        known = self._checked.get(id(tensor))
-        if not again and known is not None and known[0]() is tensor and known[1] == version:
-            return known[2]
+        if not again and id(tensor) in self._checked:
+            reference, version_then, index = self._checked[id(tensor)]
+            if reference() is tensor and version_then == version:
+                return index
         index = self.checks.add([(tensor, check)])
         self._checked[id(tensor)] = (weakref.ref(tensor), version, index)
         return index
@@ -189,8 +193,8 @@ class Tracer:
         made it so, it is from other code: a loss on an inner tensor, a penalty on the weights, or a hook.
         Hooks on tensors or modules would miss views, in-place layers and the gradients that FSDP2 reduces.
         """
-        for node in {tensor.grad_fn for tensor in ends if tensor.grad_fn is not None} if maker is not None else ():
-            if not is_claimed(node, self._this_step):
+        for tensor in ends:
+            if maker is not None and (node := tensor.grad_fn) is not None and not is_claimed(node, self._this_step):
                 self._check_arrivals(node)
         for node, leaving in claim_nodes(ends, self._this_step, follows=maker is not None):
             if maker is not None and leaving:

@@ -85,6 +85,16 @@ class NonFinite:
         return f"the first NaN or Inf was made at step {self.step} on rank {self.rank}, {place}"
 
 
+class _Own(NamedTuple):
+    """What this rank has seen by itself."""
+
+    found: NonFinite
+    stage: Stage
+
+    def was_skipped(self, now: Position) -> bool:
+        return self.stage.may_be_skipped and self.found.step not in (now.step, now.previous_step)
+
+
 class _FirstFinding:
     """The first NaN or Inf of one trainer. It is given the ranks' sightings in the order of steps and stages."""
 
@@ -133,7 +143,7 @@ class Verdicts(Plugin[Findings]):
         self.optimizer_has_stepped = False
         self.position = Position(0, 0, 0)
         self._recorder, self._prefix, self._stops = recorder, prefix, stops
-        self._own: tuple[NonFinite, Stage] | None = None
+        self._own: _Own | None = None
         self._has_verdict = self._has_promised = False
         self._error: NonFiniteError | None = None
         self._steps: dict[str, int] = {}  # By the prefix of the blocks, as only some ranks may evaluate.
@@ -161,7 +171,7 @@ class Verdicts(Plugin[Findings]):
         """Raises NonFiniteError if this is where all ranks stop."""
         lap, latest, _ = self.position if self._steps else (0, step, step)
         if step != latest or not self._steps:
-            self.position = Position(lap + (step < latest), step, latest)
+            self.position = Position(lap + 1 if step < latest else lap, step, latest)
         if self._steps.get(prefix) == step:
             return
         self._steps[prefix], begun = step, self._begun
@@ -183,8 +193,8 @@ class Verdicts(Plugin[Findings]):
         """On any rank. Of each step and stage, the exchange keeps the earliest sighting."""
         rank, (lap, step, previous_step) = self._recorder.rank, position
         alone = NonFinite(step, rank, sighting.module, sighting.phase)
-        if self._own is None or (self._own[1].may_be_skipped and self._own[0].step not in position[1:]):
-            self._own = alone, sighting.stage
+        if self._own is None or self._own.was_skipped(position):
+            self._own = _Own(alone, sighting.stage)
         if self._stops and not sighting.stage.may_be_skipped:
             self._recorder.hurry()
         finding = (sighting.position, rank, sighting.module, sighting.phase, previous_step, self._prefix, is_scaled)
@@ -197,10 +207,10 @@ class Verdicts(Plugin[Findings]):
     def process(self, own: dict[Key, Findings], points: Batch, last: bool) -> Answer:
         before = {trainer: finding.first for trainer, finding in self._firsts.items()}
         sightings = [
-            (topic[0], key.step, topic[1], key.tag.removesuffix(_TAG), finding)
+            (lap, key.step, stage, key.tag.removesuffix(_TAG), finding)
             for key, record in own.items()
             if key.tag != _PROMISES
-            for topic, finding in record.first.items()
+            for (lap, stage), finding in record.first.items()
         ]
         for _, step, stage, trainer, (_, rank, module, phase, previous_step, prefix, is_scaled) in sorted(sightings):
             finding, found = self._firsts.setdefault(trainer, _FirstFinding()), NonFinite(step, rank, module, phase)
@@ -243,11 +253,10 @@ class Verdicts(Plugin[Findings]):
         """Rank 0 may sit in a collective of the program's, and never hear of this rank's sighting."""
         if self._own is None or self._has_verdict or self.first is not None:
             return ""
-        found, stage = self._own
-        self._own = None
-        if stage.may_be_skipped and found.step not in self.position[1:]:
+        own, self._own = self._own, None
+        if own.was_skipped(self.position):
             return ""
-        return f"rank {found.rank} leaves before the job has a verdict. As far as it saw, {found}"
+        return f"rank {own.found.rank} leaves before the job has a verdict. As far as it saw, {own.found}"
 
     def _knows_where_to_stop(self) -> bool:
         self._recorder.hurry()
@@ -256,11 +265,12 @@ class Verdicts(Plugin[Findings]):
     def _where_to_stop(self, promises: Findings | None) -> dict[str, dict[str, int]]:
         """For each trainer and prefix, the most steps that a rank has begun. Empty until all ranks have promised."""
         self._promises |= promises.first if promises else {}
-        self._flushes_with_promises += bool(self._promises)
+        if self._promises:
+            self._flushes_with_promises += 1
         if len(self._promises) < self._recorder.size and self._flushes_with_promises < _FLUSHES_FOR_PROMISES:
             return {}
         stops: dict[str, Counter[str]] = defaultdict(Counter)
         while self._promises:
-            trainer, begun = self._promises.popitem()[1]
+            _, (trainer, begun) = self._promises.popitem()
             stops[trainer] |= Counter[str](begun)
         return {trainer: dict(counts) for trainer, counts in stops.items()}

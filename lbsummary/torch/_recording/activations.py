@@ -151,9 +151,10 @@ class _OfOutputs(Quantity):
         shards_of = self.out.shards_of
 
         def placed(ready: Sequence[Any]) -> Rekeyed:
-            shards, mark = shards_of(ready[0]), ready[1]
+            measured, mark = ready
+            shards = shards_of(measured)
             return Rekeyed(
-                key._replace(piece="repeatable"), Repeatable(shards, shards, mark_of(ready[0]), (mark, mark))
+                key._replace(piece="repeatable"), Repeatable(shards, shards, mark_of(measured), (mark, mark))
             )
 
         self.out.add(key, then(together([measurement, batch]), placed))
@@ -177,7 +178,8 @@ class Activations(_OfOutputs):
 
     def begin_pass(self, begun: Pass, inputs: Any) -> None:
         super().begin_pass(begun, inputs)
-        is_new = any(one.is_finished or one.block != begun.block for one in self.out.scene.step.passes[-2:-1])
+        before = self.out.scene.step.pass_before_last
+        is_new = before is not None and (before.is_finished or before.block != begun.block)
         if is_new or len(self.out.outputs) > _MOST_BLOBS:
             self.out.outputs.clear()
 

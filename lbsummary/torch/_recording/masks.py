@@ -58,9 +58,8 @@ class Padding:
         self._channels_first: set[tuple[int, ...]] = set()  # The shapes that convolutions have given.
         self._first_entry: object = None
         self._side: int | None = None  # Whose text the model is working on, if that is known.
-        self._of_source: dict[
-            int, weakref.ref[Tensor]
-        ] = {}  # By address: the encoder's outputs, and what came of them.
+        # By address: the encoder's outputs, and what came of them.
+        self._of_source: dict[int, weakref.ref[Tensor]] = {}
 
     def begin_pass(self, begun: Pass) -> None:
         if self._first_entry is None:
@@ -126,7 +125,8 @@ class Padding:
     def _enter_decoder(self, arguments: Any) -> None:
         """A single mask is the source's, also if it fits what a decoder of Transformers is given."""
         masks = self._scene.masks
-        tokens = [*arguments[0][:1], *(arguments[1].get(name) for name in ("input_ids", "inputs_embeds"))]
+        by_position, by_name = arguments
+        tokens = [*by_position[:1], by_name.get("input_ids"), by_name.get("inputs_embeds")]
         if len(masks) == 1 and any(isinstance(one, Tensor) and one.shape[:2] == masks[0].shape for one in tokens):
             self._lacks_target = True
 
@@ -192,7 +192,7 @@ def measure_where(keep: Tensor, values: Tensor, need: Need) -> Soon[Measurement]
     filled = values.masked_fill(others.reshape(*keep.shape, *[1] * (values.dim() - keep.dim())), torch.nan)
 
     def corrected(ready: Sequence[Any]) -> Measurement:
-        measured: Measurement = ready[0]
-        return measured._replace(moments=measured.moments._replace(nans=measured.moments.nans - each * int(ready[1])))
+        (moments, histogram), masked = ready
+        return Measurement(moments._replace(nans=moments.nans - each * int(masked)), histogram)
 
     return then(together([TensorShard(filled).measure(need), hold(others.sum())]), corrected)

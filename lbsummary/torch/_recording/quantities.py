@@ -237,8 +237,9 @@ class Updates(Quantity):
         now, tolerance, rank = scene.step.wall_time, before.tolerance, scene.recorder.rank
 
         def to_record(ready: Sequence[Any]) -> Ratio:
-            norms = ready[0].moments.norm(), ready[1].moments.norm()
-            return Ratio(now, {ready[2]: norms}, tolerance, False, () if math.isfinite(sum(norms)) else (rank,))
+            of_change, of_weight, piece = ready
+            norms = of_change.moments.norm(), of_weight.moments.norm()
+            return Ratio(now, {piece: norms}, tolerance, False, () if math.isfinite(sum(norms)) else (rank,))
 
         return then(
             together([out.measure(change), out.measure(before), scene.piece_of(holding.name, before)]), to_record

@@ -123,6 +123,10 @@ class Step:
     writings: int = 0  # How often it was written whole as a training step.
     is_rewritten: bool = False  # Whether it has had a backward pass since.
 
+    @property
+    def pass_before_last(self) -> Pass | None:
+        return self.passes[-2] if len(self.passes) > 1 else None
+
     def add_reading(self, reading: Reading) -> None:
         self.readings.append(reading)
         for name in reading.found:
