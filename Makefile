@@ -8,7 +8,7 @@ OLD_TORCH_VENV = .venv-old-torch
 TRITONS = $(addprefix .venv-triton-,3.0.0 3.3.1 3.7.1 3.8.0)
 # The Pythons for `make test-install`: the oldest and the newest that are supported.
 OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.13
+NEWEST_PYTHON ?= python3.14
 # One worker more than two cores, as tests of real ranks also wait. A file's tests share their launches.
 PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 

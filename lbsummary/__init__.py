@@ -5,7 +5,7 @@ from ._dropin import SummaryWriter
 from ._summary import DummySummary, Summary
 
 __all__ = ["DummySummary", "NonFiniteError", "RankError", "Summary", "SummaryError", "SummaryWarning", "SummaryWriter"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 for _public in (DummySummary, NonFiniteError, RankError, Summary, SummaryError, SummaryWarning, SummaryWriter):
     _public.__module__ = __name__  # Tracebacks and pickles name the place that stays.

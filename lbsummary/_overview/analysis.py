@@ -34,6 +34,7 @@ from .tags import (
     tensor_of,
 )
 
+_MOST_TURNS = 8
 _SIGNS = {Meaning.LOSS: LOSS, Meaning.GRADIENT_NORM: GRADIENT_NORM}
 
 
@@ -54,7 +55,7 @@ class Analysis:
         self.checks_everything = checks_everything
         self.claims: Mapping[str, bool] = {}  # Replaced, not changed, as another thread may add one.
         self.run = Run()
-        self.histories: dict[tuple[str, str], SignHistory] = {}  # By prefix, and by the tag of a number.
+        self._histories: dict[tuple[str, str], list[SignHistory]] = {}  # By prefix, and by the tag of a number.
         self.passed_over: set[str] = set()  # Tags whose next point need not be added, unless something is wrong in it.
         self._rules = [rule(self.run) for rule in RULES]
         self._roles: dict[tuple[str, bool], _Role] = {}
@@ -62,6 +63,10 @@ class Analysis:
         self._latest: dict[str, tuple[int, int]] = {}  # The lap and the step, by tag.
         self._lines: list[Finding] = []
         self._version = 0
+
+    @property
+    def histories(self) -> list[SignHistory]:
+        return [history for known in self._histories.values() for history in known]
 
     def claim(self, prefix: str, is_checked: bool) -> None:
         """The layers' tags with this prefix are one watcher's own."""
@@ -171,9 +176,20 @@ class Analysis:
             for rule in self._rules:
                 rule.on_layers(family, tracks)
 
+    def _history_for(self, prefix: str, own_tag: str, signs: Signs) -> SignHistory:
+        """Optimizers that take turns, as an actor's and a critic's, have nothing to learn from each other."""
+        known = self._histories.setdefault((prefix, own_tag), [])
+        fitting = [one for one in known if one.fits(signs)]
+        if not fitting and len(known) < _MOST_TURNS:
+            known.append(SignHistory(prefix, own_tag))
+        chosen = min(fitting or known[-1:], key=lambda one: one.waited)
+        for other in known:
+            if other is not chosen:
+                other.waited += 1
+        return chosen
+
     def _show_signs(self, prefix: str, own_tag: str, signs: Signs) -> None:
-        key = prefix, own_tag
-        history = self.histories.get(key) or self.histories.setdefault(key, SignHistory(*key))
+        history = self._history_for(prefix, own_tag, signs)
         history.begin(signs)
         for rule in self._rules:
             rule.on_signs(history)

@@ -154,7 +154,7 @@ class Cards:
 
     def _what_is_checked(self) -> list[str]:
         checked = []
-        if any(not history.own_tag for history in self._analysis.histories.values()):
+        if any(not history.own_tag for history in self._analysis.histories):
             checked.append("each step for spikes, NaN and mistakes in the loop")
         if tensors := sum(len(history.keys) for history in self._histories.values()):
             checked.append(f"the size of {counted(tensors, 'tensor')}")
@@ -215,7 +215,7 @@ class Cards:
 
     def _spikes(self, findings: list[Finding], last: bool) -> Iterator[_Drawing]:
         """Each is drawn at once, and again with the steps after it. TensorBoard then hides the later ones."""
-        spikes = [spike for one in self._analysis.histories.values() if not one.own_tag for spike in one.spikes]
+        spikes = [spike for one in self._analysis.histories if not one.own_tag for spike in one.spikes]
         states = {spike.finding: spike.is_complete or last for spike in spikes}
         if states == self._drawn_spikes:
             return

@@ -111,7 +111,9 @@ class Past:
             return None
         least, usual = min(self.values), statistics.median(self.values[-limits.RECENT_RECORDS :])
         zero = 0.0 if least > 0 else least - 4 * (max(self.values) - least)
-        if usual <= zero or (factor := (value - zero) / (usual - zero)) < limits.LEAST_RISE:
+        if least <= zero or math.isinf(max(value, *self.values) - zero):
+            return None
+        if (factor := (value - zero) / (usual - zero)) < limits.LEAST_RISE:
             return None
         sizes = np.log10(np.array(self.values) - zero)
         baselines = np.median(np.lib.stride_tricks.sliding_window_view(sizes, _BASELINE)[:-1], 1)

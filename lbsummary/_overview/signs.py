@@ -1,4 +1,4 @@
-"""What the rules remember of the vital signs of one model, or of one of the program's own losses."""
+"""What the rules remember of the vital signs of one optimizer's part of a model, or of a program's own loss."""
 
 from __future__ import annotations
 
@@ -56,6 +56,8 @@ class SignHistory:
         self.prefix, self.own_tag = prefix, own_tag
         self.has_a_moving_target = has_a_moving_target(own_tag)
         self.count = 0
+        self.parameters: frozenset[str] = frozenset()  # Those of its first step that had any.
+        self.waited = 0  # Steps of the model's other parts, since its own last one.
         self.latest: deque[Signs] = deque(maxlen=2 * AROUND)  # Those before `now`.
         self.pasts: dict[str, Past] = {}
         self.seconds: dict[str, deque[float]] = {}  # The recent values of the rank that came second.
@@ -68,10 +70,15 @@ class SignHistory:
         self.has_gone_back = False
         self.is_to_be_learned = True
 
+    def fits(self, signs: Signs) -> bool:
+        """Whether these may be of the same part of the model."""
+        return not (self.parameters and signs.parameters and self.parameters.isdisjoint(signs.parameters))
+
     def begin(self, signs: Signs) -> None:
         """Steps that go back replace the later ones. The past still tells what is usual."""
         self.now, self.tops = signs, signs.values[0].tolist()
         self.count += 1
+        self.parameters = self.parameters or frozenset(signs.parameters)
         self.has_gone_back = bool(self.latest) and signs.step <= self.latest[-1].step
         if self.has_gone_back:
             self.spikes = deque((spike for spike in self.spikes if spike.finding.step < signs.step), _MOST_CARDS)
@@ -92,6 +99,7 @@ class SignHistory:
                 if ABSENT < value < INF:
                     self._learn(name, value, second)
         self.latest.append(signs)
+        self.waited = 0
 
     @property
     def is_hurt(self) -> bool:

@@ -53,6 +53,7 @@ FADING_STEPS = 5000
 SUSPECT_SCATTERS = 4.0
 WITNESSES = 3
 QUIET_STEPS = 12  # Without a spike, after which the next one is news.
+LONG_TURN_STEPS = 8
 HABIT = 3  # So many jumps become a part of what is usual.
 
 

@@ -5,6 +5,8 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lbsummary._overview import Analysis, Anomaly, Observation, Tensor
 from lbsummary._overview.findings import Finding
@@ -170,6 +172,42 @@ def test_a_negative_loss_has_spikes_too():
     assert [found.anomaly[:3] for found in analysis.findings()] == [(70, "nll_loss", "spike")]
 
 
+def test_optimizers_that_take_turns_have_their_own_pasts():
+    analysis, rng = Analysis(), np.random.default_rng(0)
+    for step in range(400):
+        is_critic = step % 50 >= 20
+        norm = (
+            (50 * 0.8 ** (step % 50 - 20) if is_critic else 0.01)
+            * rng.lognormal(0, 0.05)
+            * (1000 if step == 315 else 1)
+        )
+        parameters = ("critic.weight" if is_critic else "actor.weight",)
+        values, ranks = np.array([[norm]]), np.array([[-1]])
+        analysis.add_signs("", Signs(step, ("vitals/gradient_2norm",), values, ranks, parameters, values[0]))
+    assert [(found.step, found.kind) for found in analysis.findings()] == [(315, "spike")]
+
+
+ANY_NUMBER = st.floats() | st.floats(-3, 3) | st.sampled_from([0.0, 1.0, -1.0, 1e-310, 1.7e308, -1.7e308])
+
+
+@pytest.mark.filterwarnings("error")
+@given(st.lists(st.tuples(ANY_NUMBER, st.integers(1, 12), st.sampled_from([1, 1, 1, 0, -7])), max_size=30))
+def test_no_course_of_numbers_breaks_a_rule(stretches):
+    analysis, step, rng = Analysis(), 0, np.random.default_rng(0)
+    for level, length, advance in stretches:
+        step += advance - 1
+        for noise in rng.uniform(0.9, 1, length).tolist():
+            step, value = step + 1, level * noise
+            points = [Observation(tag, {"": value}) for tag in ("loss", "value_loss", "grad_norm", "residual")]
+            for tag in ("field", "weights/a.w", "activations/a", "gradients/a.w"):
+                points.append(Observation(tag, {"rms": abs(value)}, fingerprint=value))
+            analysis.add(step, points)
+            values, ranks = Leaders.merge([Leaders.of_rank([abs(x), x, abs(x)], n) for n, x in enumerate((value, 1.0))])
+            names = "activations/a", "vitals/loss", "vitals/gradient_2norm"
+            analysis.add_signs("", Signs(step, names, values, ranks, ("a.w",), np.array([abs(value)])))
+    assert all(found.anomaly.evidence for found in analysis.findings())
+
+
 def test_only_a_scaler_excuses_an_overflow():
     overflow = fault(math.inf, "gradients", "weight", rank=1)
     assert found(overflow, is_scaled=True) == []
@@ -196,9 +234,7 @@ def test_steps_that_are_run_again_replace_their_spikes():
 
 def test_memory_and_messages_grow_with_neither_steps_nor_ranks():
     spiking = lambda step, name, rank: 9 if step % 40 == 39 and "loss" in name else 1  # noqa: E731
-    sizes = [
-        len(pickle.dumps(analysed(spiking, range(steps), ranks=1).histories["", ""].spikes)) for steps in (400, 800)
-    ]
+    sizes = [len(pickle.dumps(analysed(spiking, range(steps), ranks=1).histories[0].spikes)) for steps in (400, 800)]
     assert sizes[1] < 1.05 * sizes[0]
     parts = [
         Vitals(
@@ -224,9 +260,9 @@ def test_memory_and_messages_grow_with_neither_steps_nor_ranks():
 
 @pytest.mark.parametrize("ranks", [1, 4, 300])
 def test_the_card_shows_the_step_and_the_rank(ranks):
-    (spike,) = analysed(fault(1e3, "ts/first", "first.w", "a.w", rank=0), ranks=ranks).histories["", ""].spikes
+    (spike,) = analysed(fault(1e3, "ts/first", "first.w", "a.w", rank=0), ranks=ranks).histories[0].spikes
     pixels = np.asarray(spike_card(spike)).astype(int)
-    rows, columns = (pixels[60:185, 104:236] == (170, 60, 10)).all(2).nonzero()
+    rows, columns = (abs(pixels[60:185, 104:236] - (253, 231, 37)) < 12).all(2).nonzero()
     assert abs(columns.mean() / 132 - 0.5) < 0.02 and np.ptp(columns) < 5 and 55 < rows.max() < 65, "two of four layers"
     assert ((pixels[30:200, 340] == (205, 0, 30)).all(1).sum() > 2) == (ranks > 1), "the rank's bar is red and full"
 

@@ -15,18 +15,19 @@ _MOST_SETBACKS = 16
 
 @dataclass
 class _Setback:
-    """A mild rise of the loss. Unlike a bad batch's, it is still there at the next step."""
+    """A rise of the loss. Unlike a bad batch's, it is still there at the next step."""
 
     count: int  # Of the steps so far.
     base: float
     height: float
+    is_mild: bool
     spike: Finding | None  # The one that was listed for it.
     lingers: bool | None = None
     has_recovered: bool = False
 
 
 class Habits:
-    """Setbacks are a habit if three are evenly spaced, or if three come within 200 steps and the loss recovers.
+    """Setbacks are a habit if three are evenly spaced, or if three mild ones come within 200 steps and pass.
 
     The spikes that were listed for them are then taken back.
     """
@@ -41,11 +42,12 @@ class Habits:
         before = past.values[-_BASELINE:]
         base = statistics.median(before)
         is_going_on = bool(self._setbacks) and self._setbacks[-1].count == count - 1
-        if is_going_on or not 0 < limits.OF_LOSS.rise * max(before) < value <= limits.MILD * max(before):
+        if is_going_on or base <= 0 or value <= limits.OF_LOSS.rise * max(before):
             return spike
-        if spike is not None and self._is_a_habit():
+        is_mild = value <= limits.MILD * max(before)
+        if spike is not None and is_mild and self._is_a_habit():
             spike = self._ledger.amend(spike, is_provisional=True)
-        self._setbacks.append(_Setback(count, base, value, spike))
+        self._setbacks.append(_Setback(count, base, value, is_mild, spike))
         return spike
 
     def _follow(self, value: float) -> None:
@@ -63,7 +65,7 @@ class Habits:
     def _weigh(self, setback: _Setback, value: float) -> None:
         assert setback.spike is not None
         setback.has_recovered |= value < setback.base * (setback.height / setback.base) ** (1 / 3)
-        is_frequent = setback.has_recovered and setback.spike.rank is None and self._is_frequent()
+        is_frequent = setback.is_mild and setback.has_recovered and setback.spike.rank is None and self._is_frequent()
         if is_frequent or self._is_on_the_beat(setback):
             self._ledger.withdraw(setback.spike)
             setback.spike = None
@@ -79,7 +81,7 @@ class Habits:
         return self._is_frequent() or any(map(self._is_on_the_beat, self._setbacks))
 
     def _is_frequent(self) -> bool:
-        counts = [setback.count for setback in self._setbacks]
+        counts = [setback.count for setback in self._setbacks if setback.is_mild]
         spans = zip(counts, counts[limits.HABIT - 1 :], strict=False)
         return any(last - first < limits.SIGN_STEPS for first, last in spans)
 

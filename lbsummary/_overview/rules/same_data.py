@@ -32,11 +32,11 @@ class SameData(Rule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._streaks: dict[SignHistory, _Streak] = {}
-        self._reported: set[SignHistory] = set()
+        self._reported: set[str] = set()  # Prefixes.
 
     def on_signs(self, history: SignHistory) -> None:
         signs = history.now
-        if not signs.batches or history in self._reported:
+        if not signs.batches or history.prefix in self._reported:
             return
         shared = {checksum: ranks for checksum, ranks in signs.batches.items() if len(ranks) > 1}
         if not shared or _only_targets_differ(history):
@@ -49,7 +49,7 @@ class SameData(Rule):
         if len(streak.checksums) <= len(shared):
             streak.checksums |= shared.keys()
         if streak.length >= limits.SAME_DATA_STEPS and not (is_constant and streak.outputs_differ):
-            self._reported.add(history)
+            self._reported.add(history.prefix)
             ranks = min(shared.values())
             who = "all ranks" if len(signs.batches) == 1 and len(ranks) > 2 else name_ranks(ranks)
             text = f"{who} have had the same batch for {streak.length} steps. {_ADVICE}"

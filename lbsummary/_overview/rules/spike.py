@@ -29,6 +29,7 @@ class Spikes(Rule):
     """One cause is one finding: what follows a spike closely is its aftermath, unless it is one rank's again.
 
     A spike is not learned, so that it does not hide the next one, unless it is the third on all ranks in 200 steps.
+    After another optimizer's long turn, the first step is on new data, and is no spike.
     """
 
     def __init__(self, run: Run) -> None:
@@ -38,7 +39,7 @@ class Spikes(Rule):
     def on_signs(self, history: SignHistory) -> None:
         if history not in self._courses or history.has_gone_back:
             self._courses[history] = _Course(Habits(self.ledger))
-        if history.is_hurt:
+        if history.is_hurt or history.waited >= limits.LONG_TURN_STEPS:
             return
         course, jumps = self._courses[history], jumps_in(history)
         spike = self._new_spike(history, course, jumps) if any(jump.is_spike for jump in jumps) else None
