@@ -54,3 +54,11 @@ def test_a_stored_anomaly_keeps_its_rank_and_evidence(capsys):
     """examples/bad_batch.py wrote it, with `stats=["rms"]`."""
     assert main(["show", str(RELEASES / "0.3.0" / "bad_batch")]) == 1
     assert "step 57  spike  vitals/loss on rank 1: the loss jumped from" in capsys.readouterr().out
+
+
+def test_a_stored_ending_keeps_its_notes(capsys):
+    """A watched run forgot `zero_grad`, logged 1e40 and an expected NaN, and then raised."""
+    assert main(["show", str(RELEASES / "0.4.0" / "crashed")]) == 1
+    verdict = " ".join(capsys.readouterr().out.partition("\n\n")[0].split())
+    assert "step 1 stale_gradients" in verdict and "crash OSError: cannot read shard 7" in verdict
+    assert "The run has crashed. Warning: " in verdict and "nonfinite" not in verdict
