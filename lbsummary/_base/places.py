@@ -56,7 +56,7 @@ def describe(error: BaseException) -> str:
         message = _CREDENTIAL.sub(r"\1***", without_secrets(str(error)))
     except Exception:
         message = ""
-    return f"{type(error).__name__}: {printable(message[:_LONGEST_MESSAGE])}".removesuffix(": ")
+    return f"{type(error).__name__}: {printable(' '.join(message.split())[:_LONGEST_MESSAGE])}".removesuffix(": ")
 
 
 def _place_among(lines: Iterable[_Line]) -> Place:

@@ -211,7 +211,8 @@ class Copy(NamedTuple):
             canvas.remark(
                 "copies",
                 f"'{key.tag}' is left out at step {key.step}: rank {low} and rank {high} seem to hold copies of it, "
-                "but they differ. If they are shards, pass replicated=False",
+                "but they differ. If they are shards, pass replicated=False. A gradient must be averaged before the "
+                "update, and not inside it",
             )
             return
         holders = self.hidden_nonfinite

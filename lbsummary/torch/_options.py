@@ -10,9 +10,6 @@ import torch
 from .._session.arguments import globs_of, tag_of, whole_number
 from .._stats import Selection, selection_of
 
-_USUAL_EVERY = 100
-_EARLY_RECORDS = (0, 1, 2, 4, 8, 16, 32, 64)  # So a short run has records, and the rules have a past.
-
 
 @dataclass
 class Options:
@@ -60,23 +57,12 @@ class Options:
         if self.compiled == "graph" and not hasattr(torch.library, "EffectType"):
             raise ValueError(f'compiled="graph" needs torch.library.EffectType, which torch {torch.__version__} lacks')
 
-    def records(self, step: int, first_step: int) -> bool:
-        """Whether the step gets a full record."""
-        if self.every is not None:
-            return step % self.every == 0
-        return is_usual_record(step, first_step)
-
     def includes(self, *names: str) -> bool:
         return self.include is None or any(fnmatch.fnmatchcase(n, glob) for glob in self.include for n in names)
 
     def stats_at(self, step: int) -> Selection:
         stats: Selection = self.stats
         return stats.without_histogram() if step % (self.histogram_every or 1) else stats
-
-
-def is_usual_record(step: int, first_step: int) -> bool:
-    """Whether the step gets a full record by default."""
-    return step % _USUAL_EVERY == 0 or step - first_step in _EARLY_RECORDS
 
 
 def prefix_of(prefix: object) -> str:

@@ -34,6 +34,7 @@ class Scene:
     identities: Identities
     is_recorded: bool  # Whether it gets a full record.
     is_compared: bool  # Whether the ranks' weights are compared, with a full record or without.
+    age: int  # The steps since the watcher's first.
     own_prefix: str  # `rank<R>/` if the model has ranks that the Summary lacks. It goes before what one rank has seen.
     current_pass: Callable[[], Pass | None]  # Where to note an output. None in a pass that does not count.
     backward_scale: Callable[[], Scale]  # The loss scale of the backward pass under way.

@@ -32,8 +32,9 @@ from ._model import UNSCALED, Engine, Holding, Model, Scale, Wrappers, tensors_i
 from ._model.identities import Identities
 from ._model.optimizers import Optimizers, count_of, identity_of, is_torchs_own
 from ._omissions import FAILURES, Omissions
-from ._options import Options, is_usual_record
+from ._options import Options
 from ._probes import Instrument, Probe, Scene
+from ._schedule import Schedule
 from ._steps import Pass, Phase, Step, Writing
 from ._track import Track
 from ._unseen import warn_of_unseen_layers
@@ -77,7 +78,7 @@ class Runner:
         self._before_block: Track = self._main
         self._scaler = options.scaler
         self._unannounced: tuple[int, str] | None = None
-        self._first: Step | None = None
+        self._schedule = Schedule(options.every)
         self._graph: Any = None
         self._stance = contextlib.ExitStack()
         self._is_eager = self._has_trained = self._is_busy = False
@@ -380,6 +381,8 @@ class Runner:
                 self._notice_backward()
             names = [holding.name for holding in holdings]
             self._optimizers.note(optimizer, names)
+            if self._recorder.size == 1 or (self._model is not None and self._model.sharing.is_parallel):
+                self._schedule.note_turn(names[0])
             for track in self._awaiting() or [self._track]:
                 track.is_plainly_applied = is_torchs_own(optimizer)
                 count = count_of(optimizer) if track.steps.is_number_open else None
@@ -431,10 +434,10 @@ class Runner:
             is_idle = other is not self._main and other is not track and not other.steps.awaits_update
             if is_idle and other_step is not None and other_step.number != step.number:
                 other.steps.close()
-        self._first = self._first or step
+        schedule = self._schedule
         self._choose_stance(step.number)
         options = self._options
-        is_recorded = track.steps.is_number_open or options.records(step.number, self._first.number)
+        is_recorded = track.steps.is_number_open or schedule.records(step.number)
         model = self._current_model(may_trust=self._is_model_checked and not (is_recorded or options.find_nan))
         self._is_model_checked = False
         scene = Scene(
@@ -445,7 +448,8 @@ class Runner:
             recorder=self._recorder,
             identities=self._identities,
             is_recorded=is_recorded,
-            is_compared=is_usual_record(step.number, self._first.number),
+            is_compared=schedule.is_usual(step.number),
+            age=schedule.age_at(step.number),
             own_prefix=self._own_prefix(model),
             current_pass=functools.partial(self._current_pass, track),
             backward_scale=self._backward_scale,
@@ -460,14 +464,15 @@ class Runner:
     def before_writing(self, track: Track, writing: Writing) -> None:
         scene = track.scene
         scene.own_prefix = self._own_prefix(scene.model)
-        if self._first is not None:  # The first step's number may have come only with the optimizer.
-            scene.is_recorded &= self._options.records(writing.number, self._first.number)
+        if self._schedule.first_number is None and track.steps.has_steps:
+            self._schedule.first_number = writing.number
+        scene.is_recorded &= self._schedule.records(writing.number)  # It may have come only with the optimizer.
         if writing.is_first and not scene.step.has_block:
             self._warn_of_unseen_layers(track)
 
     def close_scene(self, track: Track) -> None:
-        if self._first is track.scene.step and not track.steps.has_steps:
-            self._first = None
+        if track is self._main:
+            self._schedule.note_end(track.scene.step.number)
 
     def optimizers(self) -> Mapping[Hashable, Collection[str]]:
         return {} if self._model is None else self._optimizers.of(self._model)
@@ -531,7 +536,7 @@ class Runner:
         """Under compiled="eager", turn torch.compile off ahead of a step with a full record."""
         if self._options.compiled != "eager":
             return
-        is_eager = self._options.records(number, number if self._first is None else self._first.number)
+        is_eager = self._schedule.records(number)
         if is_eager != self._is_eager:
             with contextlib.suppress(RuntimeError):  # It cannot be changed from inside compiled code.
                 self._stance.close()

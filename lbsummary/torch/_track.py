@@ -131,7 +131,7 @@ class Track:
             self._has_identities = step.has_training
             looks_again = scene.is_recorded or scene.is_compared
             with _compat.unobserved():
-                scene.identities.take(scene.model.holdings, sharing, step.has_training, looks_again)
+                scene.identities.take(scene.model.holdings, sharing, step.has_training, looks_again, scene.age)
         self.tell(Probe.on_weights)
 
     def read_gradients(self, reading: Reading, names: Collection[str]) -> None:

@@ -67,6 +67,17 @@ def by_hand(model, _step):
     return True
 
 
+def serve(model, _step):
+    """Rank 0 alone updates, and broadcasts."""
+    from mpi4py import MPI
+
+    if rank == 0:
+        torch.optim.SGD(model.parameters(), 0.01).step()
+    for parameter in model.parameters():
+        MPI.COMM_WORLD.Bcast(parameter.data.numpy())
+    return True
+
+
 train("healthy")
 train("never_averaged", averages=lambda _: False)
 train("once_not_averaged", averages=lambda step: step != 5)
@@ -79,6 +90,7 @@ train("other_targets", data_seed=0)
 train("slices", weight_seed=rank, data_seed=0, averages=lambda _: False)
 train("expected", averages=lambda _: False, ignore=["diverged"])
 if not HAS_DDP:
+    train("served", 17, change=serve)
     train("never_broadcast", weight_seed=rank)
     train("by_hand", change=by_hand)
     train("by_hand_never_averaged", averages=lambda _: False, change=by_hand)

@@ -11,6 +11,9 @@ from torch import nn
 from lbsummary import Summary
 from lbsummary._cli import main
 from lbsummary.torch import watch
+from reading import Log
+
+pytestmark = pytest.mark.filterwarnings("ignore:watch saw no gradients")
 
 
 class Network(nn.Module):
@@ -137,6 +140,17 @@ class DetachesLater(Loop):
             self.model.cut = torch.Tensor.detach
 
 
+class CutsItsLossOff(Loop):
+    def backward(self):
+        self.model(torch.randn(64, 4)).mean().detach().requires_grad_().backward()
+
+
+class ClearsBeforeTheUpdate(Loop):
+    def update(self):
+        self.optimizer.zero_grad()
+        self.optimizer.step()
+
+
 class RateFallsToZero(Loop):
     def before(self):
         self.optimizer.param_groups[0]["lr"] = 1e-3 * max(1 - self.step / 5, 0)
@@ -165,6 +179,8 @@ class NeverSteps(Loop):
         (StaysInEvalByHand, "eval_mode", 10, "activations/dropout", "Dropout"),
         (Detaches, "detached", 0, "gradients/second.weight", "first"),
         (DetachesLater, "detached", 19, "gradients/second.weight", "16 steps"),
+        (CutsItsLossOff, "detached", 0, "gradients/head.weight", "No layer has one"),
+        (ClearsBeforeTheUpdate, "detached", 0, "gradients/head.weight", "No layer has one"),
         (RateFallsToZero, "stuck", 5, "weights/", "learning rate is 0"),
         (StepsAnotherModel, "stuck", 0, "weights/", "no optimizer holds"),
         (NeverSteps, "stuck", 0, "weights/", "never steps"),
@@ -341,6 +357,32 @@ def test_a_resume_without_the_optimizers_state(tmp_path, make, keeps_a_state, is
         loop.optimizer.load_state_dict(saved)
     found = [(anomaly.step, anomaly.kind) for anomaly in loop.run(tmp_path, resume_step=5)]
     assert found == ([(5, "reset")] if keeps_a_state and not is_loaded else [])
+
+
+def test_updates_without_a_backward_pass_are_steps(tmp_path):
+    (loop := CutsItsLossOff()).run(tmp_path)
+    norm = pytest.approx(loop.model.head.weight.norm().item())
+    assert Log(tmp_path).series("weights/head.weight/2norm") == [(step, norm) for step in (0, 1, 2, 4, 8, 16, 32)]
+
+
+def test_a_generator_that_is_trained_on_its_detached_output(tmp_path):
+    loop = Adversarial()
+    loop.model.generator.register_forward_hook(lambda _module, _inputs, output: output.detach())
+    assert [found[1:3] for found in loop.run(tmp_path)] == [("gradients/generator.weight", "detached")]
+
+
+def test_each_optimizer_has_its_turn_in_a_record(tmp_path):
+    Adversarial().run(tmp_path)
+    for part, steps in (("critic.head", [0, 2, 4, 8, 16, 32, 64]), ("generator", [1, 3, 5, 9, 17, 33, 65])):
+        assert [step for step, _ in Log(tmp_path).series(f"gradients/{part}.weight/2norm")] == steps
+
+
+@pytest.mark.filterwarnings("error::lbsummary.SummaryWarning")
+def test_a_step_that_a_scaler_skips_draws_no_warning(tmp_path):
+    loop, scaler = Loop(), torch.amp.GradScaler("cpu", 2.0**127, backoff_factor=2.0**-30)
+    loop.backward = lambda: scaler.scale(1e3 * loop.model(torch.randn(64, 4)).square().mean()).backward()
+    loop.update = lambda: (scaler.step(loop.optimizer), scaler.update())
+    assert loop.run(tmp_path) == [] and not math.isfinite(Log(tmp_path).series("gradients/total_2norm")[0][1])
 
 
 @pytest.mark.parametrize("glob", ["detached", "second", "gradients/sec*"])

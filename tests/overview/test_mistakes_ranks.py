@@ -63,7 +63,10 @@ def test_the_same_batch(job, name, words):
 def test_without_a_wrapper(job):
     if job.has_ddp:
         pytest.skip("DDP broadcasts and averages by itself")
-    assert found(job, "by_hand") == []
+    assert found(job, "by_hand") == found(job, "served") == []
+    norms = Log(job.folder / "served").series("weights/1.weight/2norm")
+    assert [step for step, _ in norms] == [0, 1, 2, 4, 8, 16]
+    assert [norm for _, norm in norms] == pytest.approx([8**0.5] * len(norms), 0.01)
     assert [(anomaly.step, anomaly.kind) for anomaly in found(job, "by_hand_never_averaged")] == [(2, "diverged")]
     (anomaly,) = found(job, "never_broadcast")
     assert anomaly.kind == "diverged" and "Broadcast" in anomaly.evidence

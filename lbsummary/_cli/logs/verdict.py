@@ -26,7 +26,7 @@ def verdict_of(contents: Contents, is_whole: bool) -> Verdict:
     story = contents.story
     is_whole = is_whole and not story.damage
     ending = _how_it_ended(story) if is_whole else []
-    more = [*ending, *(f"Warning: {' '.join(text.splitlines())}" for text in list(story.warnings)[:_MOST_WARNINGS])]
+    more = [*ending, *(f"Warning: {'; '.join(text.splitlines())}" for text in list(story.warnings)[:_MOST_WARNINGS])]
     if len(story.warnings) > _MOST_WARNINGS:
         more.append(f"And {counted(len(story.warnings) - _MOST_WARNINGS, 'more warning')}.")
     if anomalies := contents.anomalies():

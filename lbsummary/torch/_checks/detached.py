@@ -24,6 +24,9 @@ from .._probes import Scene
 from .base import Check
 
 _ADVICE = "Look for a detach() or a new tensor after it. If its output is not meant to be used, freeze it"
+_IF_NONE_HAS = (
+    "No layer has one. Check that backward() starts from the model's output, and that no zero_grad() follows it"
+)
 
 
 @dataclass
@@ -37,6 +40,10 @@ class _Suspect:
     is_reported: bool = False
     is_named: bool = False  # Of those that were reported together.
 
+    @property
+    def is_due(self) -> bool:
+        return self.steps >= limits.DETACHED_STEPS and not self.is_reported
+
 
 class Detached(Check):
     kind = DETACHED
@@ -44,13 +51,12 @@ class Detached(Check):
     def __init__(self) -> None:
         self._suspects: dict[str, _Suspect] = {}  # By layer.
         self._is_first_update = True
-        # Of the present step:
-        self._ran: dict[str, None] = {}  # The suspects, in the order of their calls.
-        self._lacking: dict[str, Holding] = {}
+        self._ran: dict[str, None] = {}  # The suspects that have, in that order, since their optimizer's last turn.
+        self._lacking: dict[str, Holding] = {}  # In the present step.
 
     def begin(self, scene: Scene) -> None:
         super().begin(scene)
-        self._ran, self._lacking = {}, {}
+        self._lacking = {}
         scene.suspects = frozenset(name for name, suspect in self._suspects.items() if not suspect.is_reported)
 
     def calls_for(self, layer: Layer) -> Sequence[Calls]:
@@ -66,7 +72,7 @@ class Detached(Check):
 
     def end(self) -> None:
         step = self.scene.step
-        if not (step.updaters and step.has_backward):
+        if not (step.updaters and step.has_training):
             return
         is_first, self._is_first_update = self._is_first_update, False
         if not (self._lacking or self._suspects):
@@ -78,7 +84,8 @@ class Detached(Check):
         for layer, holding in self._lacking.items():
             if layer not in served and not Tensor("", GRADIENTS, holding.name).is_expert:
                 self._count(layer, holding, is_first)
-        self._report([layer for layer in self._ran if layer in self._suspects])
+        self._report([layer for layer in self._ran if layer in self._suspects], _ADVICE if served else _IF_NONE_HAS)
+        self._ran = {layer: None for layer in self._ran if layer not in served and layer not in self._lacking}
 
     def _note_call(self, layer: Layer, _inputs: Any) -> None:
         current = self.scene.current_pass()
@@ -100,9 +107,9 @@ class Detached(Check):
             suspect.since = suspect.since if suspect.steps else number
             suspect.steps += 1
 
-    def _report(self, ran: list[str]) -> None:
+    def _report(self, ran: list[str], advice: str) -> None:
         """The last to run is the nearest to the cut."""
-        due = [layer for layer in ran if self._suspects[layer].steps >= limits.DETACHED_STEPS]
+        due = [layer for layer in ran if self._suspects[layer].is_due]
         if not due:
             return
         for layer in due:
@@ -112,4 +119,4 @@ class Detached(Check):
         evidence = f"its layer runs and an optimizer holds it, but it has had no gradient for {last.steps} steps"
         if len(due) > 1:
             evidence += f", nor have those of {first_few(due[:-1], 3)}"
-        self.report(last.since, f"{GRADIENTS}/{last.holding.name}", f"{evidence}. {_ADVICE}")
+        self.report(last.since, f"{GRADIENTS}/{last.holding.name}", f"{evidence}. {advice}")

@@ -16,6 +16,7 @@ from .._omissions import LeftOutError
 from .parameters import Holding, Sharing
 
 _IN_DOUBT = "?"
+_SETTLING_STEPS = 4  # A rank that updates by hand may take its first two steps for one, and so miss a look.
 _Value = TypeVar("_Value")
 
 
@@ -24,6 +25,7 @@ class Identity(NamedTuple):
 
     mark: int
     is_telling: bool  # Shards may begin as one constant, so that says nothing of later steps.
+    is_settled: bool
 
 
 class Identities:
@@ -43,21 +45,23 @@ class Identities:
         """What copies of the whole model share. None if nothing tells yet."""
         return self._of_all
 
-    def take(self, holdings: Sequence[Holding], sharing: Sharing, is_training: bool, looks_again: bool) -> None:
-        """Before an update. With `looks_again`, also of the weights that were constant so far."""
+    def take(
+        self, holdings: Sequence[Holding], sharing: Sharing, is_training: bool, looks_again: bool, age: int
+    ) -> None:
+        """Before an update. With `looks_again`, also of the weights that began as constants."""
         if holdings is self._complete and not looks_again:
             return
         weights: dict[str, Tensor] = {}
         for holding in holdings:
             fixed = self._fixed.get(holding.name)
-            is_settled = isinstance(fixed, Identity) and fixed.is_telling
+            is_settled = isinstance(fixed, Identity) and fixed.is_settled
             if fixed is None or (looks_again and not is_settled):
                 try:
                     weights[holding.name] = holding.weight(sharing).values
                 except LeftOutError:
                     self._pieces[holding.name] = _IN_DOUBT
         for name, measured in zip(weights, measure_each(list(weights.values()), Need.MOMENTS), strict=True):
-            identity = _remembered(then(together([self._fixed.get(name), measured]), _first_telling))
+            identity = _remembered(then(together([self._fixed.get(name), measured, age]), _identity_of))
             self._pieces[name] = then(identity, _piece_of)
             if is_training:  # Until then, the program may yet broadcast or load its weights.
                 self._fixed[name] = identity
@@ -83,13 +87,15 @@ def _checksum_of(pieces: Sequence[str]) -> int | None:
     return None if all(map(is_in_doubt, pieces)) else zlib.crc32(" ".join(pieces).encode())
 
 
-def _first_telling(ready: Sequence[Any]) -> Identity:
-    earlier, measured = ready
-    if isinstance(earlier, Identity) and earlier.is_telling:
+def _identity_of(ready: Sequence[Any]) -> Identity:
+    earlier, measured, age = ready
+    if isinstance(earlier, Identity) and earlier.is_settled:
         return earlier
-    mark, is_constant = mark_of(measured), measured.moments.least == measured.moments.greatest
-    has_been_trained = earlier is not None and earlier.mark != mark  # That tells also of a single number.
-    return Identity(mark, has_been_trained or not is_constant)
+    mark, is_telling = mark_of(measured), measured.moments.least != measured.moments.greatest
+    if earlier is None:
+        return Identity(mark, is_telling, is_settled=is_telling)
+    is_telling |= earlier.is_telling or earlier.mark != mark  # Having been trained tells also of a single number.
+    return Identity(mark, is_telling, is_settled=is_telling and age >= _SETTLING_STEPS)
 
 
 def mark_of(measured: Measurement) -> int:

@@ -143,7 +143,7 @@ class Gradients(Quantity):
         out, scene, errors = self.out, self.out.scene, dict(writing.errors)
         total = scene.key("2norm", _TOTAL, writing)
         shards: list[Soon[Measurement]] = []
-        applied = writing.applied
+        applied, may_overflow = writing.applied, scene.is_scaled and out.options.overview
         for name, readings in writing.gradients.items():
             is_shown = self._includes(scene.model.holding_named[name])
             if_apart = LIST if name in applied else LEAVE_OUT
@@ -152,6 +152,7 @@ class Gradients(Quantity):
                 if isinstance(measured, Exception):
                     errors[name] = measured
                     break
+                measured = measured._replace(may_overflow=may_overflow)
                 is_final = measured.piece is None or (len(readings) == 1 and name in reading.whole)
                 moment = 0 if is_final else int(reading.moment)
                 if is_shown:
@@ -164,7 +165,7 @@ class Gradients(Quantity):
                 if is_final:
                     break
         if shards:
-            out.record(total, Measured(_moments_of(shards)))
+            out.record(total, Measured(_moments_of(shards), may_overflow=may_overflow))
         for name, error in errors.items():
             out.leave_out(_TOTAL, error)
             out.leave_out(f"{self.folder}/{name}", error)

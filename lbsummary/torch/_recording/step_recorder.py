@@ -41,6 +41,7 @@ class Measured(NamedTuple):
     piece: Soon[str | None] = None
     tolerance: float = 0.0
     counts: bool = True
+    may_overflow: bool = False  # As a scaler's gradients do. The overview tells when that does harm, so none warns.
 
 
 class StepRecorder:
@@ -107,6 +108,8 @@ class StepRecorder:
         def placed(ready: Sequence[Any]) -> Rekeyed:
             measurement, piece = ready
             shards = Shards.of_rank(blank.wall_time, measurement, rank, blank.selection)
+            if measured.may_overflow:
+                shards = shards._replace(nonfinite_ranks=())
             if piece is None:
                 return Rekeyed(key, shards)
             copy = Copy(shards, rank, tolerance, if_apart=LEAVE_OUT if is_in_doubt(piece) else if_apart, moment=moment)

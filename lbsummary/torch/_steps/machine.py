@@ -363,13 +363,13 @@ class Steps:
             if step.phase is Phase.ACCUMULATED:
                 self._close_without_update(step, is_last)
             is_trained = step.has_backward and (bool(step.updaters) or not (is_last and self._is_stepped()))
-            if is_trained or step.is_told or step.has_loss or step.phase is Phase.FAILED:
+            if is_trained or step.is_updated_in_vain or step.is_told or step.has_loss or step.phase is Phase.FAILED:
                 self._write(step)
             elif step.passes:  # Passes that led to nothing are no step, but they may hold a NaN.
                 self._program.write(Writing(step.number, self._lap, 0, True, False, [], step.passes, {}, {}))
         finally:
             self.step, self._lacks_loss = None, step.has_backward and not step.has_loss
-            if step.has_backward or (step.has_training and step.is_told):
+            if step.has_backward or step.is_updated_in_vain or (step.has_training and step.is_told):
                 self.next_number, self.is_number_open = step.number + 1, False
             self._program.end(step)
 

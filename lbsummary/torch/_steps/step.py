@@ -124,6 +124,11 @@ class Step:
     is_rewritten: bool = False  # Whether it has had a backward pass since.
 
     @property
+    def is_updated_in_vain(self) -> bool:
+        """Whether an optimizer has followed its training passes, although no backward pass has reached them."""
+        return self.has_training and bool(self.updaters) and not self.has_backward
+
+    @property
     def pass_before_last(self) -> Pass | None:
         return self.passes[-2] if len(self.passes) > 1 else None
 
