@@ -21,6 +21,7 @@ _SLOW_CLOCK_NAP = 0.15  # Even an empty turn costs over 0.1 ms, as the caches ar
 _UNHURRIED_NAP = 0.01  # Each poll takes the GIL from the training loop, so it is rare unless somebody waits.
 _HURRIED_NAP = 0.001
 _SPIN = 0.0003
+_LONG_WAIT = 0.064  # After which quick polls gain little, and take the cores from the ranks that are awaited.
 _SHOW_EVERY = 0.2
 _SIGNALS = [int(number) for number in signal.Signals]
 
@@ -133,10 +134,18 @@ def _nap(engine: Engine, hurried: bool) -> float:
         return _IDLE_NAP
     waited = time.monotonic() - engine.active_at
     if hurried:
-        return 0 if waited < _SPIN else min(waited / 16, _HURRIED_NAP)
+        return _hurried_nap(waited)
     if transport.busy():
         return min(_SPIN + waited / 4, _UNHURRIED_NAP)
     return min(_HURRIED_NAP + 2 * waited, _IDLE_NAP)
+
+
+def _hurried_nap(waited: float) -> float:
+    if waited < _SPIN:
+        return 0
+    if waited < _LONG_WAIT:
+        return min(waited / 16, _HURRIED_NAP)
+    return min(waited / 64, _IDLE_NAP)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import math
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import zmq
 
@@ -22,6 +22,7 @@ _TIME_TO_CONNECT = 30.0  # After which a child complains. It goes on trying.
 _DEAD_CONNECTION_MS = 10_000  # TCP by itself would retry for a quarter of an hour, at ever longer pauses.
 _LONGEST_RETRY_PAUSE_MS = 5_000
 _LINGER_MS = 200  # For the last packets to leave.
+_READABLE = int(zmq.POLLIN)
 
 _Socket: TypeAlias = "zmq.Socket[bytes]"
 
@@ -167,9 +168,8 @@ def _endpoint(address: str, port: str) -> str:
 def _arrivals_at(source: "_Socket | None") -> Iterator[list[bytes]]:
     if source is None:
         return
-    with contextlib.suppress(zmq.Again):
-        while True:
-            yield source.recv_multipart(zmq.NOBLOCK)
+    while cast(int, source.getsockopt(zmq.EVENTS)) & _READABLE:  # Cheaper than poll(), or a recv() that raises.
+        yield source.recv_multipart(zmq.NOBLOCK)
 
 
 def _address_towards(store_address: tuple[str, int] | None) -> str:
