@@ -57,7 +57,8 @@ with scenario("slow_root_and_absent_leaf"), Summary("slow_root_and_absent_leaf",
     train(summary, range(1))
 
 with scenario("slow"), Summary("slow", timeout=30) as summary:
-    time.sleep(1.2 * (rank == 2))
+    if rank == 2:
+        time.sleep(1.7)  # The warning comes with a round, and each round takes a few polls.
     train(summary, range(3))
 
 with scenario("slow_beside_failed"), Summary("slow_beside_failed") as summary:
