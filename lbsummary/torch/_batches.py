@@ -75,14 +75,15 @@ def _is_plain(tensor: Tensor) -> bool:
     return not (is_odd or is_dtensor(tensor) or wraps_others(tensor) or _compat.is_transformed(tensor))
 
 
-def _weighted_sum(tensor: Tensor) -> Tensor:
+def _weighted_sum(tensor: Tensor) -> Norm:
     """Of up to 4,096 elements. Each has a weight of its own, so their order counts."""
     values = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
     count = values.numel()
     if count > _SAMPLE_SIZE:  # Scattered places, as a stride could hit the same column of each row.
         places = _places(count, values.device)
         values = values.view(-1)[places] if values.is_contiguous() else values.take(places)
-    return (values.reshape(-1) * _weights(values.device)[:count]).sum()
+    total = (values.reshape(-1) * _weights(values.device)[:count]).sum()
+    return float(total) if total.is_cpu else total
 
 
 @functools.lru_cache(64)

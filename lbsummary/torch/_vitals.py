@@ -145,12 +145,20 @@ class _Vector(NamedTuple):
     norms: Norms
 
 
+class _Sent(NamedTuple):
+    """The layouts whose names rank 0 has once it has read a step."""
+
+    lap: int
+    step: int
+    layouts: set[Layout]
+
+
 class VitalSigns:
     """Records one `Vitals` for each step and prefix."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
-        self.sent_layouts: dict[str, set[Layout]] = {}  # By tag: those whose names rank 0 has from the last step.
+        self.sent_layouts: dict[str, _Sent] = {}  # By tag.
         self._model: Model | None = None
         self._plan = _Plan((), (), ())
 
@@ -305,7 +313,10 @@ class _StepSigns(Probe):
             if vectors and all(np.isfinite(vector.norms.values).all() for vector in vectors):
                 local = _without_overflow(local)
             layouts = {_layout_of(names): names for names in (sign_names, *(vector.names for vector in vectors))}
-            known, sent[key.tag] = sent.get(key.tag, set()), set(layouts)
+            latest, sent[key.tag] = sent.get(key.tag), _Sent(key.lap, key.step, set(layouts))
+            # Records that wait for a device may be made after later ones, and rank 0 reads them by their steps.
+            is_later = latest is not None and (latest.lap, latest.step) < (key.lap, key.step)
+            known = latest.layouts if latest is not None and is_later else set()
             return blank._replace(
                 loss=_weighted_sum(told),
                 norms={vector.slot: vector.norms for vector in vectors},

@@ -239,3 +239,13 @@ def test_a_rate_that_is_too_high(job):
 def test_weights_that_bfloat16_cannot_move(job, capsys):
     assert lines(job, "bfloat16") == [[0, "weights/model.layers.0.input_layernorm.weight", "stuck", None]]
     assert main(["show", str(job.folder / "bfloat16")]) == 1 and "stuck" in capsys.readouterr().out
+
+
+def test_a_record_that_is_ready_before_earlier_ones_takes_no_names_from_them(summary, accelerator):
+    """The last step has nothing on the device."""
+    with watch(model := perceptron(), summary, every=1000) as watcher:
+        train(model, watcher, range(1, 9), lambda step: step == 7 and model[1][0].bias.fill_(math.nan))
+        watcher.step(9)
+        watcher.loss(1.0)
+    summary.flush()
+    assert watcher.anomalies[0][:3] == (7, "activations/1", "nonfinite")
