@@ -107,6 +107,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", SummaryWarning)
+    warnings.filterwarnings("error", "the overview has failed", SummaryWarning)
     dist.init_process_group("gloo")
     columns = {"runs": "Runs", "right": "Right", "silent": "Nothing listed", "wrong_ranks": "Wrong ranks"}
     tabulate("Failure", FAILURES, judged, columns)

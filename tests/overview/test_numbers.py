@@ -15,12 +15,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::lbsummary.SummaryWarning")
 
 @pytest.fixture
 def found(tmp_path, capsys):
-    def find(tag, value_at, steps=300, call="reduce_scalar"):
+    def find(tag, value_at, steps=300, call="reduce_scalar", noise=0.02):
         rng, lists = np.random.default_rng(0), []
         for overview in (True, False):
             with Summary(tmp_path / str(overview), overview=overview) as summary:
                 for step in range(steps):
-                    getattr(summary, call)(tag, value_at(step) * rng.lognormal(0, 0.02), step)
+                    getattr(summary, call)(tag, value_at(step) * rng.lognormal(0, noise), step)
             lists.append(summary.anomalies)
         capsys.readouterr()
         assert main(["show", str(tmp_path / "False")]) == bool(lists[0])
@@ -66,11 +66,12 @@ def test_a_mean_over_no_episodes_yet(found, tag):
     assert found(tag, lambda step: math.nan if step < 30 else 20, 60) == []
 
 
-def test_an_instability_that_is_seeded_and_settles(found):
+@pytest.mark.parametrize(("steps_an_e_fold", "noise"), [(3, 0.02), (10, 0.02), (26, 0.0)])
+def test_an_instability_that_is_seeded_and_settles(found, steps_an_e_fold, noise):
     def field(step):
-        return np.sin(np.arange(50)) * 0.1 / (1 + 1e4 * math.exp(-step / 10))
+        return np.sin(np.arange(50)) * 0.1 / math.sqrt(1 + 1e9 * math.exp(-2 * step / steps_an_e_fold))
 
-    assert found("vorticity", field, call="reduce_stats") == []
+    assert found("vorticity", field, 22 * steps_an_e_fold, "reduce_stats", noise) == []
 
 
 def test_a_head_that_begins_small_may_grow_to_an_ordinary_size():

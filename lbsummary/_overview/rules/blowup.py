@@ -87,6 +87,7 @@ class BlowUps(Rule):
             began_with_the_run = start.step - past.first.step < finding.step - start.step
             if finding.is_provisional or began_with_the_run:
                 self.ledger.withdraw(finding)
+                series.past = Past(limits.LEAP_RECORDS)  # Further growth counts from the new level.
 
 
 def _start_of_exponential_growth(peaks: Sequence[Peak], least: float, began_at_zero: bool) -> Peak | None:
