@@ -6,12 +6,14 @@ write is included. Launches are counted as the operations that would each start 
 """
 
 import argparse
+import contextlib
+import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +23,9 @@ from lbsummary import Summary
 from lbsummary.torch import watch
 from timing import duration, machine, print_table
 
-STEPS_A_TURN = 5
-NO_LAUNCH = {"view", "_unsafe_view", "reshape", "detach", "alias", "as_strided", "select", "slice", "permute", "empty"}
+STEPS_A_TURN = 10
+NO_LAUNCH = {"view", "reshape", "detach", "slice", "empty", "to_dense", "resolve_conj", "resolve_neg"}
+first_steps = itertools.count(1000, 1000)
 
 
 class Training:
@@ -45,10 +48,11 @@ class Training:
         if self._optimizer is not None:
             update(self._optimizer)
 
-    def seconds(self) -> float:
+    def seconds(self, then: Callable[[], object] = bool) -> float:
         start = time.process_time()
         for _ in range(STEPS_A_TURN):
             self.step()
+        then()
         return (time.process_time() - start) / STEPS_A_TURN
 
 
@@ -70,27 +74,27 @@ def operations(training: Training) -> Counter[str]:
     return Counter(name.removeprefix("aten::") for name in names)
 
 
+@contextlib.contextmanager
+def watching(training: Training, summary: Summary) -> Iterator[None]:
+    with watch(training.model, summary, every=10**9) as watcher:
+        training.tell = watcher.loss
+        watcher.step(next(first_steps))
+        for _ in range(3):  # They take the work that a watcher does once.
+            training.step()
+        summary.flush()
+        yield
+
+
 def measured(layers: int, steps_in_backward: bool, rounds: int) -> list[str]:
     plain, watched = Training(layers, steps_in_backward), Training(layers, steps_in_backward)
-    shares, seconds = [], []
+    shares, seconds = [], [plain.seconds()]
     with tempfile.TemporaryDirectory() as folder, Summary(folder) as summary:
-        for _ in range(rounds):
-            plain.step()
-            seconds.append(plain.seconds())  # With no watcher, as a watcher hears of all optimizers in the process.
-            with watch(watched.model, summary, every=10**9) as watcher:
-                watched.tell = watcher.loss
-                watcher.step(1)
-                for _ in range(3):  # They take the work that a watcher does once.
-                    watched.step()
-                summary.flush()
-                start = time.process_time()
-                watched.seconds()
-                summary.flush()
-                shares.append((time.process_time() - start) / STEPS_A_TURN / seconds[-1] - 1)
-        with watch(watched.model, summary, every=10**9) as watcher:
-            watched.tell = watcher.loss
-            watcher.step(1)
-            watched.seconds()
+        for _ in range(rounds):  # The plain steps have no watcher, as one hears of all optimizers in the process.
+            with watching(watched, summary):
+                own = watched.seconds(then=summary.flush)
+            seconds.append(plain.seconds())
+            shares.append(own / statistics.mean(seconds[-2:]) - 1)
+        with watching(watched, summary):
             added = operations(watched)
     added -= operations(plain)
     launches = sum(count for name, count in added.items() if name not in NO_LAUNCH)
@@ -104,6 +108,7 @@ def measured(layers: int, steps_in_backward: bool, rounds: int) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--layers", type=int, nargs="+", default=[32, 64])
     parser.add_argument("--verbose", action="store_true", help="print the added operations")
     options = parser.parse_args()
     os.environ["LBSUMMARY_KERNEL"] = "torch"
@@ -111,6 +116,6 @@ if __name__ == "__main__":
     rows = [
         [name, str(layers), *measured(layers, steps_in_backward, options.rounds)]
         for name, steps_in_backward in (("One", False), ("One for each parameter", True))
-        for layers in (32, 64)
+        for layers in options.layers
     ]
     print_table(f"{machine()}.", ["Optimizers", "Layers", "A step", "Added", "Added launches"], rows)

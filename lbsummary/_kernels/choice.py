@@ -53,15 +53,18 @@ _batches: CompiledBatches | None = None
 
 def forced_kernel() -> str:
     """The name in LBSUMMARY_KERNEL, if any. Raises SummaryError if there is no such kernel, or it cannot load."""
-    # This runs for each tensor, and get() takes 2 us to find that a variable is not set. So look in its dict first.
-    if _ENCODED_VARIABLE not in getattr(os.environ, "_data", [_ENCODED_VARIABLE]):
-        return ""
-    name = os.environ.get(VARIABLE, "").strip().lower()
-    if not name:
-        return ""
-    if name not in _KERNELS:
+    # This runs for each tensor, and get() takes microseconds. So look in its dict, if it has one.
+    variables = getattr(os.environ, "_data", None)
+    value = os.environ.get(VARIABLE) if variables is None else variables.get(_ENCODED_VARIABLE)
+    return _checked_name(value) if value else ""
+
+
+@functools.cache
+def _checked_name(value: str | bytes) -> str:
+    name = os.fsdecode(value).strip().lower()
+    if name and name not in _KERNELS:
         raise SummaryError(f"{VARIABLE} must be one of {', '.join(_KERNELS)}, not {name!r}")
-    if isinstance(cause := _load(name), str):
+    if name and isinstance(cause := _load(name), str):
         raise SummaryError(f"{VARIABLE} asks for the {name} kernel, which cannot be loaded ({cause})")
     return name
 

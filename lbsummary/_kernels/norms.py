@@ -21,6 +21,7 @@ from .torch import blocks, fetch_later
 GREATEST_ROUGH = 1e19
 _CHUNK = 2**16  # A float32 sum of this many squares is right to about 1e-6. One of 2^25 may be off by 2e-3.
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, no square that matters has left float32's range.
+_MOST_COPIED = 2**12  # Elements, whose copy costs less than their norm.
 _MOST_GATHERED = 2**24  # The elements of a tensor with gaps that a device copies at a time.
 _FEWEST_JOINED, _MOST_JOINED_ELEMENTS = 16, 2**20  # For which one copy of all tensors beats a result for each.
 _ONE_THREADS_WORTH = 2**16  # Of more elements, torch's threads read a tensor sooner than one compiled loop does.
@@ -32,13 +33,8 @@ _JOBS = {
 }
 
 
-class _Entry(NamedTuple):
-    """One of a vector of norms on a device. A tensor for each would cost the host more than computing them does."""
-
-    vector: Tensor
-    place: int
-
-
+# A vector of norms on a device, and a place in it. A tensor for each would cost the host more than computing them does.
+_Entry = tuple[Tensor, int]
 Norm = float | Tensor | _Entry  # One on a device stays there, until it is `fetched` with the others.
 
 
@@ -118,8 +114,16 @@ def rough_norm(tensor: Tensor) -> Norm:
     refuse_capture(tensor.device)
     if tensor.element_size() == 1:
         return _in_blocks_on_device(tensor)
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.element_size() == 2 else None)
     return norm
+
+
+def stand_in_for(tensor: Tensor) -> Tensor:
+    """A new, small tensor with the same norm."""
+    if tensor.numel() <= _MOST_COPIED:
+        return tensor.clone()
+    (norm,) = norms_of([tensor])
+    return norm if isinstance(norm, Tensor) else torch.tensor(norm, dtype=torch.float64, device="cpu")
 
 
 def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
@@ -129,9 +133,10 @@ def fetched(norms: Sequence[Norm]) -> Soon[list[float]]:
     wanted: defaultdict[int, dict[int, int]] = defaultdict(dict)  # For each, the places in `norms` and in itself.
     singles: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for place, norm in enumerate(norms):
-        if isinstance(norm, _Entry):
-            vectors[id(norm.vector)] = norm.vector
-            wanted[id(norm.vector)][place] = norm.place
+        if isinstance(norm, tuple):
+            vector, place_in_vector = norm
+            key = id(vector)
+            vectors[key], wanted[key][place] = vector, place_in_vector
         elif isinstance(norm, Tensor):
             singles[norm.device, norm.dtype][place] = norm
         else:
@@ -211,7 +216,7 @@ def _joined_on_device(tensors: list[Tensor], lengths: tuple[int, ...]) -> list[N
     offsets = _offsets_on(current_queue(tensors[0].device), lengths)
     squares = torch.ops.aten.flatten_dense_tensors(tensors).to(torch.float64).square()
     vector = torch.segment_reduce(squares, "sum", offsets=offsets, unsafe=True).sqrt()  # Its checks would wait.
-    return [_Entry(vector, place) for place in range(len(tensors))]
+    return list(zip(itertools.repeat(vector), range(len(tensors))))
 
 
 @functools.lru_cache(64)

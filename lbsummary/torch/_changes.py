@@ -15,6 +15,7 @@ from ._compat import unobserved, version_of
 from ._model import Holding
 
 _MOST_SAMPLES, _SAMPLE_SIZE = 8, 4096
+_MOST_WITNESSES = 32
 _Item = TypeVar("_Item")
 
 
@@ -40,8 +41,9 @@ class _Sample(NamedTuple):
 class Changes:
     """The state of a model as a step began, and as its last backward pass ended."""
 
-    def __init__(self, holdings: Sequence[Holding]) -> None:
-        self._found = {id(token): weakref.ref(token) for token in _tokens(holdings)}
+    def __init__(self, holdings: list[Holding]) -> None:
+        self._witnesses = spread(holdings, _MOST_WITNESSES)  # Of a backward pass that nothing else has shown.
+        self._found = {id(token): weakref.ref(token) for token in _tokens(self._witnesses)}
         self._samples: list[_Sample] = []
         self._first_version: object = None  # That of the first gradient, if there was one.
         self._had_gradients = False
@@ -73,9 +75,9 @@ class Changes:
             one.name for one, token, version in alive if one.gradient_token is token and version_of(token) == version
         }
 
-    def has_new_gradients(self, holdings: Sequence[Holding]) -> bool:
+    def has_new_gradients(self) -> bool:
         found = self._found
-        return any(id(token) not in found or found[id(token)]() is not token for token in _tokens(holdings))
+        return any(id(token) not in found or found[id(token)]() is not token for token in _tokens(self._witnesses))
 
     def has_moved(self, may_wait: bool) -> bool:
         return any(sample.has_moved(may_wait) for sample in self._samples)

@@ -54,8 +54,12 @@ class LayerCalls:
         layer: Layer,
         wanted: Sequence[tuple[Guard, Calls]],
         on_tap: Callable[[Layer, Output], None],
+        have_one_output: set[str] | None = None,
     ) -> None:
+        """`have_one_output` learns which layers return a lone tensor. Their inputs are then not looked at."""
         self.layer, self._on_tap = layer, on_tap
+        self._have_one_output = set() if have_one_output is None else have_one_output
+        self._needs_inputs = layer.name not in self._have_one_output
         self._before = [(guard, calls.before) for guard, calls in wanted if calls.before]
         self._after = [(guard, calls.after) for guard, calls in wanted if calls.after]
         self._crossing = [(guard, calls.crossing) for guard, calls in wanted if calls.crossing]
@@ -66,7 +70,7 @@ class LayerCalls:
 
     def enter(self, arguments: Any, options: Any) -> None:
         _tell(self._before, (arguments, options))
-        if self._output_guard is not None:
+        if self._output_guard is not None and self._needs_inputs:
             with self._output_guard:  # Now, as the layer may add its outputs to a dict that it is given.
                 inputs = tensors_in((arguments, options))
                 self._inputs[threading.get_ident()] = [(tensor, _compat.version_of(tensor)) for tensor in inputs]
@@ -75,11 +79,10 @@ class LayerCalls:
         with shared_reads:
             _tell(self._after, returned)
             inputs = self._inputs.pop(threading.get_ident(), [])
-            source = next((tensor for tensor, _ in inputs), None)
             if self._output_guard is not None:
                 with self._output_guard:
                     for output in self._outputs_in(returned, inputs):
-                        _tell(self._output, output._replace(source=source))
+                        _tell(self._output, output)
 
     def inside(self, event: str, suffix: str, tensors: Sequence[Tensor]) -> None:
         """A gradient belongs to the latest output that has had none, as the backward pass goes in reverse."""
@@ -97,19 +100,23 @@ class LayerCalls:
             else:
                 _tell(self._output, output)
 
-    def output_of(self, suffix: str, tensor: Tensor) -> Output:
-        return Output(suffix, tensor, functools.partial(on_gradient_of, tensor))
+    def output_of(self, suffix: str, tensor: Tensor, source: Tensor | None = None) -> Output:
+        return Output(suffix, tensor, functools.partial(on_gradient_of, tensor), "", source)
 
     def _outputs_in(self, returned: Any, inputs: list[tuple[Tensor, object]]) -> list[Output]:
+        source = next((tensor for tensor, _ in inputs), None)
         if isinstance(returned, Tensor):
-            return [self.output_of("", returned)]
+            self._have_one_output.add(self.layer.name)
+            return [self.output_of("", returned, source)]
+        self._have_one_output.discard(self.layer.name)
         found = named_tensors_in(returned)
         if not found and not isinstance(returned, int | float | str | tuple | list | dict | None):
             cause = f"no tensor is found in an output of the class {type(returned).__name__}"
             return [Output("", None, lambda _: None, cause)]
         unchanged = {id(tensor) for tensor, version in inputs if _compat.version_of(tensor) == version}
         handed_on = [id(tensor) in unchanged for _, tensor in found]
-        return [self.output_of(*item) for item in outputs_among(found, handed_on, self.layer.role is Role.LEAF)]
+        outputs = outputs_among(found, handed_on, self.layer.role is Role.LEAF)
+        return [self.output_of(suffix, tensor, source) for suffix, tensor in outputs]
 
 
 def _tell(calls: Sequence[tuple[Guard, Callable[..., None]]], *values: Any) -> None:

@@ -86,6 +86,7 @@ class Runner:
         self._evaluated: dict[int, list[Pass]] = {}  # Passes in eval() that the latest backward pass has reached.
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
+        self._place_in_job = 0, 1  # The rank and the size, as they were when the model was walked.
         self._is_model_checked = False  # By a backward pass of the latest step.
         self._entries: set[nn.Module] = set()  # The modules that have gates between steps.
         self._covers: dict[bool, _Cover] = {}  # Those that have them in a step, with a full record or without.
@@ -374,6 +375,10 @@ class Runner:
                 self._track.steps.end_closure()
 
     def before_update(self, optimizer: Optimizer | Engine) -> None:
+        if self._track.puts_updates_off and isinstance(optimizer, Optimizer) and _compat.is_recomputing():
+            with self._lock:
+                self._track.put_off(optimizer)
+            return
         with self._acting():
             if not (holdings := self._holdings_of(optimizer)):
                 return
@@ -390,6 +395,8 @@ class Runner:
                     track.tell(Probe.before_update, optimizer, holdings)
 
     def after_update(self, optimizer: Optimizer | Engine, is_skipped: bool = False) -> None:
+        if self._track.has_put_off(optimizer):
+            return
         with self._acting():
             if not (holdings := self._holdings_of(optimizer)):
                 self._track.tell(Probe.after_other_update)
@@ -400,6 +407,7 @@ class Runner:
                     track.tell(Probe.after_update, optimizer, holdings)
                 if track is not self._main and not (self._main.steps.has_steps or self._main.steps.step):
                     self._main.steps.needs_blocks = True  # The training itself has a prefix.
+                track.note_update(puts_off=not self._options.find_nan and track is self._track)
                 track.steps.write_if_done()
             if (step := self._track.steps.step) is not None and step.phase is Phase.APPLIED:
                 self._choose_stance(step.number if self._track.steps.in_block else step.number + 1)
@@ -485,7 +493,7 @@ class Runner:
         if known is None or known.sees_all != sees_all or known.has_new_wrappers or not (may_trust or known.is_current):
             model = Model(self.root, self._wrappers, self._recorder.size, self._options.replicated, sees_all)
             self._entries = model.entries | {module for module in self._entries if module in model.layer_at}
-            self._model, self._covers = model, {}
+            self._model, self._covers, self._place_in_job = model, {}, launcher.place_in_job()
             self._post_sentries(model)
             _signals.listen(self)
             if self._graph is not None:
@@ -527,7 +535,7 @@ class Runner:
         recorder = self._recorder
         if recorder.span.said_self:
             return ""
-        rank, size = launcher.place_in_job()
+        rank, size = self._place_in_job
         is_unknown = model.sharing.is_unknown or self._options.replicated
         may_be_spread = is_unknown and recorder.size == 1 < size
         return f"rank{rank}/" if model.spread > recorder.size or may_be_spread else ""

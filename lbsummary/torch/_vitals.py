@@ -375,14 +375,20 @@ def _to_be_sent(writing: Writing) -> tuple[_Gradients, list[int]]:
     for reading in writing.readings:
         if (read := reading.notes.get(VITALS)) is None:
             continue
-        places, moment = [], int(reading.moment)
-        for place, name in enumerate(read.names):
-            readings, is_shard = chosen.get(name, []), read.pieces[place] is None
-            if reading in readings and not (is_shard and readings[0] is not reading):
-                places.append(place)
-                moments.append(0 if is_shard or (len(readings) == 1 and name in reading.whole) else moment)
+        moment, names, pieces = int(reading.moment), read.names, read.pieces
+        final = {name for name in reading.whole if chosen.get(name) == [reading]}
+        places = [
+            place
+            for place, name in enumerate(names)
+            if name in final or _is_sent(reading, chosen.get(name, []), is_shard=pieces[place] is None)
+        ]
+        moments += [0 if names[place] in final or pieces[place] is None else moment for place in places]
         sent.extend(read, places)
     return sent, moments
+
+
+def _is_sent(reading: Reading, chosen: list[Reading], is_shard: bool) -> bool:
+    return reading in (chosen[:1] if is_shard else chosen)
 
 
 @functools.lru_cache(16)

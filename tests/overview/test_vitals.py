@@ -249,3 +249,44 @@ def test_a_record_that_is_ready_before_earlier_ones_takes_no_names_from_them(sum
         watcher.loss(1.0)
     summary.flush()
     assert watcher.anomalies[0][:3] == (7, "activations/1", "nonfinite")
+
+
+@pytest.mark.parametrize("every", [1000, 1])
+def test_an_optimizer_for_each_of_many_parameters(summary, written, anywhere, every):
+    def update(parameter):
+        squares[-1] += parameter.grad.double().square().sum().item()
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad(set_to_none=False)
+
+    model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 8), *(nn.Linear(8, 8) for _ in range(6)), nn.Linear(8, 1))
+    optimizers, squares = {parameter: torch.optim.SGD([parameter], 1e-3) for parameter in model.parameters()}, []
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(update)
+    with watch(model, summary, every=every) as watcher:
+        for _ in range(20):
+            squares.append(0.0)
+            loss_of(model).backward()
+    assert written().series("vitals/gradient_2norm") == [
+        (n, pytest.approx(x**0.5, 1e-5)) for n, x in enumerate(squares)
+    ]
+    assert watcher.anomalies == []
+
+
+def test_a_default_step_takes_the_same_few_operations_at_any_depth(summary, accelerator):
+    def operations(layers, is_watched):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8)) for _ in range(layers)), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        with watch(model if is_watched else nn.Identity(), summary, every=1000, prefix=f"{layers}/") as watcher:
+            watcher.step(1)
+            for _ in range(3):
+                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                    loss_of(model).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+        outermost = [
+            event for event in profile.events() if not getattr(event.cpu_parent, "name", "").startswith("aten")
+        ]
+        return sum(event.name.startswith("aten::") and "detach" not in event.name for event in outermost)
+
+    few, many = (operations(layers, True) - operations(layers, False) for layers in (20, 60))
+    assert 24 < few == many <= 50

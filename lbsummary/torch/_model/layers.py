@@ -76,6 +76,7 @@ class Model:
         self.layer_at = {layer.module: layer for layer in (*self._compiled_from_outside(), *self.layers)}
         self.entries = self._entries_below(root)
         self._is_lazy = False
+        self._last_stepped: tuple[list[Any], list[Holding]] = [], []
         self.holdings = self._find_holdings()  # All parameters. A tied one appears once, under its first name.
         self.holding_named = {holding.name: holding for holding in self.holdings}
         modules = [*self.nodes, *self._own_wrappers]
@@ -118,6 +119,11 @@ class Model:
         return Sharing(self._ranks, self._replicated, claims, is_parallel)
 
     @functools.cached_property
+    def trainable(self) -> list[Holding]:
+        """Those that were when it was first asked, or else all."""
+        return [one for one in self.holdings if one.parameter.requires_grad] or self.holdings
+
+    @functools.cached_property
     def spread(self) -> int:
         """Over how many ranks its wrappers and meshes spread it."""
         return max([1, *(one.ranks for one in self.holdings), *(one.ranks for one in self.sharing.claims.values())])
@@ -150,9 +156,14 @@ class Model:
         return found | {peeled(module)[0] for module in found}
 
     def stepped_by(self, optimizer: Any) -> list[Holding]:
-        held = self._held
-        ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
-        return [holding for key in ids if key in held for holding in held[key]]
+        """The list must not be changed."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        earlier, holdings = self._last_stepped
+        if len(parameters) != len(earlier) or not all(map(operator.is_, parameters, earlier)):
+            holdings = [holding for parameter in parameters for holding in self._held.get(id(parameter), ())]
+            if len(holdings) == len(parameters):  # Other models' parameters must not be kept alive.
+                self._last_stepped = parameters, holdings
+        return holdings
 
     @functools.cached_property
     def _held(self) -> dict[int, list[Holding]]:

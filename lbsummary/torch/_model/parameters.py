@@ -197,17 +197,17 @@ def tolerance_for(dtype: torch.dtype) -> float:
 
 def _gradient_of(parameter: Tensor) -> Tensor | None:
     """Megatron adds gradients up in `main_grad`, and may leave a dummy in `grad`."""
-    main: Tensor | None = vars(parameter).get("main_grad")
+    main: Tensor | None = parameter.__dict__.get("main_grad")
     return parameter.grad if main is None else main
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether it is nothing but dense floats in memory."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_floating_point():
+    if type(tensor) is not Tensor or tensor.requires_grad or not tensor.is_floating_point():
         return False
     try:
-        return bool(tensor.untyped_storage().data_ptr()) and not (tensor.requires_grad or tensor.is_neg())
-    except RuntimeError:  # Inside torch.vmap there is no storage.
+        return tensor.data_ptr() > 8 * tensor.storage_offset()  # Without memory, the address is only the offset.
+    except RuntimeError:  # A sparse tensor has none, nor has one inside torch.vmap.
         return False
 
 
