@@ -1,5 +1,6 @@
 """Real training that goes wrong, under `watch` with its defaults."""
 
+import contextlib
 import math
 import re
 import urllib.parse
@@ -276,8 +277,9 @@ def test_a_default_step_takes_the_same_few_operations_at_any_depth(summary, acce
     def operations(layers, is_watched):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8)) for _ in range(layers)), nn.Linear(8, 1))
         optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-        with watch(model if is_watched else nn.Identity(), summary, every=1000, prefix=f"{layers}/") as watcher:
-            watcher.step(1)
+        with contextlib.ExitStack() as watching:
+            if is_watched:
+                watching.enter_context(watch(model, summary, every=1000, prefix=f"{layers}/")).step(1)
             for _ in range(3):
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                     loss_of(model).backward()
