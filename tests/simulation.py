@@ -80,6 +80,9 @@ class Log:
         if self.job.now < self.job.disk_stalls_at:
             self.job.after(self.job.delay * self.job.random.random(), finish)
 
+    def take_too_large(self):
+        return []
+
     def add(self, batch):
         job = self.job
         for key, total in sorted(batch.items(), key=lambda item: (item[0].lap, item[0].step)):

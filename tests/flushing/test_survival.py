@@ -74,7 +74,7 @@ def test_a_hang_is_named_and_stored_unless_the_job_goes_on(tmp_path, launcher, c
     job = launch(tmp_path, launcher, "hung")
     hang = (
         r"step 20 +hang +on rank 2: no rank has recorded for 3 s. "
-        r"Rank 2 is at survival.py:\d+ in next_batch; ranks 0-1 are at \w+.py:\d+ in \w+"
+        r"Rank 2 is at survival.py:\d+ in next_batch; ranks 0-1 are at \w+.py:\d+ in [\w<>]+"
     )
     assert len(said(job)) == 2 and all(re.fullmatch(hang, line) for line in said(job)), job.err
     status, verdict = shown(tmp_path / "log", capsys)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import lightning.pytorch as pl
 import pytest
 import torch
+import torchmetrics
 import transformers
 
 from lbsummary import SummaryError, SummaryWarning
@@ -35,6 +36,8 @@ def test_each_private_name_is_there(tmp_path):
     found = {
         _compat.LOGGER_STEP: (trainer, 0),
         _compat.BATCHES_BEGUN: (trainer, 0),
+        _compat.RESULTS: (trainer, None),
+        _compat.EPOCH_VALUE: (torchmetrics.MeanMetric(), None),
         _compat.TAG_PREFIX: (logger, "p"),
         _compat.WRITER_OPTIONS: (logger, {"flush_secs": 3}),
         _compat.RUN_EPOCH: (transformers.Trainer, vars(transformers.Trainer).get("_run_epoch")),

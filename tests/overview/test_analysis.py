@@ -193,7 +193,7 @@ def test_one_dead_tensor_in_two_thousand_shows_in_its_place(marks):
     for step in range(0, 10**6, 10**5):
         history.add("", step, dict.fromkeys(names, 0.1) | {names[1500]: 0.1 * (step < 600_000)})
     pixels = np.asarray(heat_map("", names, history.grid([("", name) for name in names]), marks, step))[:-20]
-    rows, columns = (np.ptp(pixels, axis=2) > 100).nonzero()  # The map and its scale are what has colour.
+    rows, columns = (np.ptp(pixels, axis=2) > 50).nonzero()  # The map and its scale are what has colour.
     black_rows, black_columns = (pixels.max(2) == 0).nonzero()
     assert abs((black_rows.mean() - 20) / (rows.max() - 20 - 10 * bool(marks)) - 0.75) < 0.03
     assert 0.3 < np.ptp(black_columns) / (columns.max() - np.percentile(columns, 2)) < 0.45

@@ -136,5 +136,5 @@ def test_nonfinite_values_are_left_out(summary, written):
         "'none' holds 2 NaN and 0 Inf",
         "'some' holds 0 NaN and 1 Inf",
     ]
-    assert log.tags == {"some"}
+    assert log.tags == {"some", "!verdict", "_overview/anomalies"}
     assert_histogram(log.histogram("some"), [1, 2])
