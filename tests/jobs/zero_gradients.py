@@ -77,11 +77,8 @@ for name, case in CASES.items():
         run(case, facts, summary)
 
 for name in ("0-accumulation", "1-fp16", "2-autocast", "2-offload", "3-fp16"):
-    for style in (
-        "block",
-        "nothing",
-        "number",
-    ):  # Side by side, as half precision's last bits depend on what ran before.
+    # Side by side, as half precision's last bits depend on what ran before.
+    for style in ("block", "nothing", "number"):
         with scenario(f"{name}-{style}") as facts, Summary(f"{name}-{style}") as summary:
             run(CASES[name], facts, summary, style)
 

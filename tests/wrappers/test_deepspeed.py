@@ -85,7 +85,7 @@ def test_gradients_are_those_of_one_process_on_the_whole_batch(zero, name):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_bad_batch_is_named_with_its_step_and_rank(zero, stage):
-    facts = facts_of(zero, f"bad{stage}", ["NaN and"] * (stage == 2))  # A full record says what it holds.
+    facts = facts_of(zero, f"bad{stage}")
     assert facts["found"] == [[45, "spike", 1]]
     assert bool(facts["skipped"]) == (stage == 2)  # Overflows under a loss scale are no finding.
 
