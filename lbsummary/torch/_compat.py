@@ -127,7 +127,9 @@ def shadowing_places() -> list[tuple[Any, str]]:
 
 @private("torch.fx's tracing is taken for a pass", bool)
 def is_fx_tracing() -> bool:
-    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+    tracing: Any = torch.fx._symbolic_trace
+    ask = getattr(tracing, "is_fx_symbolic_tracing", None) or tracing.is_fx_tracing  # The newer name, and the older.
+    return bool(ask())
 
 
 @private("a pass that is wholly inside a reentrant checkpoint is taken for an evaluation", bool)
