@@ -62,6 +62,7 @@ class _Spot(NamedTuple):
 
 
 LOSS_NOTES = _Spot(Source.LOSS)
+_FIRST_OUTPUT = _Spot(Source.OUTPUT)  # Of the boundaries that have run in a step.
 
 
 class _Plan(NamedTuple):
@@ -106,7 +107,7 @@ def _unscaled_norm(samples: _Samples, scale: float) -> float:
 
 
 SIGNS = (  # In the order of computing.
-    Sign(BATCH, Source.OUTPUT, lambda plan: plan.boundaries[:1], lambda samples, _: 1 / _size(samples)),
+    Sign(BATCH, Source.OUTPUT, lambda _: [""], lambda samples, _: 1 / _size(samples)),
     Sign(ACTIVATIONS + "/", Source.OUTPUT, lambda plan: plan.boundaries, _root_mean_square),
     Sign(LOSS, Source.LOSS, lambda _: [""], _mean),
     Sign(ACTIVATION_GRADIENTS + "/", Source.OUTPUT_GRADIENT, lambda plan: plan.followed[::-1], _unscaled_norm),
@@ -271,7 +272,8 @@ class _StepSigns(Probe):
             (scale, *norms), *losses = ready
             unread = iter(norms)
             samples = {spot: [(next(unread), size) for size in its] for spot, its in sizes.items()}
-            samples[LOSS_NOTES] = losses
+            outputs = (samples.get(_Spot(Source.OUTPUT, name)) for name in plan.boundaries)
+            samples[_FIRST_OUTPUT], samples[LOSS_NOTES] = next(filter(None, outputs), []), losses
             return {name: sign.value(samples[spot], scale) for name, sign, spot in _rows(plan) if samples.get(spot)}
 
         return then(together([numbers, *(together(pair) for pair in notes.get(LOSS_NOTES, ()))]), to_signs)

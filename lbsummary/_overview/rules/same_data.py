@@ -31,7 +31,7 @@ class SameData(Rule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._streaks: dict[SignHistory, _Streak] = {}
+        self._streaks: dict[str, _Streak] = {}  # By prefix.
         self._reported: set[str] = set()  # Prefixes.
 
     def on_signs(self, history: SignHistory) -> None:
@@ -40,9 +40,9 @@ class SameData(Rule):
             return
         shared = {checksum: ranks for checksum, ranks in signs.batches.items() if len(ranks) > 1}
         if not shared or _only_targets_differ(history):
-            self._streaks.pop(history, None)
+            self._streaks.pop(history.prefix, None)
             return
-        streak = self._streaks.setdefault(history, _Streak(signs.step))
+        streak = self._streaks.setdefault(history.prefix, _Streak(signs.step))
         streak.length += 1
         streak.outputs_differ |= history.ranks_differ(ACTIVATIONS)
         is_constant = streak.checksums >= shared.keys() and len(streak.checksums) == len(shared)
