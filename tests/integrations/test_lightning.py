@@ -34,12 +34,15 @@ def test_the_numbers_are_those_from_before_clipping(job, name):
     assert log.series("gradients/total_2norm") == norms_of(job, name) and min(job.result(name, 0)["norms"]) > 0.02
     assert log.series("vitals/gradient_2norm") == norms_of(job, name)
     losses = np.reshape([job.result(name, rank)["losses"] for rank in range(2)], (2, 6, 2)).mean((0, 2))
-    assert log.series("vitals/loss") == [(step, pytest.approx(loss, 1e-5)) for step, loss in enumerate(losses)]
+    # Steps 1 and 4 have a validation between their micro-batches, at which Lightning 2.0 clears the gradients.
+    whole = [0, 2, 3, 5] if job.result(name, 0)["version"].startswith("2.0.") else range(6)
+    told = dict(log.series("vitals/loss"))
+    assert list(told) == list(range(6)) and [told[step] for step in whole] == pytest.approx(losses[whole], 1e-5)
     assert log.series("own") == [(step, 10 * step + 0.5) for step in range(6)]
     assert_stats(log, "weights/net.0.weight", np.load(job.folder / f"{name}.npy"))
     ranks, micro_batches, batch, width = 2, 2, 2, 8
     counts = [point.histogram_value.num for point in log.events.Histograms("activations/net.1/histogram")]
-    assert counts == [ranks * micro_batches * batch * width] * 6
+    assert len(counts) == 6 and {counts[step] for step in whole} == {ranks * micro_batches * batch * width}
 
 
 def test_training_is_unchanged(job):

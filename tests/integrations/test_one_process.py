@@ -98,8 +98,9 @@ def test_a_fused_optimizer_without_clipping_gives_unscaled_gradients(tmp_path):
     trainer.optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True)
     # Accelerate sets this up only for a GPU.
     trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", 256.0)
-    trainer.train()
-    (model := llama())(**batch).loss.backward()
+    trained = trainer.train()
+    loss = (model := llama())(**batch).loss
+    (loss * trained.training_loss / loss.item()).backward()  # Transformers 4.46 divides by one label too many.
     norm, log = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)), Log(tmp_path)
     assert [log.scalar("gradients/total_2norm"), log.scalar("vitals/gradient_2norm")] == pytest.approx([norm] * 2, 0.02)
 

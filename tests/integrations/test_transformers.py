@@ -1,5 +1,7 @@
 """SummaryCallback in a real Trainer on two ranks."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 
@@ -55,7 +57,10 @@ def test_the_defaults_record_from_the_first_step_and_name_a_bad_batch_but_no_sho
     log, result = log_of(job, "defaults"), job.result("defaults", 0)
     assert [step for step, _ in log.series("gradients/total_2norm")] == [1, 2, 3, 5, 9, 17, 33]
     assert log.series("vitals/gradient_2norm") == logged(job, "defaults", "grad_norm")
-    assert log.series("vitals/loss") == logged(job, "defaults", "loss", abs=1e-4)  # Also where rank 0 has few labels.
+    losses, theirs = dict(log.series("vitals/loss")), dict(logged(job, "defaults", "loss", abs=1e-4))
+    if version("transformers").startswith("4.46."):  # Its own loss weighs the ranks alike, where rank 0 has few labels.
+        del losses[25], theirs[25]
+    assert losses == theirs
     assert (result["found"], result["warnings"]) == ([[35, "spike", 1]], [])
     assert "rank 1" in log.text("_overview/anomalies")
 

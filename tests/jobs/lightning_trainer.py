@@ -126,7 +126,7 @@ def trainer_of(name, *callbacks, watch=None, **changes):
 def fit(name, facts, trainer, module=None, **options):
     module = module or Module(name=name)
     trainer.fit(module, DATA, DATA, **options)
-    facts["norms"], facts["losses"] = module.norms, module.losses
+    facts["norms"], facts["losses"], facts["version"] = module.norms, module.losses, pl.__version__
     return module
 
 
