@@ -25,7 +25,7 @@ from lbsummary.torch import Watcher, watch
 from lbsummary.torch._model import outputs
 from lbsummary.torch._nan.tracer import Tracer
 from lbsummary.torch._runner import Runner
-from lbsummary.torch._vitals import _StepSigns
+from lbsummary.torch._vitals.probe import _StepSigns
 from timing import duration, machine, print_table
 
 WORDS, BATCH, LENGTH, STEPS_A_TURN = 1000, 16, 128, 3

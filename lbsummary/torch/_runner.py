@@ -1,7 +1,6 @@
 """Runs a watcher: it hears what the program does, and tells that to the track that it concerns.
 
-Gates show the passes, hooks on their outputs the backward passes, and `_signals` the rest. Between steps, only the
-modules that the program calls itself have gates.
+Gates show the passes, hooks on their outputs the backward passes, and `_signals` the rest.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ from .._records import Record
 from .._session import Recorder
 from . import _compat, _signals, _taps
 from ._changes import spread
-from ._gates import Gates
+from ._coverage import Coverage
 from ._layer_calls import LayerCalls, Sight
 from ._model import UNSCALED, Engine, Holding, Model, Scale, Wrappers, tensors_in, zero
 from ._model.identities import Identities
@@ -52,14 +51,6 @@ class _Thread(threading.local):
     counted: Pass | None = None
 
 
-class _Cover(NamedTuple):
-    """The modules that have gates in a step, and what they were chosen for."""
-
-    modules: set[nn.Module]
-    suspects: frozenset[str]
-    entries: int  # Their number, which only grows.
-
-
 class Runner:
     """Runs a watcher whose Summary is no dummy. The model's gates keep it alive."""
 
@@ -72,7 +63,7 @@ class Runner:
         self._recorder, self._options, self._notices = recorder, options, notices
         self._instruments: list[Instrument] = []
         self._wrappers, self._optimizers, self._identities = Wrappers(), Optimizers(), Identities()
-        self._gates, self._thread, self._lock = Gates(self), _Thread(), threading.RLock()
+        self._coverage, self._thread, self._lock = Coverage(self), _Thread(), threading.RLock()
         self._main = self._track = Track(self, "", recorder.resume_step)
         self._tracks = {"": self._main}
         self._before_block: Track = self._main
@@ -81,15 +72,13 @@ class Runner:
         self._schedule = Schedule(options.every)
         self._graph: Any = None
         self._stance = contextlib.ExitStack()
-        self._is_eager = self._has_trained = self._is_busy = False
+        self._is_eager = self._is_busy = False
         self._backward: int | None = None  # The number of the backward pass under way.
         self._evaluated: dict[int, list[Pass]] = {}  # Passes in eval() that the latest backward pass has reached.
         self._sentries = contextlib.ExitStack()
         self._model: Model | None = None
         self._place_in_job = 0, 1  # The rank and the size, as they were when the model was walked.
         self._is_model_checked = False  # By a backward pass of the latest step.
-        self._entries: set[nn.Module] = set()  # The modules that have gates between steps.
-        self._covers: dict[bool, _Cover] = {}  # Those that have them in a step, with a full record or without.
         recorder.plugins.add(_FlushHook(self._before_flush))
 
     def start(self, instruments: list[Instrument]) -> None:
@@ -100,7 +89,7 @@ class Runner:
             self._graph = GraphHooks(self)
         with self._acting():
             self._choose_stance(self._main.steps.next_number)
-            self._gates.cover(self._current_model().layer_at.keys() | self._entries)
+            self._coverage.cover_all(self._current_model())
         _taps.listeners.add(self)
 
     def remove(self, warns: bool = True) -> None:
@@ -109,7 +98,7 @@ class Runner:
             return
         self._finish(warns)
         self.is_active = False
-        self._gates.cover(())
+        self._coverage.remove()
         self._sentries.close()
         self._stance.close()
         self._wrappers.remove()
@@ -240,16 +229,16 @@ class Runner:
         is_training = _compat.is_recorded_by_autograd(module)
         if is_training:
             self._wrappers.note(_compat.running_ddp())
-            self._entries.add(module)
+            self._coverage.note_entry(module)
             if track.steps.step is not None and track.steps.step.has_block and not track.steps.in_block:
                 track = self._track = self._main  # A block's prefix does not last for the passes after it.
         thread.counted = track.steps.begin_pass(module, is_training, not module.training)
         if thread.counted is not None or (track.steps.in_block and track.steps.step is not None):
             thread.track = track
-            self._cover(track.scene)
+            self._coverage.cover_step(track.scene, self._instruments)
             track.tell(Probe.begin_pass, thread.counted, inputs)
-        elif not (self._keeps_all_gates() or track.steps.awaits_update or track.steps.awaits_backward):
-            self._gates.cover(self._entries)
+        elif not (track.steps.awaits_update or track.steps.awaits_backward):
+            self._coverage.cover_entries()
 
     def _end_call(self, track: Track, counted: Pass | None, output: Any, has_failed: bool) -> None:
         if counted is not None:
@@ -301,11 +290,11 @@ class Runner:
         scaler, scale = self._present_scaling()
         if not track.begin_backward(scale):
             return
-        self._has_trained, self._backward = True, number
+        self._coverage.has_trained, self._backward = True, number
         track.scene.scaler = self._scaler = self._options.scaler or scaler or self._scaler
         for evaluated in self._evaluated.pop(number, ()):
             evaluated.is_reached = True
-        self._cover(track.scene)
+        self._coverage.cover_step(track.scene, self._instruments)
         _compat.after_backward(functools.partial(_on_backward_end, weakref.ref(self), track))
 
     def _notice_evaluated(self, reached: Pass) -> None:
@@ -442,9 +431,8 @@ class Runner:
             is_idle = other is not self._main and other is not track and not other.steps.awaits_update
             if is_idle and other_step is not None and other_step.number != step.number:
                 other.steps.close()
-        schedule = self._schedule
         self._choose_stance(step.number)
-        options = self._options
+        schedule, options = self._schedule, self._options
         is_recorded = track.steps.is_number_open or schedule.records(step.number)
         model = self._current_model(may_trust=self._is_model_checked and not (is_recorded or options.find_nan))
         self._is_model_checked = False
@@ -466,7 +454,7 @@ class Runner:
         )
         self._unannounced = step.number, track.prefix
         probes = [probe for instrument in self._instruments for probe in instrument.probes_for(scene)]
-        self._cover(scene)
+        self._coverage.cover_step(scene, self._instruments)
         return scene, probes
 
     def before_writing(self, track: Track, writing: Writing) -> None:
@@ -492,8 +480,8 @@ class Runner:
         sees_all, known = self._is_eager or self._graph is not None, self._model
         if known is None or known.sees_all != sees_all or known.has_new_wrappers or not (may_trust or known.is_current):
             model = Model(self.root, self._wrappers, self._recorder.size, self._options.replicated, sees_all)
-            self._entries = model.entries | {module for module in self._entries if module in model.layer_at}
-            self._model, self._covers, self._place_in_job = model, {}, launcher.place_in_job()
+            self._coverage.note_model(model)
+            self._model, self._place_in_job = model, launcher.place_in_job()
             self._post_sentries(model)
             _signals.listen(self)
             if self._graph is not None:
@@ -502,26 +490,6 @@ class Runner:
         dynamo.announce()
         assert self._model is not None
         return self._model
-
-    def _cover(self, scene: Scene) -> None:
-        """Put on the gates that this step needs."""
-        model, needs_all = scene.model, scene.is_recorded or self._keeps_all_gates()
-        known = self._covers.get(needs_all)
-        if known is None or known.suspects != scene.suspects or known.entries != len(self._entries):
-            sights = [one.sight(model) for one in self._instruments if one.sees_each_step()]
-            wanted = {
-                module
-                for module, layer in model.layer_at.items()
-                if needs_all or layer.name in scene.suspects or any(sight(layer) for sight in sights)
-            }
-            known = self._covers[needs_all] = _Cover(wanted | self._entries, scene.suspects, len(self._entries))
-        self._gates.cover(known.modules)
-
-    def _keeps_all_gates(self) -> bool:
-        """Until training has begun, the program may call any module. And gates that come and go could make
-        torch.compile compile a module again, if that has hooks.
-        """
-        return not self._has_trained or _compat.has_compiled()
 
     def _post_sentries(self, model: Model) -> None:
         """Hooks on a few parameters, for a backward pass whose forward pass was inside a compiled function."""

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends.torch import is_dtensor, wraps_others
-from .._kernels import Soon, then, together
-from .._kernels.norms import Norm, fetched
-from . import _compat
-from ._model import tensors_in
-from ._probes import Scene
+from ..._backends.torch import is_dtensor, wraps_others
+from ..._kernels import Soon, then, together
+from ..._kernels.norms import Norm, fetched
+from .. import _compat
+from .._model import tensors_in
+from .._probes import Scene
 
 _SAMPLE_SIZE, _PRIME = 4096, 2_654_435_761
 _MOST_INPUTS, _MOST_PASSES = 16, 8
