@@ -67,7 +67,9 @@ def test_a_metric_is_what_sync_dist_would_give(job, name):
     assert [log.series(f"own/train/{how}_step")[-1] for how in ("max", "sum", "min")] == [(5, 9), (5, 10), (5, 1)]
     assert log.scalar("own/train/mean_epoch") == log.scalar("own/val/mean_epoch/dataloader_idx_1") == 1.5
     own = [tag for tag in log.tags if tag.startswith("own/")]
-    assert len(own) == 24 and all(log.series(tag) == log.series(tag.replace("own", "synced")) for tag in own)
+    assert len(own) == 24
+    for tag in own:  # A tag with steps of its own has its first point written again, if a rank is late with it.
+        assert dict(log.series(tag)) == dict(log.series(tag.replace("own", "synced"))), tag
     assert name != "signalled" or [step for step, _ in log.series("vitals/loss")] == list(range(6))
 
 
