@@ -15,6 +15,7 @@ from .._base.notices import Notices
 from .._records import Batch, Key, Record, merge_records
 from .._records.base import Position, Series
 from .._records.bookkeeping import Pace, Progress, Reach
+from .._records.tensors import Shards
 from .trails import BEFORE_ALL, CALLS, WRITER
 
 LONGEST_QUIET = 30.0
@@ -33,6 +34,11 @@ class _Point:
     size: int
     added_at: float
     flushes: int  # The fewest that any rank had made before its part.
+
+    @property
+    def lacks_shards(self) -> bool:
+        """Whether it holds only some parts of a distributed array."""
+        return any(isinstance(record, Shards) and record.remainder for record in self.pieces.values())
 
 
 @dataclass(eq=False, slots=True)
@@ -162,7 +168,7 @@ class HeldPoints:
 
     def _quiet_needed(self, history: _History, reach: Reach | None, position: Position, now: float) -> float | None:
         """For how long nothing must be added to a point before it is written. None if it is known to be whole."""
-        if reach is None:
+        if reach is None or history.held[position].lacks_shards:
             return LONGEST_QUIET
         if history.is_new and self._may_gain_a_rank(history, reach, position, now):
             return LONGEST_QUIET
